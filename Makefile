@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONFIG ?= config.toml
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/shard_kernels/cpu/src/*)
+PROTO_OUT ?= proto
+
+.PHONY: run test lint soak proto constraints clean
+
+run: $(VENV)/.installed
+	@exec $(BIN)/launcher run $(CONFIG)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) --silent proto PROTO_OUT="$$fresh" && \
+		diff -r -x '*.proto' -x __init__.py -x __pycache__ proto/shard_proto/v1 "$$fresh/shard_proto/v1" || \
+		{ echo "The generated protobuf code is out of date: run make proto"; exit 1; }
+
+soak: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/system/test_chaos.py --faults 200 --timeout 3600 -s $(ARGS)
+
+proto: $(VENV)/.installed-dev
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(PROTO_OUT) \
+		--plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:$(PROTO_OUT) proto/shard_proto/v1/*.proto
+	$(BIN)/python -m grpc_tools.protoc -Iproto --grpc_python_out=$(PROTO_OUT) \
+		--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=quiet:$(PROTO_OUT) proto/shard_proto/v1/inference.proto
+
+# Pins what is installed now. A local suffix such as +cpu is dropped, so that any build of that version fits.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info kernels/shard_kernels/cpu/*.so
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardkeeper needs Python 3.11 or newer: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV)/bin; exit 1; }
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable '.[all]'
+	@touch $@
+
+$(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable '.[all,dev]'
+	@touch $@ $(VENV)/.installed

@@ -1,0 +1,1 @@
+"""Compute back ends. Importing this package, or `selection`, does not import torch."""

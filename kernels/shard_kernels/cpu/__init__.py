@@ -1,0 +1,1 @@
+"""The C++ back end for CPUs."""

@@ -1,0 +1,70 @@
+"""Where every child starts: `python -P -m shard_proto.boot module:function`.
+
+Crash and stall reporting are in place before anything but the standard library is imported.
+"""
+
+import faulthandler
+import os
+import pkgutil
+import signal
+import sys
+import threading
+from enum import IntEnum
+
+from shard_proto.progress import Phase, Progress
+
+DUMP_SIGNAL = signal.SIGUSR1
+
+
+class Descriptor(IntEnum):
+    """What a child inherits, besides its output."""
+
+    CONTROL = 3
+    PROGRESS = 4
+    STACKS = 5
+    LISTENER = 6  # the router only
+
+
+class _ImportWatcher:
+    """Counts each import as progress, and leaves finding it to the others."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._progress.advance()
+
+
+def _decline(*_: object) -> None:
+    # An init system may signal every process of the service at once, and the drain needs this one.
+    os.write(2, b"SIGTERM ignored: send it to the launcher to stop the server, or SIGKILL to replace this process\n")
+
+
+def main(entry: str) -> None:
+    # These handlers are written in C and take no lock, so they answer while the GIL is held.
+    faulthandler.enable(Descriptor.STACKS, all_threads=True)
+    faulthandler.register(DUMP_SIGNAL, Descriptor.STACKS, all_threads=True)
+    signal.signal(signal.SIGTERM, _decline)
+    progress = Progress.map(Descriptor.PROGRESS)
+    progress.enter(Phase.IMPORTING)
+    sys.meta_path.insert(0, _ImportWatcher(progress))
+    for descriptor in (Descriptor.CONTROL, Descriptor.PROGRESS, Descriptor.STACKS):
+        os.set_inheritable(descriptor, False)
+
+    from shard_proto.child import Supervisor
+
+    supervisor = Supervisor(Descriptor.CONTROL, progress)
+    status = 0
+    try:
+        pkgutil.resolve_name(entry)(supervisor)
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException as error:
+        supervisor.report_failure(error)
+        status = 1
+    os._exit(status)  # interpreter shutdown would wait for threads and devices that may never answer
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,58 @@
+"""Protobuf messages over a stream socket, each behind its length."""
+
+import socket
+import struct
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
+
+_LENGTH = struct.Struct("<I")
+Incoming = TypeVar("Incoming", bound=Message)
+
+
+class Channel(Generic[Incoming]):
+    """Works on blocking and non-blocking sockets; on the latter, call `flush` while `backlog` remains."""
+
+    def __init__(self, sock: socket.socket, incoming: type[Incoming]) -> None:
+        self.socket = sock
+        self.closed = False
+        self._incoming = incoming
+        self._received = bytearray()
+        self._unsent = bytearray()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._unsent)
+
+    def send(self, message: Message) -> None:
+        data = message.SerializeToString()
+        self._unsent += _LENGTH.pack(len(data)) + data
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self._unsent:
+                del self._unsent[: self.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # the peer is gone, which its supervisor or keeper deals with
+            self._unsent.clear()
+
+    def receive(self) -> list[Incoming]:
+        """The messages that one read completes. Never waits."""
+        try:
+            data = self.socket.recv(1 << 20, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        self.closed = not data
+        self._received += data
+        messages = []
+        while len(self._received) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
+            if len(self._received) < end:
+                break
+            messages.append(self._incoming.FromString(bytes(self._received[_LENGTH.size : end])))
+            del self._received[:end]
+        return messages

@@ -1,0 +1,85 @@
+"""A child's side of supervision: orders in, reports and logs out."""
+
+import json
+import logging
+import select
+import socket
+import threading
+import traceback
+from collections import deque
+
+from shard_proto import VERSION
+from shard_proto.channel import Channel
+from shard_proto.progress import IDLE_TICK, Progress
+from shard_proto.v1.control_pb2 import Failure, Log, Order, Report
+
+EXIT_TEMPORARY = 75
+EXIT_CONFIG = 78
+_OWN_PACKAGES = ("launcher", "shard", "shard_kernels")
+_RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+
+
+class Fault(Exception):
+    """A failure whose cause the child knows. With an exit code, a restart cannot help."""
+
+    def __init__(self, cause: str, summary: str, exit_code: int = 0) -> None:
+        super().__init__(summary)
+        self.cause, self.exit_code = cause, exit_code
+
+
+class Supervisor:
+    def __init__(self, descriptor: int, progress: Progress) -> None:
+        self.progress = progress
+        self.channel = Channel(socket.socket(fileno=descriptor), Order)
+        self._lock = threading.RLock()
+        self._orders: deque[Order] = deque()
+        self.report(Report(hello=VERSION))
+        logging.root.addHandler(_Forwarder(self))
+        logging.captureWarnings(True)
+        for package in _OWN_PACKAGES:
+            logging.getLogger(package).setLevel(logging.INFO)
+
+    def report(self, report: Report) -> None:
+        with self._lock:
+            self.channel.send(report)
+
+    def report_failure(self, error: BaseException) -> None:
+        failure = Failure(traceback=_encodable("".join(traceback.format_exception(error))))
+        if isinstance(error, Fault):
+            failure.cause, failure.summary, failure.exit_code = error.cause, _encodable(error), error.exit_code
+        else:
+            failure.cause, failure.summary = "exception", _encodable(f"{type(error).__name__}: {error}")
+        self.report(Report(failure=failure))
+
+    def orders(self) -> list[Order]:
+        """Those that have arrived. Never waits."""
+        orders = [*self._orders, *self.channel.receive()]
+        self._orders.clear()
+        if self.channel.closed:
+            raise SystemExit(0)
+        return orders
+
+    def wait_for_order(self) -> Order:
+        while not (orders := self.orders()):
+            self.progress.advance()
+            select.select([self.channel.socket], [], [], IDLE_TICK)
+        self._orders.extend(orders[1:])
+        return orders[0]
+
+
+class _Forwarder(logging.Handler):
+    """Hands log records, with their `extra` fields, to the supervisor, which tags and writes them."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        super().__init__()
+        self._supervisor = supervisor
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {key: value for key, value in vars(record).items() if key not in _RECORD_ATTRIBUTES}
+        event = _encodable(self.format(record))
+        log = Log(level=record.levelno, event=event, fields_json=json.dumps(fields, default=str))
+        self._supervisor.report(Report(log=log))
+
+
+def _encodable(text: object) -> str:
+    return str(text).encode(errors="backslashreplace").decode()

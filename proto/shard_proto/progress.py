@@ -1,0 +1,73 @@
+"""The page of shared memory through which the supervisor sees a child work, even after its death.
+
+Only the thread that does the work may advance it: a ticking side thread would prove nothing.
+"""
+
+import ctypes
+import mmap
+from enum import IntEnum
+from typing import Self
+
+PAGE_BYTES = mmap.PAGESIZE
+IDLE_TICK = 0.2
+"""Seconds between the advances of a working thread that has nothing to do, which show that it could."""
+
+
+class Phase(IntEnum):
+    STARTING = 0
+    IMPORTING = 1
+    PROBING = 2
+    DOWNLOADING = 3
+    CHECKING = 4
+    WAITING = 5
+    CONNECTING = 6
+    SELF_TEST = 7
+    LOADING = 8
+    WARMING_UP = 9
+    SERVING = 10
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class Progress(ctypes.Structure):
+    work: int  # any change is progress; first, so that the page's address is the counter's
+    _phase: int
+    done: int  # bytes, in phases that have a size
+    total: int
+    busy: int  # whether requests are on board
+    step: int
+    collectives_entered: int
+    collectives_left: int
+    watched_at_ms: int  # written by the supervisor: when it last looked, on the monotonic clock
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("work", "_phase", "done", "total", "busy", "step"),
+            *("collectives_entered", "collectives_left", "watched_at_ms"),
+        )
+    )
+
+    @classmethod
+    def map(cls, descriptor: int) -> Self:
+        return cls.from_buffer(mmap.mmap(descriptor, PAGE_BYTES))
+
+    @property
+    def phase(self) -> Phase:
+        # A crashing child can scribble on its page, and that must not hurt the supervisor.
+        return Phase(min(self._phase, Phase.SERVING))
+
+    @property
+    def fraction(self) -> float | None:
+        total = self.total
+        return min(1.0, self.done / total) if total else None
+
+    def enter(self, phase: Phase, total: int = 0) -> None:
+        self.done, self.total, self._phase = 0, total, phase
+        self.work += 1
+
+    def advance(self, done: int = 0) -> None:
+        self.done += done
+        self.work += 1

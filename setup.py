@@ -1,0 +1,58 @@
+"""Builds the CPU kernels: one source, one optional shared object per instruction set."""
+
+import platform
+import runpy
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+CPU = Path("kernels/shard_kernels/cpu")
+isa = runpy.run_path(str(CPU / "isa.py"))
+
+# Contraction is off because only the fused multiply-adds that the source asks for keep one rounding order.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+
+
+class BuildApart(build_ext):
+    """Gives each instruction set its own object folder, since all of them compile the same file."""
+
+    def build_extension(self, ext: Extension) -> None:
+        shared, self.parallel = self.build_temp, None
+        self.build_temp = str(Path(shared, ext.name))
+        try:
+            super().build_extension(ext)
+        finally:
+            self.build_temp = shared
+
+
+setup(
+    packages=[
+        *find_packages(include=["launcher*", "shard", "shard.*"]),
+        *find_packages("kernels"),
+        *find_packages("proto"),
+    ],
+    package_dir={
+        "launcher": "launcher",
+        "shard": "shard",
+        "shard_kernels": "kernels/shard_kernels",
+        "shard_proto": "proto/shard_proto",
+    },
+    package_data={"": ["py.typed", "*.pyi", "*.proto"], "shard_kernels.cpu": ["src/*"]},
+    include_package_data=False,
+    cmdclass={"build_ext": BuildApart},
+    ext_modules=[
+        Extension(
+            f"shard_kernels.cpu._{each.name}",
+            sources=[str(CPU / "src/library.cpp")],
+            depends=[str(path) for path in sorted(CPU.glob("src/*.h"))],
+            define_macros=[("SOURCE_HASH", f'"{isa["source_hash"]()}"')],
+            extra_compile_args=[*FLAGS, *each.compiler_flags],
+            extra_link_args=["-fopenmp"],
+            py_limited_api=True,
+            optional=True,
+        )
+        for each in isa["for_machine"](platform.machine())
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
