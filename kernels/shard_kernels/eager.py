@@ -21,6 +21,7 @@ from shard_kernels.interface import (
     Settings,
     Span,
     lazy_zeros,
+    upload,
 )
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -40,7 +41,7 @@ class EagerStep:
         self.first_rows = [0, *accumulate(span.length for span in spans)]
         size, widest = settings.page_size, max(len(span.pages) for span in spans)
         places = [(span, at) for span in spans for at in range(span.start, span.start + span.length)]
-        self.integers = partial(torch.tensor, dtype=torch.int64, device=settings.device)
+        self.integers = partial(upload, dtype=torch.int64, device=settings.device)
         self.positions = self.integers([at for _, at in places])
         self.slots = self.integers([span.pages[at // size] * size + at % size for span, at in places])
         self.page_table = self.integers([[*span.pages, *[0] * (widest - len(span.pages))] for span in spans])

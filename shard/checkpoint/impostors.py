@@ -1,0 +1,18 @@
+"""Recognises what a failed download or clone leaves in a file's place."""
+
+from pathlib import Path
+
+
+def identify(path: Path) -> str | None:
+    """The rest of a sentence that starts with the file's name, or None if the file is no known impostor."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    if not start:
+        return "is empty; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "is a web page (HTML or XML), probably a server's error message; download it again"
+    if start.startswith(b"GGUF"):
+        return "is a GGUF file; only safetensors and PyTorch .bin weights are supported"
+    return None

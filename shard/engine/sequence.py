@@ -1,0 +1,26 @@
+"""A request as a shard knows it. All of this can be rebuilt from what the router keeps."""
+
+from shard_proto.v1.engine_pb2 import Submit
+
+
+class Sequence:
+    def __init__(self, submit: Submit) -> None:
+        self.request, self.attempt, self.sampling = submit.request, submit.attempt, submit.sampling
+        self.prompt_length = len(submit.prompt)
+        self.tokens = [*submit.prompt, *submit.generated]
+        self.pages: list[int] = []
+        self.cached = 0  # tokens whose keys and values are in the pages
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached
+
+    @property
+    def finish_reason(self) -> str:
+        if self.tokens[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        return "length" if self.generated >= self.sampling.max_tokens else ""

@@ -1,0 +1,53 @@
+"""Rank 0's loop: commands from the router in, one message of tokens per step out."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import zmq
+
+from shard.engine.engine import Engine
+from shard.engine.sequence import Sequence
+from shard_proto.progress import IDLE_TICK, Progress
+from shard_proto.v1.engine_pb2 import Command
+
+
+class Service:
+    def __init__(self, engine: Engine, endpoint: str, progress: Progress) -> None:
+        self._engine, self._progress = engine, progress
+        self._router = b""
+        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        # No high-water mark, so nothing is dropped. The router bounds the requests, and so all that can queue.
+        self._socket.hwm = 0
+        self._socket.router_mandatory = True
+        self._socket.bind(endpoint)
+
+    def serve(self, verify_weights: Callable[[], None]) -> NoReturn:
+        scheduler, progress = self._engine.scheduler, self._progress
+        while True:
+            progress.busy = bool(scheduler)
+            if not scheduler and not self._socket.poll(int(IDLE_TICK * 1000)):
+                verify_weights()
+                progress.advance()
+                continue
+            progress.busy = True
+            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+                self._obey(*self._socket.recv_multipart())
+            output = self._engine.step()
+            verify_weights()  # before any token from changed weights gets out
+            try:
+                self._socket.send_multipart([self._router, output.SerializeToString()])
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EHOSTUNREACH:
+                    raise
+                scheduler.clear()  # the router died, and its clients' connections with it
+
+    def _obey(self, router: bytes, message: bytes) -> None:
+        scheduler, command = self._engine.scheduler, Command.FromString(message)
+        if router != self._router:
+            self._router = router
+            scheduler.clear()
+        if command.HasField("submit"):
+            scheduler.add(Sequence(command.submit))
+        else:
+            scheduler.remove(command.cancel)
+        self._progress.advance()

@@ -1,0 +1,142 @@
+"""The one decoder. A ModelSpec says which parts it has, a back end computes them, and a group joins the ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shard.checkpoint.spec import ModelSpec, Rope
+from shard.checkpoint.split import Share
+from shard.models.loader import Loader
+from shard.parallel.group import Group
+from shard_kernels.interface import Attention, AttentionOp, Backend, Linear, LinearOp, Norm, NormOp
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: NormOp
+    qkv: LinearOp
+    attention: AttentionOp
+    output: LinearOp
+    attention_post_norm: NormOp | None
+    mlp_norm: NormOp
+    up: LinearOp
+    down: LinearOp
+    mlp_post_norm: NormOp | None
+
+
+class Decoder:
+    def __init__(
+        self, spec: ModelSpec, share: Share, weights: Loader, backend: Backend, group: Group, max_context: int
+    ) -> None:
+        self.spec, self._share, self._group, self._dtype = spec, share, group, backend.settings.dtype
+        parts = _Parts(spec, weights, backend)
+        attention = describe_attention(spec, share, max_context, backend.settings.device)
+        self._embedding = weights["embedding.weight"]
+        self._positions = weights["positions.weight"] if spec.names.positions else None
+        self.layers = [parts.layer(index, attention) for index in range(spec.layers)]
+        self._final_norm = backend.norm(parts.norm("final_norm"))
+        self._head = backend.linear(Linear([self._embedding if spec.tied else weights["head.weight"]]))
+
+    def allocate(self, pages: int) -> None:
+        for layer in self.layers:
+            layer.attention.allocate(pages)
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, step: Any, wanted: Tensor | None, layer_done: Callable[[], None]
+    ) -> Tensor | None:
+        """The fp32 logits of the wanted rows (None: all), on rank 0."""
+        all_reduce, last = self._group.all_reduce, self.layers[-1]
+        x, delta = self._embed(tokens, positions), None
+        for layer in self.layers:
+            attended = layer.attention(layer.qkv(layer.attention_norm(x, delta)), step)
+            if layer is last and wanted is not None:  # the cache is complete, so the other rows are done
+                if not len(wanted):
+                    return None
+                x, attended = x[wanted], attended[wanted]
+            delta = all_reduce(layer.output(attended))
+            if layer.attention_post_norm:
+                delta = layer.attention_post_norm(delta, None)
+            delta = all_reduce(layer.down(layer.up(layer.mlp_norm(x, delta))))
+            if layer.mlp_post_norm:
+                delta = layer.mlp_post_norm(delta, None)
+            layer_done()
+        logits = self._group.gather_columns(self._head(self._final_norm(x, delta)))
+        if logits is None:
+            return None
+        cap = self.spec.logit_softcap
+        return (logits.float() / cap).tanh_().mul_(cap) if cap else logits.float()
+
+    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        if self._group.size == 1:
+            x = self._embedding.index_select(0, tokens).to(self._dtype)
+        else:
+            local = tokens - self._share.vocab.start
+            own = local.clamp(0, len(self._embedding) - 1)
+            x = self._embedding.index_select(0, own).to(self._dtype)
+            x = self._group.all_reduce(x.masked_fill_((own != local)[:, None], 0))
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
+        if self._positions is not None:
+            x += self._positions.index_select(0, positions)
+        return x
+
+
+def describe_attention(spec: ModelSpec, share: Share, max_context: int, device: torch.device) -> Attention:
+    """What all layers' attention has in common."""
+    return Attention(
+        heads=len(share.heads),
+        kv_heads=len(share.kv_heads),
+        head_dim=spec.head_dim,
+        scale=spec.attention_scale or spec.head_dim**-0.5,
+        window=max(spec.windows),
+        softcap=spec.attention_softcap,
+        rotary=spec.rope and _rotary_table(spec.rope, max_context).to(device),
+    )
+
+
+def _rotary_table(rope: Rope, positions: int) -> Tensor:
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(rope.frequencies))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.magnitude)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Binds weights to the back end's operations."""
+
+    spec: ModelSpec
+    weights: Loader
+    backend: Backend
+
+    def norm(self, key: str) -> Norm:
+        spec = self.spec
+        bias = self.weights[f"{key}.bias"] if spec.layer_norm else None
+        return Norm(self.weights[f"{key}.weight"].float() + spec.norm_offset, bias, spec.norm_eps, spec.layer_norm)
+
+    def layer(self, index: int, attention: Attention) -> Layer:
+        spec, weights, backend = self.spec, self.weights, self.backend
+
+        def linear(*keys: str, activation: str | None = None, gated: bool = False) -> LinearOp:
+            biases = [weights[name] for key in keys if (name := f"{index}.{key}.bias") in weights]
+            return backend.linear(Linear([weights[f"{index}.{key}.weight"] for key in keys], biases, activation, gated))
+
+        def optional(key: str) -> Norm | None:
+            return self.norm(f"{index}.{key}") if getattr(spec.names, key) else None
+
+        attention = replace(
+            attention, window=spec.windows[index], query_norm=optional("query_norm"), key_norm=optional("key_norm")
+        )
+        after_attention, after_mlp = optional("attention_post_norm"), optional("mlp_post_norm")
+        return Layer(
+            attention_norm=backend.norm(self.norm(f"{index}.attention_norm")),
+            qkv=linear("query", "key", "value"),
+            attention=backend.attention(attention),
+            output=linear("output"),
+            attention_post_norm=after_attention and backend.norm(after_attention),
+            mlp_norm=backend.norm(self.norm(f"{index}.mlp_norm")),
+            up=linear(*(("gate", "up") if spec.gated else ("up",)), activation=spec.activation, gated=spec.gated),
+            down=linear("down"),
+            mlp_post_norm=after_mlp and backend.norm(after_mlp),
+        )
