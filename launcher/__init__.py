@@ -1,0 +1,18 @@
+"""shardkeeper's command and its Python API. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shard_proto import VERSION as __version__
+
+if TYPE_CHECKING:
+    from launcher.client import Client, ClientError, Result
+
+__all__ = ["Client", "ClientError", "Result", "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, since the supervisor lives in this package too and must not load gRPC.
+    if name in __all__:
+        return getattr(importlib.import_module("launcher.client"), name)
+    raise AttributeError(f"module 'launcher' has no attribute {name!r}")

@@ -26,12 +26,12 @@ from shard_proto.v1.engine_pb2 import Sampling
 
 def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> tuple[Runner, int]:
     """Returns the runner and the number of pages in its cache."""
-    plan = assignment.plan
+    plan, group = assignment.plan, assignment.plan.replicas[assignment.replica]
     torch.set_num_threads(plan.threads)
     settings = Settings(
         device=torch.device(plan.device),
-        dtype=getattr(torch, plan.dtype),
-        weight_dtype=getattr(torch, plan.weight_dtype),
+        dtype=getattr(torch, group.compute_dtype),
+        weight_dtype=getattr(torch, group.weight_dtype),
         page_size=BACKENDS[assignment.backend].page_size,
         cpu_isa=assignment.cpu_isa,
         progress_address=ctypes.addressof(progress),
@@ -42,7 +42,9 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> tup
 
     progress.enter(Phase.SELF_TEST)
     try:
-        proof.self_test(assignment.backend, settings, describe_attention(spec, share, 1, settings.device), spec.activation)
+        proof.self_test(
+            assignment.backend, settings, describe_attention(spec, share, 1, settings.device), spec.activation
+        )
     except proof.SelfTestError as error:
         raise Fault("self_test_failed", str(error)) from None
 
@@ -52,7 +54,7 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> tup
     runner = Runner(Decoder(spec, share, loader, backend, Group(), plan.max_context), backend, progress)
 
     progress.enter(Phase.WARMING_UP)
-    pages = -(-plan.cache_tokens // settings.page_size)
+    pages = -(-group.cache_tokens // settings.page_size)
     runner.model.allocate(pages)
     if (logits := runner.run(Batch([0, 0], [Span(0, 2, [0])], [1]))) is not None:
         sample(logits, [Draw(Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1), [0], 1)])

@@ -99,13 +99,13 @@ class _SdpaAttention(EagerAttention):
         group = spec.heads // spec.kv_heads
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for call in step.calls(spec.window, group):
-            folded = queries[call.rows].unflatten(2, (spec.kv_heads, group)).transpose(1, 2).flatten(2, 3)
+            folded = torch.unflatten(queries[call.rows], 2, (spec.kv_heads, group)).transpose(1, 2).flatten(2, 3)
             keys, values = self.keys[call.slots].transpose(1, 2), self.values[call.slots].transpose(1, 2)
             if spec.softcap:
                 result = _softcapped(folded, keys, values, call.mask, spec)
             else:
                 result = scaled_dot_product_attention(folded, keys, values, call.mask, scale=spec.scale)
-            out[call.rows] = result.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
+            out[call.rows] = torch.unflatten(result, 2, (-1, group)).transpose(1, 2).flatten(2, 3)
         return out
 
 

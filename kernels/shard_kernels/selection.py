@@ -12,6 +12,12 @@ class Target:
 
     device: str
     cpu_builds: Collection[str] = ()  # instruction sets that are both built and supported
+    capability: tuple[int, int] = (0, 0)
+    dtype: str = "float32"
+    head_dim: int = 64
+    softcap: bool = False
+    torch_version: tuple[int, ...] = (0, 0)
+    triton_problem: str | None = None
 
 
 Requirement = Callable[[Target], str | None]
@@ -32,11 +38,42 @@ def _device(kind: str) -> Requirement:
 def _built(target: Target) -> str | None:
     if target.cpu_builds:
         return None
-    return "the C++ kernels are not built; install a C++ compiler (g++) and reinstall shardkeeper"
+    return "needs the C++ kernels, which are not built; install a C++ compiler (g++) and reinstall shardkeeper"
 
 
-# Fastest first.
+def _ampere(target: Target) -> str | None:
+    found = ".".join(map(str, target.capability))
+    return None if target.capability >= (8, 0) else f"needs compute capability 8.0, found {found}"
+
+
+def _half(target: Target) -> str | None:
+    return None if target.dtype != "float32" else "needs float16 or bfloat16, found float32"
+
+
+def _head_size(target: Target) -> str | None:
+    fits = target.head_dim <= 256 and target.head_dim % 8 == 0
+    return None if fits else f"needs a head size that is a multiple of 8 and at most 256, found {target.head_dim}"
+
+
+def _no_softcap(target: Target) -> str | None:
+    return "cannot cap attention scores, as this model does" if target.softcap else None
+
+
+def _paged_varlen(target: Target) -> str | None:
+    found = ".".join(map(str, target.torch_version))
+    return None if target.torch_version >= (2, 13) else f"needs the paged attention of torch 2.13, found {found}"
+
+
+def _triton(target: Target) -> str | None:
+    return target.triton_problem
+
+
+_MODERN_GPU = (_device("cuda"), _ampere, _half, _head_size)
+
+# Fastest first. FlashAttention 2 takes only pages of 256 tokens.
 BACKENDS = {
+    "flash": Entry("shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _no_softcap, _paged_varlen)),
+    "triton": Entry("shard_kernels.triton.backend:TritonBackend", 16, (*_MODERN_GPU, _triton)),
     "cpu": Entry("shard_kernels.cpu.backend:CpuBackend", 16, (_device("cpu"), _built)),
     "sdpa": Entry("shard_kernels.sdpa:SdpaBackend", 16),
     "reference": Entry("shard_kernels.reference:ReferenceBackend", 16),

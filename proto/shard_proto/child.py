@@ -46,7 +46,7 @@ class Supervisor:
     def report_failure(self, error: BaseException) -> None:
         failure = Failure(traceback=_encodable("".join(traceback.format_exception(error))))
         if isinstance(error, Fault):
-            failure.cause, failure.summary, failure.exit_code = error.cause, _encodable(error), error.exit_code
+            failure.cause, failure.summary, failure.exit_code = (error.cause, _encodable(error), error.exit_code)
         else:
             failure.cause, failure.summary = "exception", _encodable(f"{type(error).__name__}: {error}")
         self.report(Report(failure=failure))

@@ -1,14 +1,22 @@
 """Matches the tensors in the weight files with those that the model needs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import difflib
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.headers import ITEM_SIZES, Stored, read_header
+from shard.checkpoint.files import missing_indexed, missing_siblings, weight_sets
+from shard.checkpoint.headers import read_header
 from shard.checkpoint.layout import cuts
+from shard.checkpoint.renaming import find_renames
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.split import shares
+from shard.checkpoint.stored import ITEM_SIZES, Stored
+
+_BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -17,29 +25,124 @@ class Catalog:
 
     spec: ModelSpec
     tensors: dict[str, Stored]
+    files: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
 
-    @property
-    def files(self) -> list[Path]:
-        return sorted({stored.path for stored in self.tensors.values()})
+
+def find_catalog(spec: ModelSpec, folder: Path, names: Collection[str]) -> Catalog:
+    """From the first set of files that is complete. If none is, the problems are those of the likeliest."""
+    problems: list[str] = []
+    for files in weight_sets(folder, names):
+        try:
+            catalog = read_catalog(spec, [folder / name for name in files])
+        except CheckpointError as error:
+            absent = missing_siblings(files) or missing_indexed(folder, names, Path(files[0]).suffix)
+            problems = problems or [*(f"{folder / name} is missing" for name in absent), *error.problems]
+            continue
+        notes = [f"using {', '.join(files)}, because {problems[0]}"] if problems else []
+        return replace(catalog, notes=(*notes, *catalog.notes))
+    raise CheckpointError(*problems)
 
 
 def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
+    found = _read_all(files)
+    embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
+    untied = replace(spec, tied=False)
+    expected = {cut.tensor: cut.shape for cut in cuts(untied, shares(spec, 1)[0]).values()}
+    sources, notes = find_renames(expected, head, found)
+    unused = found.keys() - sources.values()
+    if (
+        spec.tied
+        and embedding in sources
+        and head in sources
+        and _differ(found[sources[embedding]], found[sources[head]])
+    ):
+        spec = untied
+        notes.append(f"config.json ties {head} to the embedding, but they differ, so both are used")
+    elif spec.tied:
+        del expected[head]
+        if embedding not in sources and head in sources:
+            sources[embedding] = sources[head]
+            notes.append(f"the tied embedding is read from {sources[head]}")
+
+    problems = _missing([name for name in expected if name not in sources], unused)
+    wrong: dict[str, list[str]] = {}
+    for name, shape in expected.items():
+        if name in sources and (flaw := _flaw(found[sources[name]], shape)):
+            wrong.setdefault(flaw, []).append(sources[name])
+    problems += [f"tensor {name} {flaw}" for flaw, names in wrong.items() for name in _abridged(names)]
+    if problems:
+        raise CheckpointError(*problems)
+    if ignored := _abridged(sorted(name for name in unused if not name.endswith(_BUFFERS))):
+        notes.append(f"config.json has no use for these tensors, so they are ignored: {', '.join(ignored[:12])}")
+    return Catalog(spec, {name: found[sources[name]] for name in expected}, tuple(files), tuple(notes))
+
+
+def _read_all(files: Sequence[Path]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
     problems: list[str] = []
     for path in files:
         try:
-            found |= read_header(path)
+            tensors = read_header(path)
         except CheckpointError as error:
             problems += error.problems
+            continue
+        twice = (name for name in tensors if name in found and not name.endswith(_BUFFERS))
+        if clash := next((name for name in twice if _differ(tensors[name], found[name])), None):
+            problems.append(f"{found[clash].path} and {path.name} hold different {clash}; remove the stale file")
+        found |= tensors
     if problems:
         raise CheckpointError(*problems)
-    expected = {cut.tensor: cut.shape for cut in cuts(spec, shares(spec, 1)[0]).values()}
-    for name, shape in expected.items():
-        if name not in found:
-            problems.append(f"tensor {name} is missing")
-        elif found[name].shape != shape or found[name].dtype not in ITEM_SIZES:
-            problems.append(f"tensor {name} is {found[name].dtype} {list(found[name].shape)}, not {list(shape)}")
-    if problems:
-        raise CheckpointError(*problems)
-    return Catalog(spec, {name: found[name] for name in expected})
+    return found
+
+
+def _differ(one: Stored, other: Stored) -> bool:
+    """Compares a few stretches, which tells trained tensors apart without reading gigabytes."""
+    if (one.dtype, one.shape, one.strides) != (other.dtype, other.shape, other.strides):
+        return True
+    length = one.span * ITEM_SIZES.get(one.dtype, 1)
+    stretch = min(length, 16384)
+    with one.path.open("rb") as first, other.path.open("rb") as second:
+        for part in range(5):
+            at = (length - stretch) * part // 4
+            first.seek(one.offset + at)
+            second.seek(other.offset + at)
+            if first.read(stretch) != second.read(stretch):
+                return True
+    return False
+
+
+def _flaw(stored: Stored, shape: tuple[int, ...]) -> str | None:
+    if stored.dtype not in ITEM_SIZES:
+        return f"has type {stored.dtype}, so it is quantised; only {', '.join(ITEM_SIZES)} weights are supported"
+    if stored.shape != shape:
+        return f"has shape {list(stored.shape)}, but config.json calls for {list(shape)}"
+    return None
+
+
+def _missing(names: Sequence[str], unused: Collection[str]) -> list[str]:
+    problems, candidates = [], _abridged(sorted(unused))
+    for name in _abridged(names):
+        nearest = difflib.get_close_matches(name, candidates, n=2, cutoff=0.5)
+        problems.append(
+            f"tensor {name} is missing" + (f"; the nearest unused: {', '.join(nearest)}" if nearest else "")
+        )
+    return problems
+
+
+def _abridged(names: Sequence[str]) -> list[str]:
+    """Writes a tensor that recurs in several layers once, as in layers.{0-3,7}.mlp."""
+    groups: dict[str, list[int]] = {}
+    for name in names:
+        number = _NUMBER.search(name)
+        groups.setdefault(_NUMBER.sub("\0", name, count=1), []).extend([int(number[0])] if number else [])
+    return [pattern.replace("\0", _ranges(sorted(numbers))) for pattern, numbers in groups.items()]
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    text = ",".join(
+        str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)
+    )
+    return text if len(numbers) < 2 else f"{{{text}}}"

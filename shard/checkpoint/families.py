@@ -47,13 +47,18 @@ def _llama(config: Settings) -> ModelSpec:
     return replace(_llama_like(config), qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias", False))
 
 
-FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
-    "llama": _llama,
-}
+FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {"llama": _llama}
 
 
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
     kind = values.get("model_type")
+    if quantization := values.get("quantization_config"):
+        method = (
+            quantization.get("quant_method", "an unknown method") if isinstance(quantization, dict) else quantization
+        )
+        raise CheckpointError(
+            f"this checkpoint is quantised with {method}, which is not supported; serve the original 16-bit or 32-bit weights"
+        )
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise CheckpointError(f"model_type {kind!r} in config.json is not supported; these are: {', '.join(FAMILIES)}")
     spec = FAMILIES[kind](Settings(values))

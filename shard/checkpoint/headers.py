@@ -2,46 +2,27 @@
 
 import json
 import struct
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.impostors import identify
+from shard.checkpoint.pickled import read_pickled
+from shard.checkpoint.stored import ITEM_SIZES, Stored, require_size
 
-ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 _SAFETENSORS_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _MAX_HEADER = 100_000_000  # the format's own limit
-
-
-@dataclass(frozen=True)
-class Stored:
-    path: Path
-    dtype: str  # a key of ITEM_SIZES, or the file's own word for any other type
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    @property
-    def span(self) -> int:
-        """Elements from the first to the last."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
 def read_header(path: Path) -> dict[str, Stored]:
     try:
         if impostor := identify(path):
             raise CheckpointError(f"{path} {impostor}")
-        return _read_safetensors(path)
+        return read_pickled(path) if path.suffix == ".bin" else _read_safetensors(path)
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, struct.error) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
         raise CheckpointError(f"{path} is damaged or not a weight file ({error}); download it again") from None
-
-
-def require_size(path: Path, needed: int) -> None:
-    if (size := path.stat().st_size) < needed:
-        raise CheckpointError(f"{path} is truncated: it has {size:,} of {needed:,} bytes; download it again")
 
 
 def _read_safetensors(path: Path) -> dict[str, Stored]:

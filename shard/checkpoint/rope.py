@@ -43,7 +43,7 @@ def _yarn(parameters: Settings, theta: float, plain: list[float]) -> tuple[list[
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = index_turning(parameters.number("beta_fast", 32)), index_turning(parameters.number("beta_slow", 1))
+    first, last = (index_turning(parameters.number("beta_fast", 32)), index_turning(parameters.number("beta_slow", 1)))
     if parameters.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)

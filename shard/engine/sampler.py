@@ -60,7 +60,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
         results.append(torch.cat([own.double(), values.double(), ids.double()], dim=1))
     numbers = iter(torch.cat([each.double().flatten() for each in results]).tolist())
 
-    chosen, finite = list(islice(numbers, len(draws))), [peak - peak == 0 for peak in islice(numbers, len(draws))]
+    chosen, finite = (list(islice(numbers, len(draws))), [peak - peak == 0 for peak in islice(numbers, len(draws))])
     details: dict[int, TokenLogprobs] = {}
     for row in reported:
         logprob, top, top_ids = next(numbers), list(islice(numbers, widest)), list(islice(numbers, widest))

@@ -15,7 +15,7 @@ class Service:
     def __init__(self, engine: Engine, endpoint: str, progress: Progress) -> None:
         self._engine, self._progress = engine, progress
         self._router = b""
-        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         # No high-water mark, so nothing is dropped. The router bounds the requests, and so all that can queue.
         self._socket.hwm = 0
         self._socket.router_mandatory = True
@@ -30,7 +30,7 @@ class Service:
                 progress.advance()
                 continue
             progress.busy = True
-            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
                 self._obey(*self._socket.recv_multipart())
             output = self._engine.step()
             verify_weights()  # before any token from changed weights gets out

@@ -93,7 +93,7 @@ def describe_attention(spec: ModelSpec, share: Share, max_context: int, device: 
         scale=spec.attention_scale or spec.head_dim**-0.5,
         window=max(spec.windows),
         softcap=spec.attention_softcap,
-        rotary=spec.rope and _rotary_table(spec.rope, max_context).to(device),
+        rotary=_rotary_table(spec.rope, max_context).to(device) if spec.rope else None,
     )
 
 
@@ -134,9 +134,9 @@ class _Parts:
             qkv=linear("query", "key", "value"),
             attention=backend.attention(attention),
             output=linear("output"),
-            attention_post_norm=after_attention and backend.norm(after_attention),
+            attention_post_norm=backend.norm(after_attention) if after_attention else None,
             mlp_norm=backend.norm(self.norm(f"{index}.mlp_norm")),
             up=linear(*(("gate", "up") if spec.gated else ("up",)), activation=spec.activation, gated=spec.gated),
             down=linear("down"),
-            mlp_post_norm=after_mlp and backend.norm(after_mlp),
+            mlp_post_norm=backend.norm(after_mlp) if after_mlp else None,
         )

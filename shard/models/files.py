@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shard.checkpoint.headers import Stored
+from shard.checkpoint.stored import Stored
 from shard_proto.child import EXIT_TEMPORARY, Fault
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import FileIdentity

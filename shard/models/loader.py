@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from shard.checkpoint.catalog import Catalog
-from shard.checkpoint.headers import ITEM_SIZES
 from shard.checkpoint.layout import cuts
 from shard.checkpoint.split import Share
+from shard.checkpoint.stored import ITEM_SIZES
 from shard.models.files import WeightFiles
 from shard_kernels.interface import Backend
 

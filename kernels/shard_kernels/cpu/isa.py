@@ -53,7 +53,5 @@ def current_builds() -> list[str]:
     """The instruction sets whose library is present and built from this source. Loads none of them."""
     wanted = source_hash().encode()
     return [
-        name
-        for name, each in INSTRUCTION_SETS.items()
-        if each.library.exists() and wanted in each.library.read_bytes()
+        name for name, each in INSTRUCTION_SETS.items() if each.library.exists() and wanted in each.library.read_bytes()
     ]

@@ -27,11 +27,7 @@ class Matrix(Structure):
 
 
 class Linear(Structure):
-    _fields_ = (
-        ("team", c_void_p),
-        ("parts", Matrix * 3),
-        *_fields("", "part_count inputs outputs activation gated"),
-    )
+    _fields_ = (("team", c_void_p), ("parts", Matrix * 3), *_fields("", "part_count inputs outputs activation gated"))
 
 
 class Attention(Structure):

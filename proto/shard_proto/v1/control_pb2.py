@@ -25,49 +25,49 @@ _sym_db = _symbol_database.Default()
 from shard_proto.v1 import inference_pb2 as shard__proto_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshard_proto/v1/control.proto\x12\x0eshard_proto.v1\x1a\x1eshard_proto/v1/inference.proto\"\xd2\x03\n\x04Plan\x12(\n\x05model\x18\x01 \x01(\x0b\x32\x19.shard_proto.v1.ModelPlan\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x14\n\x0cweight_dtype\x18\x04 \x01(\t\x12\x10\n\x08\x62\x61\x63kends\x18\x05 \x03(\t\x12\x34\n\x08rejected\x18\x06 \x03(\x0b\x32\".shard_proto.v1.Plan.RejectedEntry\x12\x10\n\x08\x63pu_isas\x18\x07 \x03(\t\x12\'\n\x08replicas\x18\x08 \x03(\x0b\x32\x15.shard_proto.v1.Group\x12\x0f\n\x07threads\x18\t \x01(\r\x12\x13\n\x0bmax_context\x18\n \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0b \x01(\r\x12\x17\n\x0fmax_step_tokens\x18\x0c \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\r \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x0e \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x0f \x01(\x04\x12\r\n\x05notes\x18\x10 \x03(\t\x12\x10\n\x08warnings\x18\x11 \x03(\t\x1a/\n\rRejectedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x18\n\x05Group\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\"\xec\x02\n\tModelPlan\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12-\n\x07weights\x18\x05 \x03(\x0b\x32\x1c.shard_proto.v1.FileIdentity\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x16\n\x0etokenizer_file\x18\x07 \x01(\t\x12\x15\n\rchat_template\x18\x08 \x01(\t\x12\x16\n\x0eno_chat_reason\x18\t \x01(\t\x12\x44\n\x0especial_tokens\x18\n \x03(\x0b\x32,.shard_proto.v1.ModelPlan.SpecialTokensEntry\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\r\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"K\n\x0c\x46ileIdentity\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\"\xb5\x01\n\x05Order\x12&\n\x05setup\x18\x01 \x01(\x0b\x32\x15.shard_proto.v1.SetupH\x00\x12\x30\n\nassignment\x18\x02 \x01(\x0b\x32\x1a.shard_proto.v1.AssignmentH\x00\x12$\n\x04plan\x18\x03 \x01(\x0b\x32\x14.shard_proto.v1.PlanH\x00\x12$\n\x04view\x18\x04 \x01(\x0b\x32\x14.shard_proto.v1.ViewH\x00\x42\x06\n\x04kind\"`\n\x05Setup\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x15\n\rrun_directory\x18\x02 \x01(\t\x12\x14\n\x0cgrpc_address\x18\x03 \x01(\t\x12\x15\n\rhardware_json\x18\x04 \x01(\t\"\x83\x01\n\nAssignment\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.shard_proto.v1.Plan\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x10\n\x08\x65ndpoint\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12\x0f\n\x07\x63pu_isa\x18\x06 \x01(\t\"\xd0\x01\n\x04View\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.shard_proto.v1.Status\x12%\n\x06routes\x18\x02 \x03(\x0b\x32\x15.shard_proto.v1.Route\x12\x36\n\x0fincident_counts\x18\x03 \x03(\x0b\x32\x1d.shard_proto.v1.IncidentCount\x12\x12\n\nhas_served\x18\x04 \x01(\x08\x12\x17\n\x0frefuse_requests\x18\x05 \x01(\x08\x12\x14\n\x0c\x61\x62ort_reason\x18\x06 \x01(\t\"F\n\x05Route\x12\x0f\n\x07replica\x18\x01 \x01(\r\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x1a\n\x12requests_suspected\x18\x03 \x01(\x08\">\n\rIncidentCount\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\"\xfc\x01\n\x06Report\x12\x0f\n\x05hello\x18\x01 \x01(\tH\x00\x12\"\n\x03log\x18\x02 \x01(\x0b\x32\x13.shard_proto.v1.LogH\x00\x12\x0f\n\x05ready\x18\x03 \x01(\x08H\x00\x12*\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x17.shard_proto.v1.FailureH\x00\x12*\n\x07\x63hecked\x18\x05 \x01(\x0b\x32\x17.shard_proto.v1.CheckedH\x00\x12\x1a\n\x10request_finished\x18\x06 \x01(\rH\x00\x12\x30\n\nconviction\x18\x07 \x01(\x0b\x32\x1a.shard_proto.v1.ConvictionH\x00\x42\x06\n\x04kind\"8\n\x03Log\x12\r\n\x05level\x18\x01 \x01(\x05\x12\r\n\x05\x65vent\x18\x02 \x01(\t\x12\x13\n\x0b\x66ields_json\x18\x03 \x01(\t\"O\n\x07\x46\x61ilure\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x11\n\ttraceback\x18\x03 \x01(\t\x12\x11\n\texit_code\x18\x04 \x01(\r\"i\n\x07\x43hecked\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.shard_proto.v1.Plan\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\x11\n\texit_code\x18\x03 \x01(\r\x12\x15\n\rhardware_json\x18\x04 \x01(\t\"\x1e\n\nConviction\x12\x10\n\x08replicas\x18\x01 \x03(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshard_proto/v1/control.proto\x12\x0eshard_proto.v1\x1a\x1eshard_proto/v1/inference.proto\"\xb1\x02\n\x04Plan\x12(\n\x05model\x18\x01 \x01(\x0b\x32\x19.shard_proto.v1.ModelPlan\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\'\n\x08replicas\x18\x03 \x03(\x0b\x32\x15.shard_proto.v1.Group\x12\x10\n\x08\x63pu_isas\x18\x04 \x03(\t\x12\x0f\n\x07threads\x18\x05 \x01(\r\x12\x13\n\x0bmax_context\x18\x06 \x01(\r\x12\x16\n\x0emax_batch_size\x18\x07 \x01(\r\x12\x17\n\x0fmax_step_tokens\x18\x08 \x01(\r\x12\x10\n\x08quantize\x18\t \x01(\t\x12\x14\n\x0c\x64raft_tokens\x18\n \x01(\r\x12\x14\n\x0cprefix_cache\x18\x0b \x01(\x08\x12\r\n\x05notes\x18\x0c \x03(\t\x12\x10\n\x08warnings\x18\r \x03(\t\"\xdf\x02\n\x05Group\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x15\n\rcompute_dtype\x18\x03 \x01(\t\x12\x14\n\x0cweight_dtype\x18\x04 \x01(\t\x12\x10\n\x08\x62\x61\x63kends\x18\x05 \x03(\t\x12\x35\n\x08rejected\x18\x06 \x03(\x0b\x32#.shard_proto.v1.Group.RejectedEntry\x12\x14\n\x0cweight_bytes\x18\x07 \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x08 \x01(\x04\x12\x15\n\rmemory_budget\x18\t \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\n \x01(\x04\x12\x16\n\x0e\x63\x61\x63he_is_fixed\x18\x0b \x01(\x08\x12\x0f\n\x07standby\x18\x0c \x03(\t\x12\x0e\n\x06shared\x18\r \x01(\x08\x1a/\n\rRejectedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xec\x02\n\tModelPlan\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\x12-\n\x07weights\x18\x05 \x03(\x0b\x32\x1c.shard_proto.v1.FileIdentity\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x16\n\x0etokenizer_file\x18\x07 \x01(\t\x12\x15\n\rchat_template\x18\x08 \x01(\t\x12\x16\n\x0eno_chat_reason\x18\t \x01(\t\x12\x44\n\x0especial_tokens\x18\n \x03(\x0b\x32,.shard_proto.v1.ModelPlan.SpecialTokensEntry\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\r\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"K\n\x0c\x46ileIdentity\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05inode\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\"\xb5\x01\n\x05Order\x12&\n\x05setup\x18\x01 \x01(\x0b\x32\x15.shard_proto.v1.SetupH\x00\x12\x30\n\nassignment\x18\x02 \x01(\x0b\x32\x1a.shard_proto.v1.AssignmentH\x00\x12$\n\x04plan\x18\x03 \x01(\x0b\x32\x14.shard_proto.v1.PlanH\x00\x12$\n\x04view\x18\x04 \x01(\x0b\x32\x14.shard_proto.v1.ViewH\x00\x42\x06\n\x04kind\"t\n\x05Setup\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x15\n\rrun_directory\x18\x02 \x01(\t\x12\x14\n\x0cgrpc_address\x18\x03 \x01(\t\x12\x15\n\rhardware_json\x18\x04 \x01(\t\x12\x12\n\ncheck_only\x18\x05 \x01(\x08\"\x83\x01\n\nAssignment\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.shard_proto.v1.Plan\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x10\n\x08\x65ndpoint\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12\x0f\n\x07\x63pu_isa\x18\x06 \x01(\t\"\xd0\x01\n\x04View\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.shard_proto.v1.Status\x12%\n\x06routes\x18\x02 \x03(\x0b\x32\x15.shard_proto.v1.Route\x12\x36\n\x0fincident_counts\x18\x03 \x03(\x0b\x32\x1d.shard_proto.v1.IncidentCount\x12\x12\n\nhas_served\x18\x04 \x01(\x08\x12\x17\n\x0frefuse_requests\x18\x05 \x01(\x08\x12\x14\n\x0c\x61\x62ort_reason\x18\x06 \x01(\t\"F\n\x05Route\x12\x0f\n\x07replica\x18\x01 \x01(\r\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x1a\n\x12requests_suspected\x18\x03 \x01(\x08\">\n\rIncidentCount\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\"\xfc\x01\n\x06Report\x12\x0f\n\x05hello\x18\x01 \x01(\tH\x00\x12\"\n\x03log\x18\x02 \x01(\x0b\x32\x13.shard_proto.v1.LogH\x00\x12\x0f\n\x05ready\x18\x03 \x01(\x08H\x00\x12*\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x17.shard_proto.v1.FailureH\x00\x12*\n\x07\x63hecked\x18\x05 \x01(\x0b\x32\x17.shard_proto.v1.CheckedH\x00\x12\x1a\n\x10request_finished\x18\x06 \x01(\rH\x00\x12\x30\n\nconviction\x18\x07 \x01(\x0b\x32\x1a.shard_proto.v1.ConvictionH\x00\x42\x06\n\x04kind\"8\n\x03Log\x12\r\n\x05level\x18\x01 \x01(\x05\x12\r\n\x05\x65vent\x18\x02 \x01(\t\x12\x13\n\x0b\x66ields_json\x18\x03 \x01(\t\"O\n\x07\x46\x61ilure\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x11\n\ttraceback\x18\x03 \x01(\t\x12\x11\n\texit_code\x18\x04 \x01(\r\"i\n\x07\x43hecked\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.shard_proto.v1.Plan\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\x11\n\texit_code\x18\x03 \x01(\r\x12\x15\n\rhardware_json\x18\x04 \x01(\t\"\x1e\n\nConviction\x12\x10\n\x08replicas\x18\x01 \x03(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shard_proto.v1.control_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PLAN_REJECTEDENTRY']._loaded_options = None
-  _globals['_PLAN_REJECTEDENTRY']._serialized_options = b'8\001'
+  _globals['_GROUP_REJECTEDENTRY']._loaded_options = None
+  _globals['_GROUP_REJECTEDENTRY']._serialized_options = b'8\001'
   _globals['_MODELPLAN_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_MODELPLAN_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_PLAN']._serialized_start=81
-  _globals['_PLAN']._serialized_end=547
-  _globals['_PLAN_REJECTEDENTRY']._serialized_start=500
-  _globals['_PLAN_REJECTEDENTRY']._serialized_end=547
-  _globals['_GROUP']._serialized_start=549
-  _globals['_GROUP']._serialized_end=573
-  _globals['_MODELPLAN']._serialized_start=576
-  _globals['_MODELPLAN']._serialized_end=940
-  _globals['_MODELPLAN_SPECIALTOKENSENTRY']._serialized_start=888
-  _globals['_MODELPLAN_SPECIALTOKENSENTRY']._serialized_end=940
-  _globals['_FILEIDENTITY']._serialized_start=942
-  _globals['_FILEIDENTITY']._serialized_end=1017
-  _globals['_ORDER']._serialized_start=1020
-  _globals['_ORDER']._serialized_end=1201
-  _globals['_SETUP']._serialized_start=1203
-  _globals['_SETUP']._serialized_end=1299
-  _globals['_ASSIGNMENT']._serialized_start=1302
-  _globals['_ASSIGNMENT']._serialized_end=1433
-  _globals['_VIEW']._serialized_start=1436
-  _globals['_VIEW']._serialized_end=1644
-  _globals['_ROUTE']._serialized_start=1646
-  _globals['_ROUTE']._serialized_end=1716
-  _globals['_INCIDENTCOUNT']._serialized_start=1718
-  _globals['_INCIDENTCOUNT']._serialized_end=1780
-  _globals['_REPORT']._serialized_start=1783
-  _globals['_REPORT']._serialized_end=2035
-  _globals['_LOG']._serialized_start=2037
-  _globals['_LOG']._serialized_end=2093
-  _globals['_FAILURE']._serialized_start=2095
-  _globals['_FAILURE']._serialized_end=2174
-  _globals['_CHECKED']._serialized_start=2176
-  _globals['_CHECKED']._serialized_end=2281
-  _globals['_CONVICTION']._serialized_start=2283
-  _globals['_CONVICTION']._serialized_end=2313
+  _globals['_PLAN']._serialized_end=386
+  _globals['_GROUP']._serialized_start=389
+  _globals['_GROUP']._serialized_end=740
+  _globals['_GROUP_REJECTEDENTRY']._serialized_start=693
+  _globals['_GROUP_REJECTEDENTRY']._serialized_end=740
+  _globals['_MODELPLAN']._serialized_start=743
+  _globals['_MODELPLAN']._serialized_end=1107
+  _globals['_MODELPLAN_SPECIALTOKENSENTRY']._serialized_start=1055
+  _globals['_MODELPLAN_SPECIALTOKENSENTRY']._serialized_end=1107
+  _globals['_FILEIDENTITY']._serialized_start=1109
+  _globals['_FILEIDENTITY']._serialized_end=1184
+  _globals['_ORDER']._serialized_start=1187
+  _globals['_ORDER']._serialized_end=1368
+  _globals['_SETUP']._serialized_start=1370
+  _globals['_SETUP']._serialized_end=1486
+  _globals['_ASSIGNMENT']._serialized_start=1489
+  _globals['_ASSIGNMENT']._serialized_end=1620
+  _globals['_VIEW']._serialized_start=1623
+  _globals['_VIEW']._serialized_end=1831
+  _globals['_ROUTE']._serialized_start=1833
+  _globals['_ROUTE']._serialized_end=1903
+  _globals['_INCIDENTCOUNT']._serialized_start=1905
+  _globals['_INCIDENTCOUNT']._serialized_end=1967
+  _globals['_REPORT']._serialized_start=1970
+  _globals['_REPORT']._serialized_end=2222
+  _globals['_LOG']._serialized_start=2224
+  _globals['_LOG']._serialized_end=2280
+  _globals['_FAILURE']._serialized_start=2282
+  _globals['_FAILURE']._serialized_end=2361
+  _globals['_CHECKED']._serialized_start=2363
+  _globals['_CHECKED']._serialized_end=2468
+  _globals['_CONVICTION']._serialized_start=2470
+  _globals['_CONVICTION']._serialized_end=2500
 # @@protoc_insertion_point(module_scope)

@@ -25,6 +25,71 @@ class Plan(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    CPU_ISAS_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
+    MAX_CONTEXT_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    threads: _builtins.int
+    """per shard"""
+    max_context: _builtins.int
+    max_batch_size: _builtins.int
+    max_step_tokens: _builtins.int
+    quantize: _builtins.str
+    draft_tokens: _builtins.int
+    prefix_cache: _builtins.bool
+    @_builtins.property
+    def model(self) -> Global___ModelPlan: ...
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]: ...
+    @_builtins.property
+    def cpu_isas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the first is used, the others are what it may give way to"""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        model: Global___ModelPlan | None = ...,
+        device: _builtins.str = ...,
+        replicas: _abc.Iterable[Global___Group] | None = ...,
+        cpu_isas: _abc.Iterable[_builtins.str] | None = ...,
+        threads: _builtins.int = ...,
+        max_context: _builtins.int = ...,
+        max_batch_size: _builtins.int = ...,
+        max_step_tokens: _builtins.int = ...,
+        quantize: _builtins.str = ...,
+        draft_tokens: _builtins.int = ...,
+        prefix_cache: _builtins.bool = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "device", b"device", "draft_tokens", b"draft_tokens", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "prefix_cache", b"prefix_cache", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class Group(_message.Message):
+    """One replica. Its weakest device decided all of this."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
     @_typing.final
     class RejectedEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
@@ -45,40 +110,39 @@ class Plan(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    MODEL_FIELD_NUMBER: _builtins.int
-    DEVICE_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    COMPUTE_DTYPE_FIELD_NUMBER: _builtins.int
     WEIGHT_DTYPE_FIELD_NUMBER: _builtins.int
     BACKENDS_FIELD_NUMBER: _builtins.int
     REJECTED_FIELD_NUMBER: _builtins.int
-    CPU_ISAS_FIELD_NUMBER: _builtins.int
-    REPLICAS_FIELD_NUMBER: _builtins.int
-    THREADS_FIELD_NUMBER: _builtins.int
-    MAX_CONTEXT_FIELD_NUMBER: _builtins.int
-    MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
-    MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
-    CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
-    NOTES_FIELD_NUMBER: _builtins.int
-    WARNINGS_FIELD_NUMBER: _builtins.int
-    device: _builtins.str
+    MEMORY_BUDGET_FIELD_NUMBER: _builtins.int
+    CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_IS_FIXED_FIELD_NUMBER: _builtins.int
+    STANDBY_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
+    """what model.dtype came to"""
+    compute_dtype: _builtins.str
     """of arithmetic and of the cache"""
     weight_dtype: _builtins.str
-    threads: _builtins.int
-    """per shard"""
-    max_context: _builtins.int
-    max_batch_size: _builtins.int
-    max_step_tokens: _builtins.int
-    cache_tokens: _builtins.int
-    """per replica"""
     weight_bytes: _builtins.int
-    """per shard"""
+    """these three are of the largest shard"""
     cache_bytes: _builtins.int
-    """per shard"""
+    memory_budget: _builtins.int
+    """on a GPU"""
+    cache_tokens: _builtins.int
+    """on a GPU an estimate, until the shards have measured their memory"""
+    cache_is_fixed: _builtins.bool
+    """by the operator"""
+    shared: _builtins.bool
+    """with another tenant"""
     @_builtins.property
-    def model(self) -> Global___ModelPlan: ...
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """by rank"""
+
     @_builtins.property
     def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the first is used, the others are what it may give way to"""
@@ -86,61 +150,29 @@ class Plan(_message.Message):
     @_builtins.property
     def rejected(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
-    def cpu_isas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """likewise"""
-
-    @_builtins.property
-    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]: ...
-    @_builtins.property
-    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    def __init__(
-        self,
-        *,
-        model: Global___ModelPlan | None = ...,
-        device: _builtins.str = ...,
-        dtype: _builtins.str = ...,
-        weight_dtype: _builtins.str = ...,
-        backends: _abc.Iterable[_builtins.str] | None = ...,
-        rejected: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        cpu_isas: _abc.Iterable[_builtins.str] | None = ...,
-        replicas: _abc.Iterable[Global___Group] | None = ...,
-        threads: _builtins.int = ...,
-        max_context: _builtins.int = ...,
-        max_batch_size: _builtins.int = ...,
-        max_step_tokens: _builtins.int = ...,
-        cache_tokens: _builtins.int = ...,
-        weight_bytes: _builtins.int = ...,
-        cache_bytes: _builtins.int = ...,
-        notes: _abc.Iterable[_builtins.str] | None = ...,
-        warnings: _abc.Iterable[_builtins.str] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_tokens", b"cache_tokens", "cpu_isas", b"cpu_isas", "device", b"device", "dtype", b"dtype", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "rejected", b"rejected", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Plan: _TypeAlias = Plan  # noqa: Y015
-
-@_typing.final
-class Group(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    DEVICES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """by rank"""
+    def standby(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """unused GPUs that could take a broken one's place"""
 
     def __init__(
         self,
         *,
         devices: _abc.Iterable[_builtins.str] | None = ...,
+        dtype: _builtins.str = ...,
+        compute_dtype: _builtins.str = ...,
+        weight_dtype: _builtins.str = ...,
+        backends: _abc.Iterable[_builtins.str] | None = ...,
+        rejected: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        weight_bytes: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
+        memory_budget: _builtins.int = ...,
+        cache_tokens: _builtins.int = ...,
+        cache_is_fixed: _builtins.bool = ...,
+        standby: _abc.Iterable[_builtins.str] | None = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "rejected", b"rejected", "shared", b"shared", "standby", b"standby", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,11 +326,13 @@ class Setup(_message.Message):
     RUN_DIRECTORY_FIELD_NUMBER: _builtins.int
     GRPC_ADDRESS_FIELD_NUMBER: _builtins.int
     HARDWARE_JSON_FIELD_NUMBER: _builtins.int
+    CHECK_ONLY_FIELD_NUMBER: _builtins.int
     config_json: _builtins.str
     run_directory: _builtins.str
     grpc_address: _builtins.str
     hardware_json: _builtins.str
     """facts that replace this machine's"""
+    check_only: _builtins.bool
     def __init__(
         self,
         *,
@@ -306,10 +340,11 @@ class Setup(_message.Message):
         run_directory: _builtins.str = ...,
         grpc_address: _builtins.str = ...,
         hardware_json: _builtins.str = ...,
+        check_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "run_directory", b"run_directory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "run_directory", b"run_directory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,34 @@
+"""The `launcher` command. Each subcommand imports what it needs when it runs, so that `run` stays small."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from launcher.cli import bench, check, generate, run, status
+from shard_proto import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (run.run, check.check, status.status, generate.generate, generate.chat, bench.bench):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shardkeeper {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """shardkeeper: an LLM inference server that never hangs, never dies silently and never drops a request."""
+
+
+def main() -> None:
+    # If a standard descriptor is closed, the next socket would take its number and receive the log.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    app(prog_name="launcher")

@@ -1,0 +1,79 @@
+"""Every setting, with its type and default. docs/configuration.md says what each one means."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from launcher.config.values import (
+    AnyCase,
+    AutoCount,
+    Count,
+    Fraction,
+    Gpus,
+    NonNegative,
+    Port,
+    Seconds,
+    StallSeconds,
+    Text,
+    expecting,
+)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ModelConfig(Section):
+    id: Text
+    revision: Text | None = None
+    served_name: Text | None = None
+    chat_template: Text | None = None
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
+    max_context: AutoCount = "auto"
+    quantize: Annotated[Literal["none"], AnyCase] = "none"
+
+
+class ShardsConfig(Section):
+    device: Annotated[Literal["auto", "cuda", "cpu"], AnyCase] = "auto"
+    gpus: Gpus = "auto"
+    tensor_parallel: AutoCount = "auto"
+    replicas: AutoCount = "auto"
+    attention: Annotated[Literal["auto", "flash", "triton", "sdpa", "cpu", "reference"], AnyCase] = "auto"
+    cpu_isa: Annotated[Literal["auto", "avx512", "avx2", "neon", "baseline"], AnyCase] = "auto"
+    speculate: Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a whole number')] = "auto"
+    threads: AutoCount = "auto"
+    cache_tokens: AutoCount = "auto"
+    max_batch_size: AutoCount = "auto"
+    max_step_tokens: AutoCount = "auto"
+    gpu_memory_fraction: Fraction = 0.92
+
+
+class ServerConfig(Section):
+    host: Text = "127.0.0.1"
+    http_port: Port = 8000
+    grpc_port: Port | None = None
+    max_queue: Count = 1024
+    max_request_bytes: Count = 16 << 20
+
+
+class SupervisorConfig(Section):
+    stall_timeout: StallSeconds = 30
+    startup_stall_timeout: StallSeconds = 120
+    max_restarts: NonNegative = 5
+    recovery_timeout: Seconds = 600
+    drain_delay: Seconds = 0
+    drain_timeout: Seconds = 60
+    spares: NonNegative = 1
+
+
+class LogConfig(Section):
+    format: Annotated[Literal["auto", "console", "json"], AnyCase] = "auto"
+    level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+
+
+class Config(Section):
+    model: ModelConfig
+    shards: ShardsConfig = ShardsConfig()
+    server: ServerConfig = ServerConfig()
+    supervisor: SupervisorConfig = SupervisorConfig()
+    log: LogConfig = LogConfig()

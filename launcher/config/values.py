@@ -1,0 +1,67 @@
+"""Kinds of value, each accepted in the ways that people write it."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|sec|s|min|m|h) ?")
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return _folded(value)
+
+
+def _duration(value: Any) -> Any:
+    value = _number(value)
+    if not isinstance(value, str) or re.fullmatch(r"-?[\d.]+", value):
+        return value
+    if not value or _DURATION_PART.sub("", value):
+        raise ValueError('should be seconds, or a duration such as "30s", "500ms" or "1m30s"')
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(value))
+
+
+def _gpus(value: Any) -> Any:
+    if isinstance(value, str) and _folded(value) == "auto":
+        return "auto"
+    items = value if isinstance(value, list) else re.findall(r"""[^\s,\[\]"']+""", str(value))
+    names = [str(item).strip() for item in items]
+    if (
+        not names
+        or len(set(names)) < len(names)
+        or not all(re.fullmatch(r"\d+|(?i:GPU|MIG)-.+", name) for name in names)
+    ):
+        raise ValueError('should be "auto" or a list of distinct GPU indices or UUIDs')
+    return names
+
+
+def expecting(description: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(_number(value))
+        except (ValidationError, ValueError):
+            raise ValueError(f"should be {description}") from None
+
+    return WrapValidator(validate)
+
+
+AnyCase = BeforeValidator(_folded)
+Number = BeforeValidator(_number)
+Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: v.strip() if isinstance(v, str) else v)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1), Number]
+NonNegative = Annotated[int, Field(ge=0, le=2**31 - 1), Number]
+AutoCount = Annotated[Literal["auto"] | Count, expecting('"auto" or a positive whole number')]
+Fraction = Annotated[float, Field(gt=0, le=1), Number]
+Gpus = Annotated[Literal["auto"] | list[str], BeforeValidator(_gpus)]
+Port = Annotated[int, Field(ge=0, le=65535), Number]
+Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_duration)]
+StallSeconds = Annotated[float, Field(ge=0.5, le=1e9), BeforeValidator(_duration)]

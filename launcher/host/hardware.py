@@ -1,0 +1,89 @@
+"""What a machine offers, as plain data: `launcher check --hardware` can put another machine's in its place."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from launcher.errors import StartError
+
+
+class Tenant(BaseModel):
+    pid: int  # as the driver numbers it, which in a container may be the host's pid
+    memory: int | None = None
+    mps: bool = False
+
+
+class Gpu(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    uuid: str
+    name: str = "unknown"
+    compute_capability: Annotated[str, Field(pattern=r"^\d+\.\d+$")]
+    memory_total: int
+    memory_free: int | None = None
+    compute_mode: Literal["default", "prohibited", "exclusive_process"] = "default"
+    tenants: list[Tenant] = []
+    distances: dict[str, int] = {}  # to other GPUs by UUID: 0 over NVLink, more for each bridge between
+    error: str | None = None
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        major, minor = self.compute_capability.split(".")
+        return int(major), int(minor)
+
+    @property
+    def free(self) -> int:
+        return self.memory_total if self.memory_free is None else self.memory_free
+
+    @property
+    def busy(self) -> bool:
+        """Containers often hide other tenants' pids, but not their memory."""
+        return bool(self.tenants) or self.memory_total - self.free > max(1 << 30, self.memory_total // 20)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.uuid})"
+
+
+class Hardware(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    machine: str = "x86_64"
+    cpu_model: str = "unknown"
+    cpu_flags: list[str] = []
+    cpu_cores: int = 1
+    cpu_builds: list[str] = []
+    host_memory: int = 0
+    host_memory_available: int = 0
+    cgroup_memory_limit: int | None = None
+    shm_free: int | None = None
+    c_compiler: bool = True
+    torch_version: str = ""
+    torch_cuda: str | None = None
+    torch_arch_list: list[str] = []
+    triton: bool = False
+    driver_version: str | None = None
+    driver_error: str | None = None  # a GPU is there, but cannot be asked
+    cuda_visible_devices: str | None = None
+    gpus: list[Gpu] = []  # in NVML's order
+
+    @property
+    def usable_memory(self) -> int:
+        return min(self.host_memory_available, self.cgroup_memory_limit or self.host_memory_available)
+
+
+def read_overrides(path: Path) -> str:
+    """The facts in a file, as JSON: a `hardware` object, or the whole output of `launcher check --json`."""
+    try:
+        facts = json.loads(path.expanduser().read_bytes())
+        if isinstance(facts, dict) and "hardware" in facts:
+            facts = facts["hardware"]
+        return Hardware.model_validate(facts).model_dump_json(exclude_unset=True)
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from None
+    except ValidationError as invalid:
+        problems = (f"{path}: {'.'.join(map(str, each['loc']))}: {each['msg']}" for each in invalid.errors())
+        raise StartError(*problems) from None
+    except ValueError as error:
+        raise StartError(f"{path} is not valid JSON: {error}") from None

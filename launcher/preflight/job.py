@@ -1,0 +1,84 @@
+"""The preflight child: probes the machine, fetches and checks the model, and reports a plan or every problem."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from launcher.config import Config
+from launcher.errors import StartError
+from launcher.preflight.devices import choose_devices
+from launcher.preflight.download import locate
+from launcher.preflight.plan import make_plan
+from launcher.preflight.probe import probe
+from launcher.preflight.tokenizer import inspect_tokenizer
+from shard.checkpoint.catalog import find_catalog
+from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.families import read_spec
+from shard.checkpoint.files import names_in, refuse_other_kinds
+from shard.checkpoint.settings import read_json
+from shard.checkpoint.spec import ModelSpec
+from shard_proto.child import EXIT_CONFIG, Supervisor
+from shard_proto.progress import Phase, Progress
+from shard_proto.v1.control_pb2 import Checked, FileIdentity, ModelPlan, Report, Setup
+
+
+def main(supervisor: Supervisor) -> None:
+    checked = Checked()
+    with _noting(checked):
+        _check(supervisor.wait_for_order().setup, supervisor.progress, checked)
+    supervisor.report(Report(checked=checked))
+
+
+@contextmanager
+def _noting(checked: Checked) -> Iterator[None]:
+    """Records a step's problems, so that the steps that do not depend on it still run."""
+    try:
+        yield
+    except (StartError, CheckpointError) as error:
+        checked.problems.extend([problem for problem in error.problems if problem not in checked.problems])
+        checked.exit_code = max(checked.exit_code, getattr(error, "exit_code", EXIT_CONFIG))
+
+
+def _identify(folder: Path, names: list[str]) -> tuple[dict[str, Any], ModelSpec]:
+    refuse_other_kinds(folder, names)
+    settings = read_json(folder / "config.json")
+    return settings, read_spec(settings)
+
+
+def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
+    config = Config.model_validate_json(setup.config_json)
+    progress.enter(Phase.PROBING)
+    hardware = probe(json.loads(setup.hardware_json or "{}"), progress, config.supervisor.startup_stall_timeout)
+    checked.hardware_json = hardware.model_dump_json()
+
+    progress.enter(Phase.CHECKING)
+    with _noting(checked):
+        choose_devices(config.shards, hardware)  # its problems should not wait for a download
+    if checked.problems and not setup.check_only:
+        return
+    folder = locate(config.model, progress, _identify)
+    progress.enter(Phase.CHECKING)
+    names = names_in(folder)
+    settings, spec = _identify(folder, names)
+    model = ModelPlan(
+        name=config.model.served_name or config.model.id,
+        folder=str(folder),
+        family=spec.family,
+        config_json=json.dumps(settings),
+        vocab_size=spec.vocab_size,
+    )
+    with _noting(checked):
+        copy = Path(setup.run_directory, "tokenizer.json")
+        model.MergeFrom(inspect_tokenizer(folder, settings, spec.vocab_size, config.model.chat_template, copy))
+    catalog = find_catalog(spec, folder, names)
+    for path in catalog.files:
+        stat = path.stat()
+        model.weights.append(
+            FileIdentity(path=str(path), inode=stat.st_ino, size=stat.st_size, mtime_ns=stat.st_mtime_ns)
+        )
+    plan = make_plan(config, hardware, catalog)
+    plan.model.CopyFrom(model)
+    if not checked.problems:
+        checked.plan.CopyFrom(plan)

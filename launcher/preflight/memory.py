@@ -1,0 +1,44 @@
+"""How much memory a model takes on each rank."""
+
+from dataclasses import dataclass
+
+from shard.checkpoint.catalog import Catalog
+from shard.checkpoint.layout import cuts
+from shard.checkpoint.split import shares
+from shard.checkpoint.stored import ITEM_SIZES
+
+_CUDA_CONTEXT = 700 << 20
+_NCCL_BUFFERS = 500 << 20
+_SAMPLER_BYTES_PER_LOGIT = 36
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of the largest rank, which is the first."""
+
+    weights: int
+    per_token: int
+    workspace: int  # an estimate; a shard on a GPU measures it
+
+    def cache_tokens(self, budget: int) -> int:
+        return max(0, budget - self.weights - self.workspace) // self.per_token
+
+
+def stored_dtype(catalog: Catalog) -> str:
+    """Of the largest tensor."""
+    dtype = max(catalog.tensors.values(), key=lambda stored: stored.span).dtype
+    return "float32" if dtype == "float64" else dtype
+
+
+def footprint(
+    catalog: Catalog, ranks: int, weight_dtype: str, compute_dtype: str, step_tokens: int, batch_size: int, *, gpu: bool
+) -> Footprint:
+    spec, size = catalog.spec, ITEM_SIZES[compute_dtype]
+    share = shares(spec, ranks)[0]
+    widths = 6 * spec.hidden_size + 4 * len(share.mlp) + 4 * len(share.heads) * spec.head_dim
+    workspace = step_tokens * widths * size + batch_size * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+    return Footprint(
+        weights=sum(cut.elements for cut in cuts(spec, share).values()) * ITEM_SIZES[weight_dtype],
+        per_token=2 * spec.layers * len(share.kv_heads) * spec.head_dim * size,
+        workspace=workspace + gpu * (_CUDA_CONTEXT + (ranks > 1) * _NCCL_BUFFERS),
+    )

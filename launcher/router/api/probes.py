@@ -1,0 +1,33 @@
+"""Liveness, health, status and metrics."""
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from launcher.records import as_dict
+from launcher.router.service import Service
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/livez", methods=["GET", "HEAD"])
+    async def livez() -> Response:
+        if (silence := service.supervisor_silence) > max(2, service.config.supervisor.stall_timeout):
+            return JSONResponse({"alive": False, "detail": f"the supervisor has not run for {silence:.0f} s"}, 503)
+        return JSONResponse({"alive": True})
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        status = service.view.status
+        return JSONResponse({"state": status.state, "detail": status.detail}, 200 if service.healthy else 503)
+
+    @router.get("/status")
+    async def status() -> Response:
+        return JSONResponse(as_dict(service.view.status))
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router

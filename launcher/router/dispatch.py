@@ -1,0 +1,173 @@
+"""Places requests on replicas, and places them again when a replica is lost.
+
+Every token carries (request, attempt, position). One from an earlier attempt is dropped and a gap starts a new
+attempt, so none is ever lost or repeated.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from launcher.router.errors import Kind, RequestError
+from launcher.router.job import Job
+from launcher.router.link import Link
+from launcher.router.metrics import Metrics
+from launcher.router.suspicion import Suspicion
+from shard_proto.v1.control_pb2 import Conviction, Report, Route
+from shard_proto.v1.engine_pb2 import Command, StepOutput, Token
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Replica:
+    index: int
+    endpoint: str
+    link: Link = field(init=False)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    isolating: bool = False
+    finished_one: bool = False
+
+
+class Dispatcher:
+    def __init__(self, recovery_timeout: float, metrics: Metrics, report: Callable[[Report], None]) -> None:
+        self._recovery_timeout, self._metrics, self._report = recovery_timeout, metrics, report
+        self._replicas: dict[int, _Replica] = {}
+        self._held: dict[int, Job] = {}
+        self._deadlines: dict[int, asyncio.TimerHandle] = {}
+        self._suspicions: dict[int, Suspicion] = {}
+        self._lost_at: dict[int, float] = {}
+        self._why_down = ""
+        metrics.held.set_function(lambda: len(self._held))
+
+    @property
+    def can_generate(self) -> bool:
+        return bool(self._replicas)
+
+    def submit(self, job: Job) -> None:
+        self._held[job.number] = job
+        self._place()
+
+    def withdraw(self, job: Job) -> None:
+        """Forgets a job, wherever it is, and frees what it holds in a shard."""
+        self._held.pop(job.number, None)
+        self._suspicions.pop(job.number, None)
+        self._stop_waiting(job)
+        for replica in self._replicas.values():
+            if replica.jobs.pop(job.number, None):
+                replica.link.send(Command(cancel=job.number))
+                self._end_isolation(replica)
+
+    def update(self, routes: Iterable[Route], why_down: str) -> None:
+        self._why_down = why_down
+        for route in routes:
+            known = self._replicas.get(route.replica)
+            if known and known.endpoint != route.endpoint:
+                self._lose(known, suspected=route.requests_suspected)
+            if route.endpoint and route.replica not in self._replicas:
+                replica = self._replicas[route.replica] = _Replica(route.replica, route.endpoint)
+                replica.link = Link(route.endpoint, partial(self._receive, replica))
+                if lost_at := self._lost_at.pop(route.replica, None):
+                    self._metrics.recovery.observe(time.monotonic() - lost_at)
+        self._place()
+
+    def _lose(self, replica: _Replica, *, suspected: bool) -> None:
+        del self._replicas[replica.index]
+        replica.link.close()
+        self._lost_at[replica.index] = time.monotonic()
+        self._metrics.observe_step(replica.index, StepOutput())
+        for job in replica.jobs.values():
+            if suspected:
+                suspicion = self._suspicions.setdefault(job.number, Suspicion())
+                suspicion.note_crash(replica.index)
+                if suspicion.convicted:
+                    self._convict(job, suspicion)
+                    continue
+            self._held[job.number] = job
+            self._metrics.migrated.inc()
+        if resumed := sum(not job.over for job in replica.jobs.values()):
+            log.info("requests will resume", extra={"replica": replica.index, "count": resumed})
+
+    def _convict(self, job: Job, suspicion: Suspicion) -> None:
+        del self._suspicions[job.number]
+        self._report(Report(conviction=Conviction(replicas=suspicion.crashed)))
+        message = (
+            f"this request crashed {len(suspicion.crashed)} shards, the last two while running alone; do not resend it"
+        )
+        job.fail(RequestError(Kind.FAILED, message))
+
+    def _place(self) -> None:
+        for job in sorted(self._held.values(), key=lambda job: (not self._is_suspect(job), job.number)):
+            if not self._replicas:
+                self._start_waiting(job)
+                continue
+            self._stop_waiting(job)
+            free = [replica for replica in self._replicas.values() if not replica.isolating]
+            # Suspects take turns on one replica, and the others serve on.
+            if not free or (self._is_suspect(job) and len(free) < len(self._replicas)):
+                continue
+            replica = min(free, key=lambda replica: len(replica.jobs))
+            evicted = self._isolate(replica) if self._is_suspect(job) else False
+            replica.jobs[job.number] = self._held.pop(job.number)
+            replica.link.send(Command(submit=job.next_attempt()))
+            if evicted:
+                self._place()
+                return
+
+    def _is_suspect(self, job: Job) -> bool:
+        return job.number in self._suspicions and self._suspicions[job.number].must_run_alone
+
+    def _isolate(self, replica: _Replica) -> bool:
+        """Empties a replica for a suspect. Returns whether that displaced anyone."""
+        displaced, replica.jobs, replica.isolating = replica.jobs, {}, True
+        for number in displaced:
+            replica.link.send(Command(cancel=number))
+        self._held |= displaced
+        return bool(displaced)
+
+    def _end_isolation(self, replica: _Replica) -> None:
+        if replica.isolating:
+            replica.isolating = False
+            self._place()
+
+    def _start_waiting(self, job: Job) -> None:
+        def give_up() -> None:
+            self.withdraw(job)
+            message = f"no replica returned within supervisor.recovery_timeout ({self._recovery_timeout:g} s)"
+            job.fail(RequestError(Kind.UNAVAILABLE, f"{message}: {self._why_down}"))
+
+        if job.number not in self._deadlines:
+            self._deadlines[job.number] = asyncio.get_running_loop().call_later(self._recovery_timeout, give_up)
+
+    def _stop_waiting(self, job: Job) -> None:
+        if deadline := self._deadlines.pop(job.number, None):
+            deadline.cancel()
+
+    def _receive(self, replica: _Replica, output: StepOutput) -> None:
+        self._metrics.observe_step(replica.index, output)
+        for token in output.tokens:
+            job = replica.jobs.get(token.request)
+            if job is None or token.attempt != job.attempt:
+                continue
+            if token.position == len(job.generated):
+                self._deliver(replica, job, token)
+            elif token.position > len(job.generated):
+                replica.link.send(Command(submit=job.next_attempt()))
+
+    def _deliver(self, replica: _Replica, job: Job, token: Token) -> None:
+        if token.error:
+            job.fail(RequestError(Kind.FAILED, token.error))
+        else:
+            self._metrics.observe_token(job)
+            job.accept(token)
+        if job.over:
+            self.withdraw(job)
+            if not (replica.finished_one or token.error):
+                replica.finished_one = True
+                self._report(Report(request_finished=replica.index))
+        elif job.number in self._suspicions and self._suspicions[job.number].note_token():
+            del self._suspicions[job.number]
+            self._end_isolation(replica)

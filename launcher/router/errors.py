@@ -1,0 +1,31 @@
+"""Why a request is refused or fails, and how each protocol says so."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+
+class Codes(NamedTuple):
+    http: int
+    grpc: StatusCode
+    openai_type: str
+
+
+class Kind(Enum):
+    INVALID = Codes(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error")
+    NOT_FOUND = Codes(404, StatusCode.NOT_FOUND, "invalid_request_error")
+    TOO_LARGE = Codes(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error")
+    OVERLOADED = Codes(429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error")
+    FAILED = Codes(500, StatusCode.INTERNAL, "server_error")
+    UNAVAILABLE = Codes(503, StatusCode.UNAVAILABLE, "server_error")
+
+
+class RequestError(Exception):
+    def __init__(self, kind: Kind, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.kind, self.field = kind, field
+
+
+def invalid(field: str, problem: str) -> RequestError:
+    return RequestError(Kind.INVALID, f"{field}: {problem}", field)

@@ -1,0 +1,83 @@
+"""The router's process: starts the servers, follows the supervisor's orders, and leaves after a drain."""
+
+import asyncio
+import gc
+import socket
+from typing import Any
+
+import uvloop
+
+from launcher.config import Config
+from launcher.router.api.grpc import GrpcServer
+from launcher.router.api.http import HttpServer
+from launcher.router.generation import Generation
+from launcher.router.service import Service
+from shard_proto.boot import Descriptor
+from shard_proto.child import Supervisor
+from shard_proto.progress import IDLE_TICK, Phase
+from shard_proto.v1.control_pb2 import Report
+
+_KEEP_ALIVE = 2.0
+_GOODBYE = 2.0  # for finished responses to leave
+
+
+def main(supervisor: Supervisor) -> None:
+    # Not uvloop.run: its clean-up would wait for every task that a stuck client keeps alive.
+    uvloop.new_event_loop().run_until_complete(_Router(supervisor).run())
+
+
+class _Router:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._setup = supervisor.wait_for_order().setup
+
+    async def run(self) -> None:
+        loop, supervisor = asyncio.get_running_loop(), self._supervisor
+        self._failure: asyncio.Future[None] = loop.create_future()
+        loop.set_exception_handler(self._on_stray_error)
+        config = Config.model_validate_json(self._setup.config_json)
+        self._service = Service(config, supervisor.progress, supervisor.report)
+        self._grpc = GrpcServer(self._service, self._setup.grpc_address)
+        http = HttpServer(self._service, socket.socket(fileno=Descriptor.LISTENER))
+        await self._grpc.start()
+        supervisor.progress.enter(Phase.WAITING)
+        self._obey()  # before HTTP starts: clients in the backlog of a restarted router must find it ready
+        loop.add_reader(supervisor.channel.socket, self._obey)
+        serving = asyncio.create_task(http.run_until_stopped())
+        gc.freeze()
+        tasks: list[asyncio.Future[Any]] = [
+            asyncio.create_task(each) for each in (self._service.drained.wait(), self._tick(), self._keep_alive())
+        ]
+        done, _ = await asyncio.wait([*tasks, serving, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        for each in done:
+            each.result()
+        http.should_exit = True
+        await asyncio.wait([serving, asyncio.create_task(self._grpc.stop(_GOODBYE))], timeout=_GOODBYE)
+
+    def _obey(self) -> None:
+        for order in self._supervisor.orders():
+            if order.HasField("plan"):
+                self._service.loaded = Generation(order.plan)
+                self._supervisor.progress.enter(Phase.SERVING)
+                self._supervisor.report(Report(ready=True))
+            else:
+                self._service.update(order.view)
+        self._grpc.publish_health()
+
+    def _on_stray_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """An error in a callback may have lost a token, so its client would wait for ever. Better to be replaced."""
+        in_callback = context["message"].startswith("Exception in callback")
+        if in_callback and not self._failure.done():
+            self._failure.set_exception(context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    async def _tick(self) -> None:
+        while True:  # the event loop is the router's working thread, so its turning is progress
+            self._supervisor.progress.advance()
+            await asyncio.sleep(IDLE_TICK)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(_KEEP_ALIVE)
+            self._service.nudge_quiet_streams(_KEEP_ALIVE)

@@ -1,0 +1,94 @@
+"""Everything that /metrics shows."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import psutil
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from launcher.router.job import Job
+from shard_proto.v1.control_pb2 import View
+from shard_proto.v1.engine_pb2 import StepOutput
+
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+class Metrics:
+    def __init__(self, view: Callable[[], View]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        registry.register(_Supervision(view))
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"launcher_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"launcher_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"launcher_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self.requests = counter("requests", "Generation requests, by how they ended", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in accepted prompts")
+        self.migrated = counter("migrated_requests", "Requests submitted again after their replica was lost")
+        self.live = gauge("requests_live", "Requests in the server, in any state")
+        self.held = gauge("requests_held", "Requests waiting in the router for a replica")
+        self.duration = histogram("request_duration", "From arrival to the last token")
+        self.recovery = histogram("recovery", "From losing a replica to having it back")
+        self._generated = counter("generated_tokens", "Tokens generated")
+        self._preemptions = counter("preemptions", "Requests that gave up their cache pages to older ones")
+        self._first_token = histogram("time_to_first_token", "From arrival to the first token")
+        self._between_tokens = histogram("inter_token", "Between two tokens of a request")
+        self._steps: dict[int, StepOutput] = {}
+        self._by_replica = {
+            "running": gauge("requests_running", "Requests in a replica's batch", "replica"),
+            "waiting": gauge("requests_waiting", "Requests queued in a replica", "replica"),
+            "cache_usage": gauge("cache_usage_ratio", "Share of a replica's KV cache that requests hold", "replica"),
+        }
+
+    def observe_step(self, replica: int, output: StepOutput) -> None:
+        if replica not in self._steps:
+            for name, gauge in self._by_replica.items():
+                gauge.labels(replica).set_function(partial(self._latest, replica, name))
+        self._steps[replica] = output
+        if output.preemptions:
+            self._preemptions.inc(output.preemptions)
+
+    def observe_token(self, job: Job) -> None:
+        now = time.monotonic()
+        (self._between_tokens if job.generated else self._first_token).observe(now - job.last_token_at)
+        job.last_token_at = now
+        self._generated.inc()
+
+    def _latest(self, replica: int, name: str) -> float:
+        return float(getattr(self._steps[replica], name))
+
+
+class _Supervision(Collector):
+    """The supervisor's figures, which survive a restart of the router."""
+
+    def __init__(self, view: Callable[[], View]) -> None:
+        self._view = view
+
+    def collect(self) -> Iterator[Metric]:
+        view = self._view()
+        incidents = CounterMetricFamily("launcher_incidents", "Incidents", labels=["cause", "process"])
+        for each in view.incident_counts:
+            incidents.add_metric([each.cause, each.process], each.count)
+        remedies = GaugeMetricFamily("launcher_remedy", "1 for each remedy in force", labels=["setting", "value"])
+        for remedy in view.status.remedies:
+            remedies.add_metric([remedy.setting, remedy.value], 1)
+        ready = GaugeMetricFamily("launcher_replica_ready", "1 while a replica serves", labels=["replica"])
+        restarts = CounterMetricFamily("launcher_replica_restarts", "Restarts of a replica", labels=["replica"])
+        memory = GaugeMetricFamily("launcher_shard_memory_bytes", "Resident host memory", labels=["replica", "rank"])
+        for replica in view.status.replicas:
+            ready.add_metric([str(replica.id)], replica.state == "ready")
+            restarts.add_metric([str(replica.id)], replica.restarts)
+            for shard in replica.shards:
+                with suppress(psutil.Error):
+                    memory.add_metric([str(replica.id), str(shard.rank)], psutil.Process(shard.pid).memory_info().rss)
+        yield from (incidents, remedies, ready, restarts, memory)

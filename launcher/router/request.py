@@ -1,0 +1,86 @@
+"""The one request that every protocol translates onto, and the rules for its values."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError, model_validator
+
+from launcher.router.errors import Kind, RequestError, invalid
+
+MAX_LOGPROBS = 20
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = BeforeValidator(_whole)
+TokenCount = Annotated[int, Field(ge=1, le=2**31 - 1), Whole]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), Whole]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+class Body(BaseModel):
+    """Strict, because an option that is ignored or coerced changes the result in silence. A null means unset."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        if not isinstance(data, dict):
+            raise RequestError(Kind.INVALID, "the body should be a JSON object")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as errors:
+            error = errors.errors(include_url=False)[0]
+        field = ".".join(str(part)[:64] for part in error["loc"])
+        if error["type"] in ("missing", "extra_forbidden"):
+            raise invalid(field, "is required" if error["type"] == "missing" else "is not supported")
+        reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise invalid(field, f"{reason}, got {reprlib.repr(error['input'])}")
+
+
+class Parameters(Body):
+    max_tokens: TokenCount | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=2**31 - 1), Whole] = 0
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, le=2**31 - 1), Whole] = 0  # 0 and -1 both turn it off
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), Whole] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: Annotated[
+        list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+    ] = []
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]
+
+
+Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Prompt
+    parameters: Parameters
+    logprobs: int | None = None  # how many alternatives to report with each token's own
+    model: str | None = None
+    default_max_tokens: int | None = None  # for a protocol whose default is not the rest of the context

@@ -1,0 +1,1 @@
+"""Starts, watches, diagnoses and replaces every other process, from one loop that never blocks."""

@@ -1,0 +1,36 @@
+"""What an operator can do about each cause. docs/troubleshooting.md says more."""
+
+_REPORT = "If it recurs, report it with this incident and the output of `launcher check --json`."
+
+ADVICE = {
+    "illegal_instruction": (
+        "Native code used an instruction that this CPU lacks; the stack shows which module. In a virtual machine, pass "
+        "the host's CPU flags through (QEMU and Proxmox: CPU type `host`). Or lower shards.cpu_isa."
+    ),
+    "segfault": f"Native code crashed; the stack shows where. Another shards.attention may avoid it. {_REPORT}",
+    "bus_error": (
+        "Mapped memory went away. Check whether a weight file was truncated, its disk or mount failed, or /dev/shm is "
+        "full (Docker: --shm-size=1g)."
+    ),
+    "aborted": f"A native library gave up; its reason is usually in the last output. {_REPORT}",
+    "killed": (
+        "Something outside the server sent this signal, and the kernel counted no kill for memory. Look for an "
+        "operator, a script, or a user-space memory killer such as earlyoom or systemd-oomd."
+    ),
+    "host_oom": "Raise the memory limit, or lower shards.cache_tokens, shards.replicas or supervisor.spares.",
+    "exception": f"The stack shows where it was raised. {_REPORT}",
+    "exited": f"Nothing in the server exits by itself; the last output may show which library did. {_REPORT}",
+    "stalled": (
+        "The stack and the thread states show what it was waiting for. If it was only slow, raise "
+        "supervisor.stall_timeout, or supervisor.startup_stall_timeout for a start."
+    ),
+    "stopped": "It was stopped from outside (SIGSTOP or a debugger). Raise supervisor.stall_timeout while debugging.",
+    "weights_changed": (
+        "Weights are read in place, so never overwrite them. Put new ones in another folder and restart the server."
+    ),
+    "self_test_failed": f"This back end is wrong on this hardware. Set shards.attention to another or to auto. {_REPORT}",
+    "collective_failed": f"The ranks fell out of step or lost their link; the evidence shows where each was. {_REPORT}",
+    "version_mismatch": "shardkeeper was upgraded while it ran. Restart the launcher.",
+    "spawn_failed": "The machine is out of processes, descriptors or memory. Check ulimit and the cgroup's pids.max.",
+    "port_in_use": "Stop whatever holds the port, or set server.grpc_port to another.",
+}

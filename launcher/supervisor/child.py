@@ -1,0 +1,126 @@
+"""One of our own processes (shard, router or preflight job), with its channel, progress page and stack file."""
+
+import json
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import structlog
+
+from launcher.logs.console import who
+from launcher.supervisor.process import Process
+from launcher.supervisor.reactor import Reactor
+from shard_proto import VERSION
+from shard_proto.boot import Descriptor
+from shard_proto.channel import Channel
+from shard_proto.child import EXIT_TEMPORARY
+from shard_proto.progress import PAGE_BYTES, Phase, Progress
+from shard_proto.v1.control_pb2 import Assignment, Failure, Order, Report
+
+_MAX_STACK = 16_000
+
+
+class Child:
+    def __init__(
+        self, reactor: Reactor, role: str, entry: str, environment: Mapping[str, str], listener: int | None = None
+    ) -> None:
+        self.role, self.environment = role, environment
+        self.assignment: Assignment | None = None
+        self.ready = False
+        self.failure: Failure | None = None
+        self.on_report: Callable[[Report], None] = lambda _: None
+        self.phase = Phase.STARTING
+        self.moved_at = self.phase_began = reactor.now
+        self._reactor, self._work = reactor, 0
+        with ExitStack() as theirs, ExitStack() as ours:
+            near, far = socket.socketpair()
+            ours.enter_context(near)
+            theirs.enter_context(far)
+            page = os.memfd_create("progress")
+            theirs.callback(os.close, page)
+            os.ftruncate(page, PAGE_BYTES)
+            self.progress = Progress.map(page)
+            self._stacks = os.memfd_create("stacks")
+            ours.callback(os.close, self._stacks)
+            inherited = {Descriptor.CONTROL: far.fileno(), Descriptor.PROGRESS: page, Descriptor.STACKS: self._stacks}
+            if listener is not None:
+                inherited[Descriptor.LISTENER] = listener
+            # With -P, files in the working directory shadow no import.
+            command = [sys.executable, "-P", "-m", "shard_proto.boot", entry]
+            self.process = Process(reactor, command, environment, dict(inherited.items()), self._log_line)
+            self._resources = ours.pop_all()
+        near.setblocking(False)
+        self.channel = Channel(near, Report)
+        reactor.watch(near.fileno(), self.read_reports)
+
+    @property
+    def tags(self) -> dict[str, Any]:
+        place = self.assignment
+        return {
+            "process": self.role,
+            "replica": place.replica if place else None,
+            "rank": place.rank if place else None,
+            "pid": self.process.pid,
+        }
+
+    @property
+    def name(self) -> str:
+        return who(self.tags)
+
+    @property
+    def log(self) -> Any:
+        return structlog.get_logger().bind(**self.tags)
+
+    @property
+    def in_collective(self) -> bool:
+        return self.progress.collectives_entered > self.progress.collectives_left
+
+    def send(self, order: Order) -> None:
+        self.channel.send(order)
+
+    def observe(self) -> None:
+        """Notes any progress since the last look."""
+        now, progress = self._reactor.now, self.progress
+        self.channel.flush()
+        progress.watched_at_ms = int(time.monotonic() * 1000)
+        if progress.work != self._work:
+            self._work, self.moved_at = progress.work, now
+        if progress.phase != self.phase:
+            self.phase, self.phase_began = progress.phase, now
+
+    def stacks(self) -> str:
+        """What the child's fault handler has written."""
+        text = os.pread(self._stacks, 1 << 20, 0).decode(errors="replace").partition("\nExtension modules:")[0]
+        # The main thread comes last and matters most.
+        return text.strip() if len(text) <= _MAX_STACK else f"{text[:2000]}\n[…]\n{text[2000 - _MAX_STACK :]}"
+
+    def close(self) -> None:
+        self._reactor.unwatch(self.channel.socket.fileno())
+        self._resources.close()
+
+    def read_reports(self) -> None:
+        for report in self.channel.receive():
+            match report.WhichOneof("kind"):
+                case "hello" if report.hello != VERSION:
+                    summary = f"version {report.hello} is installed, but this launcher is {VERSION}"
+                    self.failure = Failure(cause="version_mismatch", summary=summary, exit_code=EXIT_TEMPORARY)
+                case "log":
+                    level = min(max(report.log.level // 10 * 10, logging.DEBUG), logging.CRITICAL)
+                    self.log.bind(**json.loads(report.log.fields_json)).log(level, report.log.event[:_MAX_STACK])
+                case "ready":
+                    self.ready = True
+                case "failure":
+                    self.failure = self.failure or report.failure
+                case _:
+                    self.on_report(report)
+        if self.channel.closed:
+            self._reactor.unwatch(self.channel.socket.fileno())
+
+    def _log_line(self, line: str) -> None:
+        if self.process.killed_at is None:  # a doomed rank's complaints about its peers are only noise
+            self.log.info(line, source="output")

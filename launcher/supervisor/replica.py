@@ -1,0 +1,66 @@
+"""A tensor-parallel group of shards."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.supervisor import policy
+from launcher.supervisor.inquest import Finding
+from launcher.supervisor.remedies import Remedies
+from launcher.supervisor.spares import Spares
+from launcher.supervisor.unit import Context, Unit
+from shard_proto.v1.control_pb2 import Assignment, Order, Plan, Route
+from shard_proto.v1.inference_pb2 import Incident
+
+_NOT_A_REQUESTS_DOING = ("killed", "weights_changed", "version_mismatch")
+
+
+class Replica(Unit):
+    role = "shard"
+
+    def __init__(self, context: Context, index: int, plan: Plan, spares: Spares, remedies: Remedies, run: Path) -> None:
+        super().__init__(context)
+        self.index, self._plan, self._spares, self._remedies, self._run = index, plan, spares, remedies, run
+        self._requests_suspected = False
+
+    @property
+    def route(self) -> Route:
+        endpoint = self._endpoint if self.ready else ""
+        return Route(replica=self.index, endpoint=endpoint, requests_suspected=self._requests_suspected)
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.index}-{self.restarts}"
+
+    @property
+    def _endpoint(self) -> str:
+        return f"ipc://{self._run}/{self._prefix}.sock"
+
+    def stop(self) -> None:
+        super().stop()
+        for path in self._run.glob(f"{self._prefix}.*"):
+            path.unlink(missing_ok=True)
+
+    def _launch(self) -> None:
+        plan = self._plan
+        for rank in range(len(plan.replicas[self.index].devices)):
+            self.children.append(child := self._spares.take())
+            child.assignment = Assignment(
+                plan=plan,
+                replica=self.index,
+                rank=rank,
+                endpoint=self._endpoint,
+                backend=self._remedies.backend(plan.replicas[self.index]),
+                cpu_isa=self._remedies.cpu_isa(plan),
+            )
+            child.send(Order(assignment=child.assignment))
+
+    def _assess(self, finding: Finding, incident: Incident) -> policy.Failed:
+        from_outside = finding.stopped or incident.cause in _NOT_A_REQUESTS_DOING
+        suspected = self.ready and bool(self.children[0].progress.busy) and not from_outside
+        if self.ready:  # a later failed start must not change what the router hears about this loss
+            self._requests_suspected = suspected
+        crashed = finding.culprit.assignment
+        if crashed and (remedy := self._remedies.consider(incident, crashed)):
+            incident.action = f" with {remedy.setting} = {remedy.value}"
+            return policy.Failed(remedied=True)
+        return replace(super()._assess(finding, incident), requests_suspected=suspected)

@@ -1,0 +1,54 @@
+"""A model's tokenizer and chat template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from launcher.text.template import ChatError, ChatTemplate
+from shard_proto.v1.control_pb2 import ModelPlan
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class Codec:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None = None, no_chat_reason: str = "") -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer, self.template, self._no_chat_reason = tokenizer, template, no_chat_reason
+        self._special = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+        self._plain_word = self.encode("a", add_special_tokens=False)
+
+    @classmethod
+    def from_plan(cls, model: ModelPlan) -> "Codec":
+        template = ChatTemplate(model.chat_template, dict(model.special_tokens)) if model.chat_template else None
+        return cls(Tokenizer.from_file(model.tokenizer_file), template, model.no_chat_reason)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch form releases the GIL.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if self.template is None:
+            raise ChatError(self._no_chat_reason)
+        return self.encode(self.template.render(messages), add_special_tokens=False)  # the template has its own BOS
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def spell(self, token: int) -> str:
+        """One token as it reads in the middle of a text, even a special one."""
+        text = self._tokenizer.decode([*self._plain_word, token], skip_special_tokens=False)
+        return str(text[len(self.decode(self._plain_word)) :])
+
+    @property
+    def mid_text(self) -> list[int]:
+        """Tokens behind which a decoder keeps a leading space, as it would not at the start of a text."""
+        return list(self._plain_word)
+
+    def has_text(self, token: int) -> bool:
+        return token not in self._special and self._tokenizer.id_to_token(token) is not None
+
+    def is_byte(self, token: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))

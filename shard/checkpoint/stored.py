@@ -1,0 +1,27 @@
+"""Where a tensor lies in a file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shard.checkpoint.errors import CheckpointError
+
+ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    dtype: str  # a key of ITEM_SIZES, or the file's own word for any other type
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+
+def require_size(path: Path, needed: int) -> None:
+    if (size := path.stat().st_size) < needed:
+        raise CheckpointError(f"{path} is truncated: it has {size:,} of {needed:,} bytes; download it again")
