@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from collections.abc import Callable
 
 import torch
 
@@ -9,8 +10,11 @@ from shard.checkpoint.catalog import read_catalog
 from shard.checkpoint.families import read_spec
 from shard.checkpoint.split import shares
 from shard.engine.batch import Batch, Span
+from shard.engine.engine import Engine
+from shard.engine.pages import PagePool
 from shard.engine.runner import Runner
 from shard.engine.sampler import Draw, sample
+from shard.engine.scheduler import Scheduler
 from shard.models.decoder import Decoder, describe_attention
 from shard.models.files import WeightFiles
 from shard.models.loader import Loader
@@ -20,12 +24,11 @@ from shard_kernels.interface import Settings
 from shard_kernels.selection import BACKENDS
 from shard_proto.child import Fault
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import Assignment
+from shard_proto.v1.control_pb2 import Assignment, Plan
 from shard_proto.v1.engine_pb2 import Sampling
 
 
-def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> tuple[Runner, int]:
-    """Returns the runner and the number of pages in its cache."""
+def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Runner:
     plan, group = assignment.plan, assignment.plan.replicas[assignment.replica]
     torch.set_num_threads(plan.threads)
     settings = Settings(
@@ -54,8 +57,12 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> tup
     runner = Runner(Decoder(spec, share, loader, backend, Group(), plan.max_context), backend, progress)
 
     progress.enter(Phase.WARMING_UP)
-    pages = -(-group.cache_tokens // settings.page_size)
-    runner.model.allocate(pages)
+    runner.allocate(-(-group.cache_tokens // settings.page_size))
     if (logits := runner.run(Batch([0, 0], [Span(0, 2, [0])], [1]))) is not None:
         sample(logits, [Draw(Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1), [0], 1)])
-    return runner, pages
+    return runner
+
+
+def build_engine(plan: Plan, runner: Runner, run: Callable[[Batch], torch.Tensor | None]) -> Engine:
+    pool = PagePool(runner.pages, runner.backend.settings.page_size)
+    return Engine(Scheduler(pool, plan.max_batch_size, plan.max_step_tokens), run)

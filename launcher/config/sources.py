@@ -62,9 +62,9 @@ def _from_environment(environment: Mapping[str, str]) -> list[Override]:
 
 
 def _resolve(value: str, base: Path, *, may_be_hub_id: bool) -> str:
-    path = base / os.path.expanduser(value)  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    path = base / os.path.expanduser(value)  # Path.expanduser raises for an unknown user
     looks_like_hub_id = not value.startswith(("/", ".", "~")) and value.count("/") <= 1
-    if not value or (may_be_hub_id and looks_like_hub_id and not os.path.exists(path)):  # noqa: PTH110
+    if not value or (may_be_hub_id and looks_like_hub_id and not os.path.exists(path)):
         return value
     return str(path.absolute())
 

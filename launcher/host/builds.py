@@ -33,11 +33,9 @@ def runs_on(architectures: Collection[str], card: Capability) -> bool:
         if not number.rstrip("af").isdigit():
             continue
         built = divmod(int(number.rstrip("af")), 10)
-        if number.endswith("a"):  # for that very chip
-            fits = built == card
-        else:  # PTX compiles for any later card, a binary runs only within its major version
-            fits = built <= card and (kind == "compute" or built[0] == card[0])
-        if fits:
+        # PTX compiles for any later card, a binary runs within its major version, and "a" means that very chip.
+        carries_over = not number.endswith("a") and (kind == "compute" or built[0] == card[0])
+        if built == card or (built < card and carries_over):
             return True
     return False
 

@@ -105,7 +105,7 @@ class Hub:
                 problem = f"the disk of {cache} is too full for {name} ({error}); free space, or set HF_HOME"
             else:
                 reason = str(error).partition("\n")[0] or type(error).__name__
-                problem = f"the hub at {constants.ENDPOINT} is unreachable or failing ({reason}), and {name} is not fully cached"
+                problem = f"{constants.ENDPOINT} is unreachable or failing ({reason}), and {name} is not fully cached"
             raise StartError(problem, exit_code=EXIT_TEMPORARY) from None
 
     def _file(self, name: str, revision: str | None) -> Path:

@@ -25,10 +25,14 @@ from shard_proto.v1.control_pb2 import Checked, FileIdentity, ModelPlan, Report,
 
 
 def main(supervisor: Supervisor) -> None:
+    supervisor.report(Report(checked=check(supervisor.wait_for_order().setup, supervisor.progress)))
+
+
+def check(setup: Setup, progress: Progress) -> Checked:
     checked = Checked()
     with _noting(checked):
-        _check(supervisor.wait_for_order().setup, supervisor.progress, checked)
-    supervisor.report(Report(checked=checked))
+        _check(setup, progress, checked)
+    return checked
 
 
 @contextmanager

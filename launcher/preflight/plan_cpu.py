@@ -25,9 +25,7 @@ def plan_cpu(planning: Planning) -> None:
 
     available = hardware.usable_memory - _PROCESS * (shards + ranks * config.supervisor.spares + 1)
     if wanted in ("float16", "bfloat16") and native:
-        plan.notes.append(
-            f"model.dtype = {wanted} changes nothing: the cpu back end reads weights as stored and sums in float32"
-        )
+        plan.notes.append(f"model.dtype = {wanted} changes nothing: the cpu back end reads weights as stored")
     elif wanted in ("float16", "bfloat16"):
         group.dtype = group.compute_dtype = group.weight_dtype = wanted
     elif not native:  # PyTorch is faster on float32 copies, if there is room for them

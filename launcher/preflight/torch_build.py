@@ -36,7 +36,7 @@ def architectures(progress: Progress, patience: float) -> list[str]:
     """Asking costs an import of torch, so the answer is kept for as long as that installation is."""
     installed = _version_file()
     key = hashlib.sha256(f"{installed} {installed.stat().st_mtime_ns} {versions()}".encode()).hexdigest()[:16]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - never raises
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # unlike Path.home, it never raises
     kept = Path(home, "shardkeeper", f"torch-{key}.json")
     with suppress(OSError, ValueError, TypeError):
         return [str(each) for each in json.loads(kept.read_bytes())]

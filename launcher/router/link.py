@@ -12,10 +12,11 @@ class Link:
     def __init__(self, endpoint: str, on_output: Callable[[StepOutput], None]) -> None:
         self._on_output, self._loop = on_output, asyncio.get_running_loop()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.hwm = 0  # at a high-water mark ZeroMQ would block or drop; server.max_queue is the bound
-        self._socket.linger = 0
+        # At a high-water mark ZeroMQ would block or drop. server.max_queue is the bound.
+        self._socket.set_hwm(0)
+        self._socket.set(zmq.LINGER, 0)
         self._socket.connect(endpoint)
-        self._descriptor = self._socket.fileno()
+        self._descriptor = int(self._socket.get(zmq.FD))
         self._loop.add_reader(self._descriptor, self._drain)
 
     def send(self, command: Command) -> None:

@@ -28,7 +28,7 @@ ADVICE = {
     "weights_changed": (
         "Weights are read in place, so never overwrite them. Put new ones in another folder and restart the server."
     ),
-    "self_test_failed": f"This back end is wrong on this hardware. Set shards.attention to another or to auto. {_REPORT}",
+    "self_test_failed": f"This back end is wrong on this hardware. Set shards.attention to auto. {_REPORT}",
     "collective_failed": f"The ranks fell out of step or lost their link; the evidence shows where each was. {_REPORT}",
     "version_mismatch": "shardkeeper was upgraded while it ran. Restart the launcher.",
     "spawn_failed": "The machine is out of processes, descriptors or memory. Check ulimit and the cgroup's pids.max.",

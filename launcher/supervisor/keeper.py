@@ -47,11 +47,11 @@ def _start(command: list[str]) -> int:
 
 
 def _descendants() -> list[int]:
-    if os.readlink("/proc/self") != str(os.getpid()):  # noqa: PTH115
+    if os.readlink("/proc/self") != str(os.getpid()):
         return []  # this /proc belongs to another pid namespace, where these numbers mean other processes
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:  # noqa: PTH123
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
             children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
     found = children.pop(os.getpid(), [])
     for pid in found:

@@ -70,6 +70,7 @@ def announce_plan(plan: Plan) -> None:
         replicas=len(plan.replicas),
         tensor_parallel=len(plan.replicas[0].devices),
         max_context=plan.max_context,
+        threads=plan.threads,
         weights=wording.size(plan.replicas[0].weight_bytes),
     )
 

@@ -18,6 +18,7 @@ from launcher.supervisor.shutdown import Shutdown
 from launcher.supervisor.spares import Spares
 from launcher.supervisor.unit import Context, Unit
 from shard_proto import VERSION
+from shard_proto.child import EXIT_TEMPORARY
 from shard_proto.progress import IDLE_TICK, Phase
 from shard_proto.v1.control_pb2 import IncidentCount, Plan, Report, Setup, View
 from shard_proto.v1.inference_pb2 import Status
@@ -71,7 +72,7 @@ class Server:
         return [self._preflight, self._router, *self._replicas, *self._spares.slots]
 
     def _reconcile(self) -> None:
-        context, shutdown = self._context, self._shutdown
+        context, shutdown, had_router = self._context, self._shutdown, self._router.ready
         self._preflight.poll(may_start=not shutdown)
         self._router.poll(may_start=not shutdown)
         if self._plan is None and self._preflight.result and not shutdown:
@@ -82,6 +83,10 @@ class Server:
         context.has_served |= self._router.ready and any(replica.ready for replica in self._replicas)
 
         errors = [self._preflight.error, self._router.error]
+        if shutdown and had_router and not self._router.children and self._router.last_incident:
+            errors.append(
+                StartError(f"{self._router.last_incident.summary} during the drain", exit_code=EXIT_TEMPORARY)
+            )
         if self._replicas and all(replica.error for replica in self._replicas):
             errors.append(max(self._replicas, key=lambda replica: replica.state.since).error)
         if (error := next(filter(None, errors), None)) and not (shutdown and shutdown.error):

@@ -57,7 +57,7 @@ def read_spec(values: Mapping[str, Any]) -> ModelSpec:
             quantization.get("quant_method", "an unknown method") if isinstance(quantization, dict) else quantization
         )
         raise CheckpointError(
-            f"this checkpoint is quantised with {method}, which is not supported; serve the original 16-bit or 32-bit weights"
+            f"this checkpoint is quantised with {method}, which is not supported; serve the original weights"
         )
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise CheckpointError(f"model_type {kind!r} in config.json is not supported; these are: {', '.join(FAMILIES)}")

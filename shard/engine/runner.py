@@ -11,13 +11,18 @@ from shard_proto.progress import Progress
 
 class Runner:
     def __init__(self, model: Decoder, backend: Backend, progress: Progress) -> None:
-        self.model, self._backend, self._progress = model, backend, progress
+        self.model, self.backend, self._progress = model, backend, progress
+        self.pages = 0
+
+    def allocate(self, pages: int) -> None:
+        self.model.allocate(pages)
+        self.pages = pages
 
     def run(self, batch: Batch) -> Tensor | None:
         """The logits of the wanted rows, on rank 0. They are valid until the next run."""
-        device = self._backend.settings.device
+        device = self.backend.settings.device
         self._progress.step += 1
         positions = [at for span in batch.spans for at in range(span.start, span.start + span.length)]
         tokens, places = upload([batch.tokens, positions], torch.int64, device)
         wanted = None if len(batch.wanted) == len(batch.tokens) else upload(batch.wanted, torch.int64, device)
-        return self.model.forward(tokens, places, self._backend.begin(batch.spans), wanted, self._progress.advance)
+        return self.model.forward(tokens, places, self.backend.begin(batch.spans), wanted, self._progress.advance)

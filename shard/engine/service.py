@@ -17,8 +17,8 @@ class Service:
         self._router = b""
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         # No high-water mark, so nothing is dropped. The router bounds the requests, and so all that can queue.
-        self._socket.hwm = 0
-        self._socket.router_mandatory = True
+        self._socket.set_hwm(0)
+        self._socket.set(zmq.ROUTER_MANDATORY, 1)
         self._socket.bind(endpoint)
 
     def serve(self, verify_weights: Callable[[], None]) -> NoReturn:

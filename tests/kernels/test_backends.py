@@ -1,0 +1,97 @@
+"""Every back end that runs here, against the reference, on shapes that leave a remainder everywhere."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from launcher.host import cpu
+from shard_kernels import proof
+from shard_kernels.cpu import isa
+from shard_kernels.interface import Attention, Linear, Settings
+from shard_kernels.selection import supported_instruction_sets
+from tests.support import kernels
+
+ISAS = supported_instruction_sets(platform.machine(), cpu.describe()[1])
+EXACT = Settings(torch.device("cpu"), torch.float32, torch.float32, 16)
+CASES = {"sdpa": ("sdpa", EXACT), **{name: ("cpu", replace(EXACT, cpu_isa=name)) for name in ISAS}}
+
+
+@pytest.fixture(params=CASES)
+def backend(request):
+    return proof.create(*CASES[request.param])
+
+
+def test_every_instruction_set_is_built_from_this_source():
+    """The extensions are optional, so a compile error would otherwise pass for a slow machine."""
+    assert isa.current_builds() == [each.name for each in isa.for_machine(platform.machine())]
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+def test_linear(backend, stored):
+    kernels.check_linear(backend, stored)
+
+
+def test_norm(backend):
+    kernels.check_norm(backend)
+
+
+@pytest.mark.parametrize("case", kernels.ATTENTION_CASES)
+def test_attention(backend, case):
+    kernels.check_attention(backend, case)
+
+
+def test_a_dead_requests_nan_does_not_reach_the_next_owner_of_its_page(backend):
+    kernels.check_stale_nan(backend)
+
+
+@pytest.mark.parametrize("name", ISAS)
+def test_every_float16_weight_widens_exactly(name):
+    values = torch.arange(-32768, 32768).to(torch.int16).view(torch.float16)
+    result = proof.create(*CASES[name]).linear(Linear([values[:, None]]))(torch.ones(1, 1))[0]
+    torch.testing.assert_close(result, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_self_test_catches_a_wrong_kernel(monkeypatch):
+    attention = Attention(4, 2, 16, 0.25)
+    proof.self_test("sdpa", EXACT, attention, "silu")
+    monkeypatch.setattr("shard_kernels.sdpa.visible", lambda queries, keys, window: queries + 1 >= keys)
+    with pytest.raises(proof.SelfTestError, match="sdpa computes prefill attention wrongly"):
+        proof.self_test("sdpa", EXACT, attention, "silu")
+
+
+def test_the_kernels_share_torchs_thread_pool():
+    script = "import torch, shard_kernels.cpu.native as n; n.load('baseline'); print(open('/proc/self/maps').read())"
+    maps = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert len({line.split()[-1] for line in maps.splitlines() if "libgomp" in line}) == 1
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user on x86")
+def test_the_baseline_build_runs_on_a_cpu_without_avx_and_the_avx2_build_does_not():
+    script = """
+import sys
+from array import array
+from ctypes import addressof, c_uint64
+from shard_kernels.cpu import native
+weights, x, out, work = array("H", [0x3F80] * 640), array("f", [0.5] * 320), array("f", [0] * 50), c_uint64()
+team = native.Team(2, addressof(work))
+op = native.Linear(team=addressof(team), part_count=1, inputs=64, outputs=10, activation=1)
+op.parts[0] = native.Matrix(data=weights.buffer_info()[0], type=1, rows=10, stride=64)
+native.load(sys.argv[1]).sk_linear(addressof(op), x.buffer_info()[0], out.buffer_info()[0], 5)
+print(set(out))
+"""
+    baseline, avx2 = (
+        subprocess.run(
+            ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script, name],
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        for name in ("baseline", "avx2")
+    )
+    assert (baseline.returncode, baseline.stdout) == (0, "{32.0}\n")
+    assert avx2.returncode == -4

@@ -1,0 +1,37 @@
+"""The real model against transformers in fp32, on every back end that runs on a CPU."""
+
+import pytest
+
+from tests.support import oracle
+from tests.support.local import Local
+
+BACKENDS = ["cpu", "sdpa", "reference"]
+LENGTHS = [1000, 9, *range(20, 34)]
+
+
+def check(local, folder, prompts, tokens):
+    for prompt, output in zip(prompts, local.generate(prompts, max_tokens=tokens), strict=True):
+        assert len(output.tokens) == tokens
+        oracle.assert_greedy(folder, prompt, output.tokens, output.logprobs)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_alone_and_among_sixteen(smol, backend):
+    local = Local(smol, {"shards.attention": backend})
+    prompts = oracle.text_prompts(smol, LENGTHS)
+    for prompt in prompts[:2]:
+        check(local, smol, [prompt], 12)
+    check(Local(smol, {"shards.attention": backend}), smol, prompts, 12)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_with_a_cache_that_forces_preemption(smol, backend):
+    local = Local(smol, {"shards.attention": backend, "shards.cache_tokens": 192})
+    check(local, smol, oracle.text_prompts(smol, [14, 15, 16, 30]), 48)
+    assert local.preemptions > 0
+
+
+def test_a_long_prompt_is_preempted_and_computed_again(tiny):
+    local = Local(tiny, {"shards.cache_tokens": 1300})
+    check(local, tiny, oracle.random_prompts([20, 1000]), 200)
+    assert local.preemptions > 0

@@ -1,0 +1,89 @@
+"""Checks of one back end against the reference. They serve the CPU, Triton's interpreter and real GPUs."""
+
+from dataclasses import replace
+
+import torch
+
+from shard.engine.batch import Span
+from shard_kernels.interface import Attention, Linear, Norm
+from shard_kernels.reference import ReferenceBackend
+
+ATTENTION_CASES = {
+    "grouped": {"heads": 9, "kv_heads": 3, "head_dim": 64},
+    "one kv head": {"heads": 14, "kv_heads": 1, "head_dim": 24},
+    "no groups, no rotary": {"heads": 2, "kv_heads": 2, "head_dim": 80, "rotated": 0},
+    "window, partial rotary": {"heads": 4, "kv_heads": 2, "head_dim": 32, "window": 21, "rotated": 12},
+    "softcap, head norms": {"heads": 4, "kv_heads": 2, "head_dim": 16, "softcap": 2.0, "norms": True},
+}
+_TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+def _pair(backend):
+    torch.manual_seed(0)
+    settings = backend.settings
+    reference = ReferenceBackend(replace(settings, dtype=torch.float32, weight_dtype=torch.float32))
+    return reference, lambda *shape: torch.randn(shape).to(settings.device, settings.dtype)
+
+
+def _assert_close(result, expected):
+    scale = _TOLERANCE[result.dtype]
+    torch.testing.assert_close(
+        result.float(), expected, atol=scale * max(1, float(expected.abs().max()) / 4), rtol=scale
+    )
+
+
+def check_linear(backend, stored, shapes=((1, 576, 64), (2, 37, 5), (7, 2100, 33), (131, 72, 70))):
+    reference, random = _pair(backend)
+    for rows, inputs, outputs in shapes:
+        # Cut out of wider matrices, as a rank's share is.
+        weights = [(random(outputs, inputs + 11) / inputs**0.5).to(stored)[:, 3:-8] for _ in range(3)]
+        biases, x = [random(outputs) for _ in range(3)], random(rows, inputs)
+        specs = [Linear([weights[0], weights[1][:3], weights[2]], [biases[0], biases[1][:3], biases[2]])]
+        specs += [Linear(weights[:1], biases[:1], name) for name in ("gelu", "relu")]
+        specs += [Linear(weights[:2], (), name, gated=True) for name in ("silu", "gelu_tanh")]
+        for spec in specs:
+            _assert_close(backend.linear(spec)(x), reference.linear(spec)(x.float()))
+
+
+def check_norm(backend):
+    reference, random = _pair(backend)
+    for rows, width, centered in ((1, 576, False), (11, 37, True), (3, 100, False)):
+        spec = Norm(random(width), random(width) if centered else None, 1e-5, centered)
+        for delta in (None, random(rows, width)):
+            x = random(rows, width) + 2
+            exact = x.to(torch.float32, copy=True)
+            _assert_close(backend.norm(spec)(x, delta), reference.norm(spec)(exact, delta))
+            _assert_close(x, exact)
+
+
+def check_attention(backend, case, long=1100):
+    reference, random = _pair(backend)
+    options = dict(ATTENTION_CASES[case])
+    dim = options["head_dim"]
+    if rotated := options.pop("rotated", dim):
+        angles = random(2 * long + 100, rotated // 2).float()
+        options["rotary"] = torch.cat([angles.cos(), angles.sin()], dim=1)
+    if options.pop("norms", False):
+        options |= {name: Norm(random(dim), None, 1e-6, False) for name in ("query_norm", "key_norm")}
+    spec, size = Attention(scale=dim**-0.5, **options), backend.settings.page_size
+    each = -(-(long + 100) // size)
+    tables, cached = torch.randperm(4 * each).view(4, each).tolist(), [0] * 4
+    ops = [(owner, owner.attention(spec)) for owner in (backend, reference)]
+    for _, op in ops:
+        op.allocate(4 * each)
+    for lengths in ([long, 1, 16, 30], [1, 40, 1, 3], [1, 1, 1, 1], [4, 1, 2, 1]):
+        spans = [
+            Span(at, n, table[: -(-(at + n) // size)]) for at, n, table in zip(cached, lengths, tables, strict=True)
+        ]
+        cached = [span.start + span.length for span in spans]
+        qkv = random(sum(lengths), (spec.heads + 2 * spec.kv_heads) * dim)
+        _assert_close(*(op(qkv.to(owner.settings.dtype, copy=True), owner.begin(spans)) for owner, op in ops))
+
+
+def check_stale_nan(backend):
+    _, random = _pair(backend)
+    op = backend.attention(Attention(2, 1, 16, 0.25))
+    op.allocate(2)
+    op(random(16, 64) * torch.nan, backend.begin([Span(0, 16, [0])]))
+    assert op(random(4, 64), backend.begin([Span(0, 3, [0]), Span(0, 1, [1])])).isfinite().all()
+    assert op(random(2, 64), backend.begin([Span(3, 1, [0]), Span(1, 1, [1])])).isfinite().all()

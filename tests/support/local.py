@@ -1,0 +1,81 @@
+"""The real preflight, model and engine, inside the test's process."""
+
+import json
+import tempfile
+from dataclasses import dataclass, field
+
+import torch
+
+from launcher.config import load_config
+from launcher.preflight.job import check
+from shard.engine.sequence import Sequence
+from shard.models.files import WeightFiles
+from shard.startup import build_engine, start
+from shard_proto.progress import Progress
+from shard_proto.v1.control_pb2 import Assignment, Setup
+from shard_proto.v1.engine_pb2 import Sampling, Submit
+
+_RUN = tempfile.TemporaryDirectory()
+
+
+def config(model, settings=None):
+    values = {"model.id": str(model), **(settings or {})}
+    return load_config(None, [(name, value, "test") for name, value in values.items()], {})
+
+
+def preflight(model, settings=None, hardware=None):
+    setup = Setup(
+        config_json=config(model, settings).model_dump_json(),
+        run_directory=tempfile.mkdtemp(dir=_RUN.name),
+        hardware_json=json.dumps({"gpus": []} if hardware is None else hardware),
+        check_only=True,
+    )
+    return check(setup, Progress())
+
+
+def sampling(**values):
+    return Sampling(**{"top_p": 1, "repetition_penalty": 1, "max_tokens": 16, "logprobs": 0, **values})
+
+
+@dataclass
+class Output:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    finish_reason: str = ""
+    error: str = ""
+
+
+class Local:
+    def __init__(self, model, settings=None, hardware=None):
+        checked = preflight(model, settings, hardware)
+        assert not checked.problems
+        self.plan, self.progress = checked.plan, Progress()
+        assignment = Assignment(
+            plan=self.plan, backend=self.plan.replicas[0].backends[0], cpu_isa=self.plan.cpu_isas[0]
+        )
+        with torch.inference_mode():
+            self.runner = start(assignment, WeightFiles(self.plan.model.weights, self.progress), self.progress)
+        self.engine = build_engine(self.plan, self.runner, self.runner.run)
+        self.preemptions = self.steps = 0
+
+    @torch.inference_mode()
+    def run(self, batch):
+        logits = self.runner.run(batch)
+        return None if logits is None else logits.clone()
+
+    @torch.inference_mode()
+    def generate(self, prompts, generated=(), **values):
+        outputs = [Output() for _ in prompts]
+        for index, prompt in enumerate(prompts):
+            submit = Submit(request=index, prompt=prompt, generated=generated, sampling=sampling(**values))
+            self.engine.scheduler.add(Sequence(submit))
+        while self.engine.scheduler:
+            step = self.engine.step()
+            self.preemptions, self.steps = self.preemptions + step.preemptions, self.steps + 1
+            for token in step.tokens:
+                output = outputs[token.request]
+                assert token.position == len(generated) + len(output.tokens)
+                output.tokens.append(token.id)
+                output.logprobs.append(token.logprobs.logprob)
+                output.finish_reason, output.error = token.finish_reason, token.error
+        return outputs

@@ -1,0 +1,45 @@
+"""transformers in fp32, as the judge of generated tokens."""
+
+import functools
+import random
+
+import torch
+
+from tests.support.checkpoints import corpus
+
+LOGPROB_TOLERANCE = 0.02
+NEAR_TIE = 0.002
+
+
+@functools.lru_cache(2)
+def model(folder):
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+@functools.lru_cache(64)
+def logits(folder, tokens, last):
+    with torch.inference_mode():
+        return model(folder)(torch.tensor([tokens]), logits_to_keep=last).logits[0, -last:]
+
+
+def assert_greedy(folder, prompt, tokens, logprobs, tolerance=LOGPROB_TOLERANCE, tie=NEAR_TIE):
+    """Each token is transformers' likeliest after those before it, up to a near-tie, and has its log-probability."""
+    expected = logits(folder, (*prompt, *tokens[:-1]), len(tokens)).log_softmax(-1)
+    own = expected[range(len(tokens)), tokens]
+    assert (expected.max(-1).values - own).max() <= tie
+    assert (own - torch.tensor(logprobs)).abs().max() <= tolerance
+
+
+def random_prompts(lengths, vocab=1000, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(3, vocab), k=length) for length in lengths]
+
+
+def text_prompts(folder, lengths):
+    from tokenizers import Tokenizer
+
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(" ".join(corpus())[:100_000]).ids
+    return [tokens[1100 * index :][:length] for index, length in enumerate(lengths)]

@@ -1,0 +1,242 @@
+"""The protocols, on one server with two replicas."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import openai
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from launcher import ClientError
+from tests.support.checkpoints import EOS
+from tests.support.server import Server, command
+from tests.support.streams import GATE, Stream, held_stream, release
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def running(tiny, tmp_path_factory):
+    settings = {
+        "shards.replicas": 2,
+        "model.served_name": "tiny",
+        "server.max_queue": 20,
+        "server.max_request_bytes": 10**6,
+    }
+    server = Server(tiny, tmp_path_factory.mktemp("api"), settings, fault=GATE)
+    try:
+        yield server.wait_ready()
+    finally:
+        server.close()
+
+
+@pytest.fixture
+def server(running):
+    yield running
+    (running.folder / "closed").unlink(missing_ok=True)
+    assert running.status()["incidents"] == []
+    assert [event for event in running.events() if event["level"] == "error"] == []
+    names = ("launcher_requests_live", "launcher_requests_running", "launcher_cache_usage_ratio")
+    running.wait(lambda: not any(map(running.metric, names)), "work and cache to be freed")
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def test_every_form_of_a_completion_agrees(server, client):
+    asked = {"model": "tiny", "prompt": "The function", "max_tokens": 40, "seed": 1, "logprobs": 2}
+    whole = client.completions.create(**asked)
+    *chunks, last = client.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+    over_grpc = server.client.generate(server.client.tokenize("The function"), max_tokens=40, seed=1, logprobs=2)
+    (choice,) = whole.choices
+    assert choice.text == "".join(chunk.choices[0].text for chunk in chunks) == over_grpc.text
+    assert choice.logprobs.token_logprobs == over_grpc.logprobs
+    assert (choice.finish_reason, whole.usage.completion_tokens, last.usage) == ("length", 40, whole.usage)
+    assert client.completions.create(**asked | {"seed": 2}).choices[0].text != choice.text
+
+
+def test_every_form_of_a_chat_agrees(server, client):
+    asked = {"model": "tiny", "max_completion_tokens": 9, "temperature": 0, "logprobs": True, "top_logprobs": 3}
+    (choice,) = client.chat.completions.create(messages=HELLO, **asked).choices
+    parts = [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]
+    chunks = list(client.chat.completions.create(messages=parts, **asked, stream=True))
+    assert choice.message.content == "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert choice.message.content == server.client.generate(HELLO, max_tokens=9, temperature=0).text
+    assert [len(each.top_logprobs) for each in choice.logprobs.content] == [3] * 9
+    assert all(each.top_logprobs[0].logprob == each.logprob for each in choice.logprobs.content)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_a_stop_string_across_tokens_ends_the_request(server, protocol):
+    whole = Stream(server, "The function", protocol).result().text
+    stop = whole[40:52]
+    answer = Stream(server, "The function", protocol, stop=["never this", stop], max_tokens=4000).result()
+    assert (answer.text, answer.finish_reason) == (whole[: whole.index(stop)], "stop")
+
+
+def test_the_end_token_stops_unless_told_otherwise(server):
+    asked = {"prompt": "a", "max_tokens": 9, "logit_bias": {EOS: 100}}
+    result = server.client.generate(**asked)
+    assert (result.text, result.token_ids, result.finish_reason) == ("", [EOS], "stop")
+    assert server.client.generate(**asked, min_tokens=4).completion_tokens == 5
+    assert server.client.generate(**asked, ignore_eos=True).finish_reason == "length"
+
+
+def test_a_request_may_fill_the_context_exactly(server):
+    result = server.client.generate([5] * 4090, ignore_eos=True)
+    assert (result.completion_tokens, result.finish_reason) == (6, "length")
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ({"prompt": ""}, 400, "prompt: is empty"),
+        ({"prompt": []}, 400, "prompt: is empty"),
+        ({"prompt": None}, 400, "prompt: is required"),
+        ({"prompt": [1, 1031]}, 400, "prompt: token ids should be from 0 to 1030, got 1031"),
+        ({"prompt": [-1]}, 400, "got -1"),
+        ({"prompt": [1.5]}, 400, "prompt: should be"),
+        ({"prompt": [1] * 4096}, 400, "prompt: has 4096 tokens, but the context holds 4096"),
+        ({"prompt": "x" * 600_000}, 400, "prompt: has 600000 characters"),
+        ({"prompt": "\ud800"}, 400, "not valid JSON"),
+        (
+            {"max_tokens": 4096},
+            400,
+            "max_tokens: 4096 does not fit: the context holds 4096 tokens and the prompt has 1",
+        ),
+        ({"max_tokens": 0}, 400, "max_tokens: should be greater than or equal to 1, got 0"),
+        ({"max_tokens": 1.5}, 400, "max_tokens: should be a valid integer, got 1.5"),
+        ({"top_k": 10**30}, 400, "top_k: should be less than or equal to"),
+        ({"temperature": float("nan")}, 400, "temperature: should be a finite number, got nan"),
+        ({"top_p": 1.5}, 400, "top_p: should be less than or equal to 1, got 1.5"),
+        ({"logit_bias": {"5000": 1}}, 400, "logit_bias: token ids should be from 0 to 1030, got 5000"),
+        ({"min_tokens": 9, "max_tokens": 3}, 400, "min_tokens: should be at most max_tokens (3), got 9"),
+        ({"stop": [""]}, 400, "stop.0:"),
+        ({"typical_p": 0.5}, 400, "typical_p: is not supported"),
+        ({"model": "gpt-4"}, 404, "model 'gpt-4' is not served here; 'tiny' is"),
+    ],
+)
+def test_a_bad_request_gets_one_clear_message(server, change, status, message):
+    response = server.http.post(
+        f"{server.url}/v1/completions", content=json.dumps({"prompt": "a", "stream": True, **change})
+    )
+    assert response.status_code == status
+    assert message in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b"[" * 5000, b'{"messages": []}', b'{"messages": [{"role": "x"}]}']
+)
+def test_a_malformed_body_is_refused(server, body):
+    assert server.http.post(f"{server.url}/v1/chat/completions", content=body).status_code == 400
+
+
+def test_grpc_refuses_with_the_same_words(server):
+    for prompt, values, message in [
+        ("", {}, "exactly one"),
+        ([4000], {}, "got 4000"),
+        ("a", {"top_p": 2}, "top_p: should"),
+    ]:
+        with pytest.raises(ClientError, match=message) as caught:
+            list(server.client.stream(prompt, **values))
+        assert caught.value.code == "INVALID_ARGUMENT"
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(server):
+    with socket.create_connection(("127.0.0.1", server.status()["http_port"])) as raw:
+        raw.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n{")
+        assert raw.recv(4096).startswith(b"HTTP/1.1 413")
+
+
+def test_requests_are_spread_by_load_and_a_burst_past_the_queue_is_told_to_retry(server):
+    server.trigger("closed")
+    streams = [Stream(server, [index + 3] * 4) for index in range(20)]
+    server.wait(lambda: server.metric("launcher_requests_live") == 20)
+    refused = server.post("/v1/completions", prompt="a")
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    assert server.get("/health").status_code == 200
+    assert all(server.metric("launcher_requests_running", replica=replica) > 0 for replica in "01")
+    release(server)
+    assert [stream.result().usage for stream in streams] == [(4, 60)] * 20
+
+
+@pytest.mark.parametrize("way", ["stream", "whole", "grpc cancel", "grpc deadline"])
+def test_a_client_that_leaves_frees_its_request(server, way):
+    server.trigger("closed")
+    cancelled, tokens = (
+        server.metric("launcher_requests_total", outcome="cancelled"),
+        server.metric("launcher_generated_tokens_total"),
+    )
+    asked = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
+    if way == "grpc cancel":
+        next(stream := server.client.stream(**asked))
+        stream.close()
+    elif way == "grpc deadline":
+        with pytest.raises(ClientError, match="Deadline"):
+            server.client.generate(**asked, timeout=1)
+    else:
+        body = json.dumps({**asked, "stream": way == "stream"})
+        with socket.create_connection(("127.0.0.1", server.status()["http_port"])) as raw:
+            raw.sendall(
+                f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
+            server.wait(lambda: server.metric("launcher_requests_running") == 1)
+    server.wait(lambda: server.metric("launcher_requests_total", outcome="cancelled") == cancelled + 1)
+    release(server)
+    server.wait(lambda: server.metric("launcher_requests_running") == 0)
+    assert server.metric("launcher_generated_tokens_total") - tokens < 20
+
+
+def test_a_client_that_stops_reading_delays_nobody(server):
+    body = json.dumps({"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True, "logprobs": 20})
+    with socket.socket() as raw:
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        raw.connect(("127.0.0.1", server.status()["http_port"]))
+        raw.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        server.wait(lambda: server.metric("launcher_requests_running") == 1)
+        with ThreadPoolExecutor(4) as pool:
+            assert all(each.usage == (1, 60) for each in pool.map(lambda _: Stream(server, "a").result(), range(4)))
+        server.wait(lambda: server.metric("launcher_requests_running") == 0, "its cache to be freed")
+
+
+def test_a_quiet_stream_gets_keep_alives(server):
+    stream = held_stream(server, "a", "http")
+    server.wait(lambda: stream.keep_alives)
+    release(server)
+    assert stream.result().usage == (1, 60)
+
+
+def test_status_health_and_models(server, client):
+    status = server.status()
+    assert status == server.client.status()
+    assert (status["state"], status["launcher_pid"], status["workers"]) == ("ready", server.process.pid, [])
+    assert [replica["shards"][0]["phase"] for replica in status["replicas"]] == ["serving"] * 2
+    assert (
+        [model.id for model in client.models.list()]
+        == [client.models.retrieve("tiny").id]
+        == [server.client.info()["model"]]
+    )
+    assert (server.get("/livez").status_code, server.get("/nope").status_code) == (200, 404)
+    assert all(
+        line.split()[2].startswith("launcher_") for line in server.get("/metrics").text.splitlines() if line[0] == "#"
+    )
+    with grpc.insecure_channel(server.grpc) as channel:
+        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert answer.status == answer.SERVING
+    assert all({"replica", "rank", "process", "timestamp", "level"} <= event.keys() for event in server.events())
+
+
+def test_bench_measures_and_pairs(server):
+    sizes = ("--concurrency", 3, "--input-tokens", 20, "--output-tokens", 10, "--rounds", 2)
+    before = server.metric("launcher_generated_tokens_total")
+    report = json.loads(command("bench", "--url", server.url, "--against", f"{server.url}/v1", *sizes, "--json").stdout)
+    assert server.metric("launcher_generated_tokens_total") - before == 2 * (8 + 2 * 3 * 10)
+    for figures in report["servers"]:
+        assert figures["input_tokens_per_second"] == pytest.approx(2 * figures["output_tokens_per_second"])
+        assert 0 < figures["ttft_ms_p50"] <= figures["ttft_ms_p99"]
+    assert 0 < report["ratio"]["min"] <= report["ratio"]["median"] <= report["ratio"]["max"]
+    assert "output tokens/s" in command("bench", "--url", server.url, *sizes, "--text-prompts").stdout
