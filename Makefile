@@ -7,13 +7,22 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/shard_kernels/cpu/src/*)
 PROTO_OUT ?= proto
 
-.PHONY: run test lint soak proto constraints clean
+# Empty for torch's default build; cu126 or cu129 where the driver or the cards need one.
+TORCH_BUILD ?= $(shell $(PYTHON) -I launcher/host/builds.py)
+TORCH_INDEX_URL ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
+TORCH := $(VENV)/.torch-$(or $(TORCH_BUILD),default)
+
+.PHONY: run test test-gpu lint soak proto constraints clean
 
 run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/gpu --timeout 1800 -s $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -44,10 +53,15 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardkeeper needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV)/bin; exit 1; }
 
-$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+$(TORCH): | $(BIN)/python
+	$(if $(wildcard $(VENV)/.torch-*),$(BIN)/python -m pip uninstall --yes torch && rm $(VENV)/.torch-*)
+	$(if $(TORCH_BUILD),$(BIN)/python -m pip install --index-url $(TORCH_INDEX_URL) $(shell grep ^torch== constraints.txt))
+	@touch $@
+
+$(VENV)/.installed: $(BUILD_INPUTS) $(TORCH)
 	$(INSTALL) --editable '.[all]'
 	@touch $@
 
-$(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+$(VENV)/.installed-dev: $(BUILD_INPUTS) $(TORCH)
 	$(INSTALL) --editable '.[all,dev]'
 	@touch $@ $(VENV)/.installed

@@ -1,11 +1,14 @@
 """A shard's life. Every shard starts as a spare: torch imported, no device touched, waiting for an assignment."""
 
 import gc
+from functools import partial
 
 import torch
 
+from shard.cuda.device import naming_gpu_errors
 from shard.engine.service import Service
 from shard.models.files import WeightFiles
+from shard.parallel.plans import Follower, Leader
 from shard.startup import build_engine, start
 from shard_proto.child import Supervisor
 from shard_proto.progress import Phase
@@ -13,17 +16,22 @@ from shard_proto.v1.control_pb2 import Report
 
 
 @torch.inference_mode()
+@naming_gpu_errors()
 def main(supervisor: Supervisor) -> None:
     progress = supervisor.progress
     gc.freeze()  # a full collection would walk all that torch imported, in the middle of a step
     progress.enter(Phase.WAITING)
     assignment = supervisor.wait_for_order().assignment
-    plan = assignment.plan
+    plan, rendezvous = assignment.plan, assignment.rendezvous
     progress.enter(Phase.CHECKING)
     files = WeightFiles(plan.model.weights, progress)
     runner = start(assignment, files, progress)
-    engine = build_engine(plan, runner, runner.run)
-    service = Service(engine, assignment.endpoint, progress)
+    if assignment.rank == 0:
+        leader = Leader(runner, len(plan.replicas[assignment.replica].devices), rendezvous, progress)
+        service = Service(build_engine(plan, runner, leader.run), f"ipc://{rendezvous}.router", progress)
+        serve = partial(service.serve, files.verify)
+    else:
+        serve = partial(Follower(runner, assignment.rank, rendezvous, progress).serve)
     progress.enter(Phase.SERVING)
     supervisor.report(Report(ready=True))
-    service.serve(files.verify)
+    serve()

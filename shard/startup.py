@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 from collections.abc import Callable
 
 import torch
@@ -9,8 +10,12 @@ import torch
 from shard.checkpoint.catalog import read_catalog
 from shard.checkpoint.families import read_spec
 from shard.checkpoint.split import shares
+from shard.cuda import device as cuda
+from shard.cuda.pacer import CudaPacer
+from shard.cuda.warmup import warm_up
 from shard.engine.batch import Batch, Span
 from shard.engine.engine import Engine
+from shard.engine.pacer import Pacer
 from shard.engine.pages import PagePool
 from shard.engine.runner import Runner
 from shard.engine.sampler import Draw, sample
@@ -18,6 +23,7 @@ from shard.engine.scheduler import Scheduler
 from shard.models.decoder import Decoder, describe_attention
 from shard.models.files import WeightFiles
 from shard.models.loader import Loader
+from shard.parallel.distributed import DistributedGroup
 from shard.parallel.group import Group
 from shard_kernels import proof
 from shard_kernels.interface import Settings
@@ -29,19 +35,17 @@ from shard_proto.v1.engine_pb2 import Sampling
 
 
 def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Runner:
-    plan, group = assignment.plan, assignment.plan.replicas[assignment.replica]
-    torch.set_num_threads(plan.threads)
-    settings = Settings(
-        device=torch.device(plan.device),
-        dtype=getattr(torch, group.compute_dtype),
-        weight_dtype=getattr(torch, group.weight_dtype),
-        page_size=BACKENDS[assignment.backend].page_size,
-        cpu_isa=assignment.cpu_isa,
-        progress_address=ctypes.addressof(progress),
-    )
+    plan, planned = assignment.plan, assignment.plan.replicas[assignment.replica]
     catalog = read_catalog(read_spec(json.loads(plan.model.config_json)), files.paths)
-    spec = catalog.spec
-    share = shares(spec, 1)[assignment.rank]
+    spec, ranks = catalog.spec, len(planned.devices)
+    share = shares(spec, ranks)[assignment.rank]
+
+    progress.enter(Phase.OPENING_DEVICE)
+    settings, group = _open(assignment, progress), Group()
+    on_gpu = settings.device.type == "cuda"
+    if ranks > 1:
+        progress.enter(Phase.CONNECTING)
+        group = DistributedGroup(assignment.rank, ranks, settings.device, assignment.rendezvous, progress)
 
     progress.enter(Phase.SELF_TEST)
     try:
@@ -54,15 +58,38 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     backend = proof.create(assignment.backend, settings)
     loader = Loader(catalog, share, files, backend)
     progress.enter(Phase.LOADING, loader.total_bytes)
-    runner = Runner(Decoder(spec, share, loader, backend, Group(), plan.max_context), backend, progress)
+    model = Decoder(spec, share, loader, backend, group, plan.max_context)
+    runner = Runner(model, backend, CudaPacer(progress) if on_gpu else Pacer(progress), progress)
+    group.least(0)  # here the supervisor sees who waits for whom, as it could not inside a GPU's queue
 
     progress.enter(Phase.WARMING_UP)
-    runner.allocate(-(-group.cache_tokens // settings.page_size))
-    if (logits := runner.run(Batch([0, 0], [Span(0, 2, [0])], [1]))) is not None:
-        sample(logits, [Draw(Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1), [0], 1)])
+    if on_gpu:
+        per_token = 2 * spec.layers * len(share.kv_heads) * spec.head_dim * settings.dtype.itemsize
+        warm_up(runner, group, assignment, per_token)
+    else:
+        runner.allocate(-(-planned.cache_tokens // settings.page_size))
+        if (logits := runner.run(Batch([0, 0], [Span(0, 2, [0])], [1]))) is not None:
+            sample(logits, [Draw(Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1), [0], 1)])
     return runner
 
 
 def build_engine(plan: Plan, runner: Runner, run: Callable[[Batch], torch.Tensor | None]) -> Engine:
     pool = PagePool(runner.pages, runner.backend.settings.page_size)
     return Engine(Scheduler(pool, plan.max_batch_size, plan.max_step_tokens), run)
+
+
+def _open(assignment: Assignment, progress: Progress) -> Settings:
+    plan, planned = assignment.plan, assignment.plan.replicas[assignment.replica]
+    os.environ.update(assignment.environment)
+    if not os.access(os.path.expanduser("~"), os.W_OK):  # as in a container; Triton must write what it compiles
+        os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.path.dirname(assignment.rendezvous), "triton"))
+    torch.set_num_threads(plan.threads)
+    return Settings(
+        device=cuda.open_device(planned.devices, assignment.rank) if plan.device == "cuda" else torch.device("cpu"),
+        dtype=getattr(torch, planned.compute_dtype),
+        weight_dtype=getattr(torch, planned.weight_dtype),
+        page_size=BACKENDS[assignment.backend].page_size,
+        cpu_isa=assignment.cpu_isa,
+        triton=planned.triton,
+        progress_address=ctypes.addressof(progress),
+    )

@@ -1,7 +1,9 @@
 """Everything but the attention product in plain PyTorch, for the back ends that run on any device."""
 
+import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -24,6 +26,7 @@ from shard_kernels.interface import (
     upload,
 )
 
+_SLAB = 1 << 24
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "silu": functional.silu,
@@ -57,40 +60,62 @@ def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
     return (age >= 0) & (age < window) if window else age >= 0
 
 
+class SmallSteps:
+    """What happens between the matrix products. Triton has fused versions of these."""
+
+    def normalize(self, norm: Norm, x: Tensor, delta: Tensor | None) -> Tensor:
+        if delta is not None:
+            x += delta
+        if norm.centered:
+            return functional.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
+        return functional.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
+
+    def gate(self, activation: str | None, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return ACTIVATIONS[activation](first) * second
+
+    def admit(self, op: "EagerAttention", qkv: Tensor, step: Any) -> Tensor:
+        """Normalises and rotates the heads, caches keys and values, and returns the queries."""
+        spec = op.spec
+        heads = qkv.view(len(qkv), -1, spec.head_dim)
+        queries, keys, values = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if spec.query_norm and spec.key_norm:
+            queries, keys = self.normalize(spec.query_norm, queries, None), self.normalize(spec.key_norm, keys, None)
+        if spec.rotary is not None:
+            angles = spec.rotary.index_select(0, step.positions)[:, None]
+            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        op.keys[step.slots], op.values[step.slots] = keys, values
+        return queries
+
+
 class EagerBackend(Backend):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        fused = settings.triton and self.replayable
+        self.steps: SmallSteps = (
+            pkgutil.resolve_name("shard_kernels.triton.fused:FusedSteps")() if fused else SmallSteps()
+        )
+
     def place(self, weight: Tensor) -> Tensor:
         return weight.to(self.settings.device, self.settings.weight_dtype)
 
-    def norm(self, spec: Norm) -> NormOp:
+    def place_norm(self, spec: Norm) -> Norm:
         weight = spec.weight.to(self.settings.device, torch.float32)
-        bias = None if spec.bias is None else spec.bias.to(weight)
-        eps, centered = spec.eps, spec.centered
+        return replace(spec, weight=weight, bias=None if spec.bias is None else spec.bias.to(weight))
 
-        def run(x: Tensor, delta: Tensor | None) -> Tensor:
-            if delta is not None:
-                x += delta
-            if centered:
-                return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
-            return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
-
-        return run
+    def norm(self, spec: Norm) -> NormOp:
+        return partial(self.steps.normalize, self.place_norm(spec))
 
     def linear(self, spec: Linear) -> LinearOp:
         parts = [self.place(weight) for weight in spec.weights]
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         bias = torch.cat(list(spec.biases)).to(weight.device, self.settings.dtype) if spec.biases else None
-        activation, gated = ACTIVATIONS[spec.activation], spec.gated
+        finish = partial(self.steps.gate, spec.activation) if spec.gated else ACTIVATIONS[spec.activation]
+        if weight.dtype == self.settings.dtype:
+            return lambda x: finish(functional.linear(x, weight, bias))
+        return lambda x: finish(_widening_product(x, weight, bias))
 
-        def run(x: Tensor) -> Tensor:
-            out = functional.linear(x, weight.to(x.dtype), bias)
-            if not gated:
-                return activation(out)
-            gate, up = out.chunk(2, dim=-1)
-            return activation(gate) * up
-
-        return run
-
-    def begin(self, spans: Sequence[Span]) -> EagerStep:
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> Any:
         return EagerStep(spans, self.settings)
 
 
@@ -98,30 +123,29 @@ class EagerAttention(AttentionOp):
     """Keeps keys and values as [slot, kv_head, head_dim]; a subclass supplies the product."""
 
     def __init__(self, backend: EagerBackend, spec: Attention) -> None:
-        self.spec, self.settings = spec, backend.settings
-        self._query_norm = spec.query_norm and backend.norm(spec.query_norm)
-        self._key_norm = spec.key_norm and backend.norm(spec.key_norm)
+        if spec.query_norm and spec.key_norm:
+            spec = replace(
+                spec, query_norm=backend.place_norm(spec.query_norm), key_norm=backend.place_norm(spec.key_norm)
+            )
+        self.spec, self.settings, self._steps = spec, backend.settings, backend.steps
 
     def allocate(self, pages: int) -> None:
         shape = (2, pages * self.settings.page_size, self.spec.kv_heads, self.spec.head_dim)
         self.keys, self.values = lazy_zeros(shape, self.settings.dtype, self.settings.device)
 
-    def __call__(self, qkv: Tensor, step: EagerStep) -> Tensor:
-        spec = self.spec
-        heads = qkv.view(len(qkv), -1, spec.head_dim)
-        queries, keys, values = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        if self._query_norm and self._key_norm:
-            queries, keys = self._query_norm(queries, None), self._key_norm(keys, None)
-        if spec.rotary is not None:
-            angles = spec.rotary[step.positions, None]
-            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-        self.keys.index_copy_(0, step.slots, keys)
-        self.values.index_copy_(0, step.slots, values)
-        return self.attend(queries, step).flatten(1)
+    def __call__(self, qkv: Tensor, step: Any) -> Tensor:
+        return self.attend(self._steps.admit(self, qkv, step), step).flatten(1)
 
     @abstractmethod
     def attend(self, queries: Tensor, step: Any) -> Tensor:
         """[tokens, heads, head_dim] to the same, over the cache."""
+
+
+def _widening_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For weights kept in a narrower type than the arithmetic: only a slab of them is wide at any time."""
+    slabs = weight.split(max(1, _SLAB // weight.shape[1]))  # type: ignore[no-untyped-call]
+    out = torch.cat([functional.linear(x, slab.to(x.dtype)) for slab in slabs], dim=1)
+    return out if bias is None else out + bias
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -22,13 +22,14 @@ class Settings:
     weight_dtype: torch.dtype
     page_size: int
     cpu_isa: str = "baseline"
+    triton: bool = False  # whether its fused kernels may be used
     progress_address: int = 0  # of a 64-bit counter that long native calls advance
 
 
 @dataclass(frozen=True)
 class Norm:
     weight: Tensor
-    bias: Tensor | None
+    bias: Tensor | None  # present if and only if centred
     eps: float
     centered: bool  # layer norm, not RMS norm
 
@@ -86,6 +87,8 @@ class AttentionOp(ABC):
 
 
 class Backend(ABC):
+    replayable = False  # whether a step has `refill`, so that a CUDA graph can replay it with other spans
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
@@ -103,8 +106,8 @@ class Backend(ABC):
     def attention(self, spec: Attention) -> AttentionOp: ...
 
     @abstractmethod
-    def begin(self, spans: Sequence[Span]) -> Any:
-        """Works out, once for all layers, what attention needs to know about a step."""
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> Any:
+        """Works out, once for all layers, what attention needs to know about a step. `max_keys` is for replays."""
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -89,7 +89,7 @@ class SdpaBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _SdpaAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span]) -> _SdpaStep:
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> _SdpaStep:
         return _SdpaStep(spans, self.settings)
 
 

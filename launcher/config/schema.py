@@ -46,6 +46,7 @@ class ShardsConfig(Section):
     max_batch_size: AutoCount = "auto"
     max_step_tokens: AutoCount = "auto"
     gpu_memory_fraction: Fraction = 0.92
+    cuda_graphs: bool = True
 
 
 class ServerConfig(Section):

@@ -52,7 +52,7 @@ def optional(query: Callable[..., T], *arguments: object) -> T | None:
     """For facts that some cards, drivers and containers do not give."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the latter when an older driver lacks the call
         return None
 
 

@@ -14,7 +14,7 @@ _SAMPLER_BYTES_PER_LOGIT = 36
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of the largest rank, which is the first."""
+    """Of the largest rank."""
 
     weights: int
     per_token: int
@@ -34,11 +34,13 @@ def footprint(
     catalog: Catalog, ranks: int, weight_dtype: str, compute_dtype: str, step_tokens: int, batch_size: int, *, gpu: bool
 ) -> Footprint:
     spec, size = catalog.spec, ITEM_SIZES[compute_dtype]
-    share = shares(spec, ranks)[0]
+    parts = shares(spec, ranks)
+    share = max(parts, key=lambda each: len(each.heads))
     widths = 6 * spec.hidden_size + 4 * len(share.mlp) + 4 * len(share.heads) * spec.head_dim
     workspace = step_tokens * widths * size + batch_size * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT
     return Footprint(
-        weights=sum(cut.elements for cut in cuts(spec, share).values()) * ITEM_SIZES[weight_dtype],
-        per_token=2 * spec.layers * len(share.kv_heads) * spec.head_dim * size,
+        weights=max(sum(cut.elements for cut in cuts(spec, each).values()) for each in {parts[0], share})
+        * ITEM_SIZES[weight_dtype],
+        per_token=2 * spec.layers * len(parts[0].kv_heads) * spec.head_dim * size,
         workspace=workspace + gpu * (_CUDA_CONTEXT + (ranks > 1) * _NCCL_BUFFERS),
     )

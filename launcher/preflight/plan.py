@@ -48,6 +48,8 @@ def make_plan(config: Config, hardware: Hardware, catalog: Catalog) -> Plan:
             sizes["max_step_tokens"], sizes["max_batch_size"] if shards.max_step_tokens == "auto" else 0
         ),
         quantize=config.model.quantize,
+        gpu_memory_fraction=shards.gpu_memory_fraction,
+        cuda_graphs=shards.cuda_graphs,
         notes=catalog.notes,
         warnings=warnings,
     )

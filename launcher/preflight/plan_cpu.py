@@ -38,11 +38,11 @@ def plan_cpu(planning: Planning) -> None:
     # The workspace is the worst case, a full batch that samples; half of what is left covers it in practice.
     spare = (available - weights) // shards
     if spare < planning.least_tokens * needs.per_token:
-        limited = hardware.usable_memory == hardware.cgroup_memory_limit
+        bound = "the cgroup limit" if hardware.usable_memory == hardware.cgroup_memory_limit else "what is available"
         raise StartError(
             f"not enough host memory: {size(weights)} of weights, {size(hardware.usable_memory - available)} for the "
             f"processes and {size(planning.least_tokens * needs.per_token * shards)} to cache {planning.least_tokens} "
-            f"tokens, but {'the cgroup limit is' if limited else 'what is available is'} {size(hardware.usable_memory)}. "
+            f"tokens, but {bound} is {size(hardware.usable_memory)}. "
             "Raise it, or lower model.max_context, shards.cache_tokens, shards.replicas or supervisor.spares"
         )
     generous = max(plan.max_context, min(_DEFAULT_CACHE // needs.per_token, plan.max_context * plan.max_batch_size))

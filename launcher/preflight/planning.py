@@ -59,6 +59,7 @@ class Planning:
             )
         group.backends.extend(usable if forced == "auto" else [forced])
         group.rejected.update(rejected)
+        group.triton = "triton" in usable
 
     def size_cache(self, group: Group, needs: Footprint, affordable: int) -> None:
         given, plan = self.config.shards.cache_tokens, self.plan

@@ -16,6 +16,14 @@ from shard_proto.v1.engine_pb2 import StepOutput
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
+_GPU_GAUGES = {
+    "memory_used": ("memory_used_bytes", "GPU memory in use, by any process"),
+    "memory_total": ("memory_total_bytes", "GPU memory"),
+    "utilization": ("utilization_ratio", "Share of the time in which a kernel ran"),
+    "temperature": ("temperature_celsius", "GPU temperature"),
+    "power": ("power_watts", "GPU power draw"),
+}
+
 
 class Metrics:
     def __init__(self, view: Callable[[], View]) -> None:
@@ -92,3 +100,18 @@ class _Supervision(Collector):
                 with suppress(psutil.Error):
                     memory.add_metric([str(replica.id), str(shard.rank)], psutil.Process(shard.pid).memory_info().rss)
         yield from (incidents, remedies, ready, restarts, memory)
+        yield from _gpu_metrics(view)
+
+
+def _gpu_metrics(view: View) -> Iterator[Metric]:
+    for field, (name, meaning) in _GPU_GAUGES.items():
+        gauge = GaugeMetricFamily(f"launcher_gpu_{name}", meaning, labels=["gpu"])
+        for gpu in view.gpus:
+            if gpu.HasField(field):  # type: ignore[arg-type]
+                gauge.add_metric([gpu.uuid], getattr(gpu, field))
+        yield gauge
+    xids = CounterMetricFamily("launcher_gpu_xids", "Xid errors from the driver", labels=["gpu", "xid"])
+    for gpu in view.gpus:
+        for number, count in gpu.xids.items():
+            xids.add_metric([gpu.uuid, str(number)], count)
+    yield xids

@@ -18,6 +18,15 @@ ADVICE = {
         "operator, a script, or a user-space memory killer such as earlyoom or systemd-oomd."
     ),
     "host_oom": "Raise the memory limit, or lower shards.cache_tokens, shards.replicas or supervisor.spares.",
+    "gpu_oom": (
+        "Another job may have taken memory on this GPU; the evidence lists its processes. Give the server the card to "
+        "itself, or lower shards.gpu_memory_fraction, shards.max_step_tokens or model.max_context."
+    ),
+    "gpu_fault": (
+        "Look for Xid messages in the kernel log (dmesg) and for ECC errors in nvidia-smi -q. A retired GPU needs a "
+        "reset or a reboot. If a fault recurs on healthy hardware, try another shards.attention."
+    ),
+    "desynchronized": f"This rank missed a step or a collective that its peers ran. {_REPORT}",
     "exception": f"The stack shows where it was raised. {_REPORT}",
     "exited": f"Nothing in the server exits by itself; the last output may show which library did. {_REPORT}",
     "stalled": (
@@ -29,7 +38,10 @@ ADVICE = {
         "Weights are read in place, so never overwrite them. Put new ones in another folder and restart the server."
     ),
     "self_test_failed": f"This back end is wrong on this hardware. Set shards.attention to auto. {_REPORT}",
-    "collective_failed": f"The ranks fell out of step or lost their link; the evidence shows where each was. {_REPORT}",
+    "collective_failed": (
+        "The ranks cannot talk to each other. On GPUs, broken peer-to-peer access (PCIe ACS, the IOMMU) or a small "
+        "/dev/shm are the usual causes; NCCL_DEBUG=INFO tells more."
+    ),
     "version_mismatch": "shardkeeper was upgraded while it ran. Restart the launcher.",
     "spawn_failed": "The machine is out of processes, descriptors or memory. Check ulimit and the cgroup's pids.max.",
     "port_in_use": "Stop whatever holds the port, or set server.grpc_port to another.",

@@ -102,6 +102,7 @@ class Child:
     def close(self) -> None:
         self._reactor.unwatch(self.channel.socket.fileno())
         self._resources.close()
+        self.progress = Progress.from_buffer_copy(self.progress)  # frees the mapping now, not at some later collection
 
     def read_reports(self) -> None:
         for report in self.channel.receive():

@@ -1,5 +1,6 @@
 """A tensor-parallel group of shards."""
 
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,21 +20,24 @@ class Replica(Unit):
 
     def __init__(self, context: Context, index: int, plan: Plan, spares: Spares, remedies: Remedies, run: Path) -> None:
         super().__init__(context)
-        self.index, self._plan, self._spares, self._remedies, self._run = index, plan, spares, remedies, run
+        self.index, self._spares, self._remedies, self._run = index, spares, remedies, run
+        self._plan = copy(plan)  # its devices change when a GPU is retired
         self._requests_suspected = False
 
     @property
     def route(self) -> Route:
-        endpoint = self._endpoint if self.ready else ""
+        endpoint = f"ipc://{self._run / self._prefix}.router" if self.ready else ""
         return Route(replica=self.index, endpoint=endpoint, requests_suspected=self._requests_suspected)
 
     @property
     def _prefix(self) -> str:
         return f"{self.index}-{self.restarts}"
 
-    @property
-    def _endpoint(self) -> str:
-        return f"ipc://{self._run}/{self._prefix}.sock"
+    def poll(self, *, may_start: bool = True) -> None:
+        for rank, child in enumerate(self.children):
+            group = self._plan.replicas[self.index]
+            child.failure = child.failure or self.context.gpus.verdict(group, rank, serving=self.ready)
+        super().poll(may_start=may_start)
 
     def stop(self) -> None:
         super().stop()
@@ -42,25 +46,31 @@ class Replica(Unit):
 
     def _launch(self) -> None:
         plan = self._plan
+        self.context.gpus.replace_retired(plan.replicas[self.index])
         for rank in range(len(plan.replicas[self.index].devices)):
             self.children.append(child := self._spares.take())
             child.assignment = Assignment(
                 plan=plan,
                 replica=self.index,
                 rank=rank,
-                endpoint=self._endpoint,
+                rendezvous=str(self._run / self._prefix),
                 backend=self._remedies.backend(plan.replicas[self.index]),
                 cpu_isa=self._remedies.cpu_isa(plan),
+                cache_scale=self._remedies.cache_scale,
+                environment=self._remedies.nccl_environment(),
             )
             child.send(Order(assignment=child.assignment))
 
     def _assess(self, finding: Finding, incident: Incident) -> policy.Failed:
-        from_outside = finding.stopped or incident.cause in _NOT_A_REQUESTS_DOING
+        gpus, devices = self.context.gpus, self._plan.replicas[self.index].devices
+        incident.evidence.extend(gpus.evidence(devices))
+        from_outside = finding.stopped or incident.cause in _NOT_A_REQUESTS_DOING or gpus.any_retired(devices)
         suspected = self.ready and bool(self.children[0].progress.busy) and not from_outside
         if self.ready:  # a later failed start must not change what the router hears about this loss
             self._requests_suspected = suspected
         crashed = finding.culprit.assignment
-        if crashed and (remedy := self._remedies.consider(incident, crashed)):
+        curable = crashed and not finding.stopped and not gpus.any_retired(devices)
+        if crashed and curable and (remedy := self._remedies.consider(incident, crashed)):
             incident.action = f" with {remedy.setting} = {remedy.value}"
             return policy.Failed(remedied=True)
         return replace(super()._assess(finding, incident), requests_suspected=suspected)

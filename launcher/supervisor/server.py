@@ -13,7 +13,7 @@ from launcher.supervisor.narrator import Narrator, announce_plan, announce_ready
 from launcher.supervisor.ports import Ports
 from launcher.supervisor.remedies import Remedies
 from launcher.supervisor.replica import Replica
-from launcher.supervisor.services import Preflight, Router
+from launcher.supervisor.services import Monitor, Preflight, Router
 from launcher.supervisor.shutdown import Shutdown
 from launcher.supervisor.spares import Spares
 from launcher.supervisor.unit import Context, Unit
@@ -44,6 +44,7 @@ class Server:
         self._router = Router(context, setup, self._ports.http.fileno(), self._hear_router)
         self._plan: Plan | None = None
         self._replicas: list[Replica] = []
+        self._monitors: list[Monitor] = []
         self._shutdown: Shutdown | None = None
         self._signalled_at = 0.0
         self._announced = False
@@ -69,7 +70,7 @@ class Server:
 
     @property
     def _units(self) -> list[Unit]:
-        return [self._preflight, self._router, *self._replicas, *self._spares.slots]
+        return [self._preflight, self._router, *self._monitors, *self._replicas, *self._spares.slots]
 
     def _reconcile(self) -> None:
         context, shutdown, had_router = self._context, self._shutdown, self._router.ready
@@ -77,6 +78,8 @@ class Server:
         self._router.poll(may_start=not shutdown)
         if self._plan is None and self._preflight.result and not shutdown:
             self._adopt_plan()
+        for monitor in self._monitors:
+            monitor.poll()
         self._poll_spares()
         for replica in self._replicas:  # also during a drain, whose streams must finish
             self._poll_replica(replica)
@@ -106,6 +109,7 @@ class Server:
             return
         self._plan = checked.plan
         announce_plan(checked.plan)
+        self._monitors = [Monitor(self._context, checked.plan)] if checked.plan.device == "cuda" else []
         self._replicas = [
             Replica(self._context, index, checked.plan, self._spares, self._remedies, self._run)
             for index in range(len(checked.plan.replicas))
@@ -172,7 +176,7 @@ class Server:
                 replicas=map(status.of_replica, self._replicas),
                 spares=status.of_shards(self._spares.children),
                 incidents=context.ledger.latest,
-                remedies=self._remedies.in_force.values(),
+                remedies=[*self._remedies.in_force.values(), *context.gpus.remedies],
                 version=VERSION,
                 model=self._config.model.served_name,
                 http_port=self._ports.http_port,
@@ -183,6 +187,7 @@ class Server:
                 IncidentCount(cause=cause, process=process, count=count)
                 for (cause, process), count in context.ledger.counts.items()
             ],
+            gpus=context.gpus.samples.values(),
             has_served=context.has_served,
             refuse_requests=bool(shutdown and now >= shutdown.refuse_at),
             abort_reason=shutdown.reason if shutdown and now >= shutdown.abort_at else "",

@@ -1,4 +1,4 @@
-"""The two children that are not shards: the preflight job and the router."""
+"""The children that are not shards: the preflight job, the router and the GPU monitor."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -69,3 +69,17 @@ class Router(Unit):
             if view != self._sent_view and not child.channel.backlog:
                 self._sent_view = view
                 child.send(Order(view=view))
+
+
+class Monitor(Unit):
+    role = "monitor"
+    gives_up = False  # shards serve without it
+
+    def __init__(self, context: Context, plan: Plan) -> None:
+        super().__init__(context)
+        self._plan = plan
+
+    def _launch(self) -> None:
+        self.children.append(child := self.context.family.spawn(self.role, "launcher.host.monitor:main"))
+        child.on_report = self.context.gpus.hear
+        child.send(Order(plan=self._plan))

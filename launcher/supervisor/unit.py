@@ -11,6 +11,7 @@ from launcher.supervisor.child import Child
 from launcher.supervisor.diagnosis import diagnose, new_incident
 from launcher.supervisor.evidence import OomWatch
 from launcher.supervisor.family import Family
+from launcher.supervisor.gpus import GpuHealth
 from launcher.supervisor.inquest import Finding, Inquest
 from launcher.supervisor.ledger import Ledger
 from shard_proto.child import EXIT_CONFIG
@@ -27,6 +28,7 @@ class Context:
     family: Family
     ledger: Ledger = field(default_factory=Ledger)
     oom: OomWatch = field(default_factory=lambda: OomWatch(Cgroups()))
+    gpus: GpuHealth = field(default_factory=GpuHealth)
     has_served: bool = False
 
     @property

@@ -20,11 +20,12 @@ class Phase(IntEnum):
     DOWNLOADING = 3
     CHECKING = 4
     WAITING = 5
-    CONNECTING = 6
-    SELF_TEST = 7
-    LOADING = 8
-    WARMING_UP = 9
-    SERVING = 10
+    OPENING_DEVICE = 6
+    CONNECTING = 7
+    SELF_TEST = 8
+    LOADING = 9
+    WARMING_UP = 10
+    SERVING = 11
 
     @property
     def label(self) -> str:

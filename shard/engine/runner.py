@@ -3,26 +3,34 @@
 import torch
 from torch import Tensor
 
+from shard.cuda.graphs import DecodeGraphs
 from shard.engine.batch import Batch
+from shard.engine.pacer import Pacer
 from shard.models.decoder import Decoder
 from shard_kernels.interface import Backend, upload
 from shard_proto.progress import Progress
 
 
 class Runner:
-    def __init__(self, model: Decoder, backend: Backend, progress: Progress) -> None:
-        self.model, self.backend, self._progress = model, backend, progress
+    def __init__(self, model: Decoder, backend: Backend, pacer: Pacer, progress: Progress) -> None:
+        self.model, self.backend, self.pacer, self._progress = model, backend, pacer, progress
+        self.graphs: DecodeGraphs | None = None
         self.pages = 0
 
     def allocate(self, pages: int) -> None:
-        self.model.allocate(pages)
+        """One more page follows these, as scratch space."""
+        self.model.allocate(pages + 1)
         self.pages = pages
 
     def run(self, batch: Batch) -> Tensor | None:
         """The logits of the wanted rows, on rank 0. They are valid until the next run."""
-        device = self.backend.settings.device
         self._progress.step += 1
+        if self.graphs and self.graphs.covers(batch):
+            return self.graphs.run(batch)
+        device = self.backend.settings.device
         positions = [at for span in batch.spans for at in range(span.start, span.start + span.length)]
         tokens, places = upload([batch.tokens, positions], torch.int64, device)
         wanted = None if len(batch.wanted) == len(batch.tokens) else upload(batch.wanted, torch.int64, device)
-        return self.model.forward(tokens, places, self.backend.begin(batch.spans), wanted, self._progress.advance)
+        logits = self.model.forward(tokens, places, self.backend.begin(batch.spans), wanted, self.pacer.layer_done)
+        self.pacer.follow()
+        return logits

@@ -33,6 +33,7 @@ class Service:
             while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
                 self._obey(*self._socket.recv_multipart())
             output = self._engine.step()
+            progress.advance()
             verify_weights()  # before any token from changed weights gets out
             try:
                 self._socket.send_multipart([self._router, output.SerializeToString()])

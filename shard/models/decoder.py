@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shard.checkpoint.spec import ModelSpec, Rope
-from shard.checkpoint.split import Share
+from shard.checkpoint.split import Share, shares
 from shard.models.loader import Loader
 from shard.parallel.group import Group
 from shard_kernels.interface import Attention, AttentionOp, Backend, Linear, LinearOp, Norm, NormOp
@@ -32,6 +32,7 @@ class Decoder:
         self, spec: ModelSpec, share: Share, weights: Loader, backend: Backend, group: Group, max_context: int
     ) -> None:
         self.spec, self._share, self._group, self._dtype = spec, share, group, backend.settings.dtype
+        self._vocab_parts = [len(each.vocab) for each in shares(spec, group.size)]
         parts = _Parts(spec, weights, backend)
         attention = describe_attention(spec, share, max_context, backend.settings.device)
         self._embedding = weights["embedding.weight"]
@@ -49,11 +50,13 @@ class Decoder:
     ) -> Tensor | None:
         """The fp32 logits of the wanted rows (None: all), on rank 0."""
         all_reduce, last = self._group.all_reduce, self.layers[-1]
+        reductions = 1 + 2 * len(self.layers)
         x, delta = self._embed(tokens, positions), None
         for layer in self.layers:
             attended = layer.attention(layer.qkv(layer.attention_norm(x, delta)), step)
             if layer is last and wanted is not None:  # the cache is complete, so the other rows are done
                 if not len(wanted):
+                    self._group.confirm(reductions - 2)
                     return None
                 x, attended = x[wanted], attended[wanted]
             delta = all_reduce(layer.output(attended))
@@ -63,7 +66,8 @@ class Decoder:
             if layer.mlp_post_norm:
                 delta = layer.mlp_post_norm(delta, None)
             layer_done()
-        logits = self._group.gather_columns(self._head(self._final_norm(x, delta)))
+        self._group.confirm(reductions)
+        logits = self._group.gather_columns(self._head(self._final_norm(x, delta)), self._vocab_parts)
         if logits is None:
             return None
         cap = self.spec.logit_softcap

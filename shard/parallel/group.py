@@ -1,10 +1,12 @@
 """The ranks that run one model together."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 
 class Group:
-    """A group of one."""
+    """A group of one, in which every collective is free."""
 
     size = 1
 
@@ -12,6 +14,13 @@ class Group:
         """Sums over the ranks, in place."""
         return tensor
 
-    def gather_columns(self, logits: Tensor) -> Tensor | None:
-        """Joins the ranks' parts of the vocabulary, on rank 0."""
-        return logits
+    def confirm(self, reductions: int) -> None:
+        """Raises unless this rank has made that many all-reduces in this step."""
+
+    def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor | None:
+        """Joins the ranks' columns, on rank 0."""
+        return part
+
+    def least(self, value: int) -> int:
+        """Waits for all ranks, and returns the least of their values."""
+        return value

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -31,6 +32,16 @@ def assert_greedy(folder, prompt, tokens, logprobs, tolerance=LOGPROB_TOLERANCE,
     own = expected[range(len(tokens)), tokens]
     assert (expected.max(-1).values - own).max() <= tie
     assert (own - torch.tensor(logprobs)).abs().max() <= tolerance
+
+
+def assert_served(server, folder, prompts, tokens, *tolerances):
+    """The same, for prompts sent to a server all at once."""
+    asked = {"max_tokens": tokens, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        results = list(pool.map(lambda prompt: server.client.generate(prompt, **asked), prompts))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert len(result.token_ids) == tokens
+        assert_greedy(folder, prompt, result.token_ids, result.logprobs, *tolerances)
 
 
 def random_prompts(lengths, vocab=1000, seed=0):

@@ -43,8 +43,10 @@ def alive(pid):
 class Server:
     """`fault` is a script for tests/support/site/sitecustomize.py. A setting of None is left at its default."""
 
-    def __init__(self, model, folder, settings=None, *, fault=None, env=None, prefix=(), arguments=(), **popen):
-        self.folder, self._mark = folder, uuid.uuid4().hex
+    def __init__(
+        self, model, folder, settings=None, *, fault=None, env=None, prefix=(), arguments=(), quiet=False, **popen
+    ):
+        self.folder, self._mark, self._quiet = folder, uuid.uuid4().hex, quiet
         env = {**os.environ, "SERVER_UNDER_TEST": self._mark, **(env or {})}
         if fault:
             (folder / "fault.py").write_text(textwrap.dedent(fault))
@@ -173,4 +175,5 @@ class Server:
         finally:
             for process in self.processes():
                 process.kill()
-            print(self.log_path.read_text(errors="replace")[-8000:])  # shown if the test failed
+            if not self._quiet:
+                print(self.log_path.read_text(errors="replace")[-8000:])  # shown if the test failed

@@ -119,12 +119,10 @@ def test_slow_work_and_a_paused_machine_are_no_stall(launch):
     @around("shard.engine.runner:Runner.run")
     def slow_layers(run, runner, batch):
         if triggered():
-            ticks = progress()
-            runner._progress = type("Slow", (), {"step": 0, "advance": lambda _: (time.sleep(1.3), ticks.advance())})()
-            result = run(runner, batch)
-            runner._progress = ticks
-            return result
-        return run(runner, batch)
+            runner.pacer.layer_done = lambda: (time.sleep(1.3), progress().advance())
+        result = run(runner, batch)
+        vars(runner.pacer).pop("layer_done", None)
+        return result
     """
     server = launch({"supervisor.stall_timeout": 2, "supervisor.startup_stall_timeout": 4}, fault=fault)
     server.trigger()

@@ -38,6 +38,8 @@ def source(tmp_path):
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
     def into_new_environment(requirement, **options):
         run(sys.executable, "-m", "venv", "--without-pip", home := tmp_path / "venv")
         run(
@@ -54,7 +56,7 @@ def install(tmp_path, monkeypatch):
 def test_from_a_wheel_built_from_the_source_distribution(source, install, launch, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
     home = install(f"{next((tmp_path / 'dist').glob('*.whl'))}[all]")
-    server = launch(cwd=tmp_path, env={"PYTHONPATH": ""})
+    server = launch(cwd=tmp_path)
     assert Stream(server, "a").result().usage == (1, 60)
     libraries = [
         each.path for each in psutil.Process(server.shard()["pid"]).memory_maps() if "shard_kernels" in each.path
@@ -66,7 +68,7 @@ def test_from_git_without_a_compiler_it_serves_on_pytorch_and_says_so(source, in
     monkeypatch.setenv("CC", "/nonexistent")
     monkeypatch.setenv("CXX", "/nonexistent")
     install(f"git+file://{source}")
-    server = launch(cwd=tmp_path, env={"PYTHONPATH": ""})
+    server = launch(cwd=tmp_path)
     assert Stream(server, "a").result().usage == (1, 60)
     assert server.shard()["attention"] == "sdpa"
     assert any("install a C++ compiler" in each["event"] for each in server.events() if each["level"] == "warning")

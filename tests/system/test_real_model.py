@@ -3,7 +3,6 @@
 import json
 import shlex
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -78,13 +77,7 @@ def test_generate_and_chat(server):
 
 
 def test_sixteen_concurrent_requests_match_transformers(server, smol):
-    prompts = oracle.text_prompts(smol, [300, *range(10, 25)])
-    with ThreadPoolExecutor(16) as pool:
-        results = pool.map(
-            lambda prompt: server.client.generate(prompt, max_tokens=8, temperature=0, logprobs=0), prompts
-        )
-    for prompt, result in zip(prompts, results, strict=True):
-        oracle.assert_greedy(smol, prompt, result.token_ids, result.logprobs)
+    oracle.assert_served(server, smol, oracle.text_prompts(smol, [300, *range(10, 25)]), 8)
 
 
 def test_a_story_is_the_same_across_a_kill(server):

@@ -1,6 +1,7 @@
 """Faults before the first token, and the remedies for them."""
 
 import os
+import re
 import signal
 import socket
 from pathlib import Path
@@ -44,12 +45,12 @@ def test_before_it_is_ready_the_server_is_alive_names_its_phase_and_asks_for_a_r
     fault = """
     @around("shard.models.files:WeightFiles.read_in")
     def stuck_near_the_end(read, *arguments):
-        if progress().fraction > 0.8 and once():
+        if progress().fraction > 0.5 and once():
             hang_holding_the_gil()
         read(*arguments)
     """
     server = launch(fault=fault, wait=False)
-    server.wait(lambda: "rank 0: loading 8" in server.get("/health").json()["detail"])
+    server.wait(lambda: re.fullmatch(r"replica 0 rank 0: loading [5-9]\d%", server.get("/health").json()["detail"]))
     refused = server.post("/v1/completions", prompt="a")
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert (server.get("/livez").status_code, server.get("/health").status_code) == (200, 503)

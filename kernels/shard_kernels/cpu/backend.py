@@ -46,7 +46,8 @@ class CpuBackend(Backend):
         self._team = native.Team(torch.get_num_threads(), settings.progress_address or addressof(self._unwatched))
         self.team = addressof(self._team)
         self._outputs: dict[tuple[str, int], _Output] = {}
-        self._held: list[object] = []  # everything that native code has a pointer to
+        # Everything that native code has a pointer to. Each operation refers to the back end, which keeps it alive.
+        self._held: list[object] = []
 
     def output(self, kind: str, width: int) -> _Output:
         return self._outputs.setdefault((kind, width), _Output(width))
@@ -71,12 +72,12 @@ class CpuBackend(Backend):
         return weight if weight.stride(1) == 1 else weight.contiguous()
 
     def norm(self, spec: Norm) -> NormOp:
-        op, call, out = self.hold_norm(spec), self.library.sk_norm, self.output("norm", len(spec.weight))
+        op, out = self.hold_norm(spec), self.output("norm", len(spec.weight))
 
         def run(x: Tensor, delta: Tensor | None) -> Tensor:
             if out.rows != (rows := x.shape[0]):
                 out.resize(rows)
-            call(op, x.data_ptr(), None if delta is None else delta.data_ptr(), out.address, rows)
+            self.library.sk_norm(op, x.data_ptr(), None if delta is None else delta.data_ptr(), out.address, rows)
             return out.tensor
 
         return run
@@ -96,13 +97,13 @@ class CpuBackend(Backend):
             bias = self.hold(spec.biases[index]) if spec.biases else None
             kind = _WEIGHT_TYPES.index(weight.dtype)
             described.parts[index] = native.Matrix(weight.data_ptr(), bias, kind, len(weight), weight.stride(0))
-        op, call = self.hold(described), self.library.sk_linear
+        op = self.hold(described)
         out = self.output(spec.activation or "linear", described.outputs)
 
         def run(x: Tensor) -> Tensor:
             if out.rows != (rows := x.shape[0]):
                 out.resize(rows)
-            call(op, x.data_ptr(), out.address, rows)
+            self.library.sk_linear(op, x.data_ptr(), out.address, rows)
             return out.tensor
 
         return run
@@ -110,7 +111,7 @@ class CpuBackend(Backend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _CpuAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span]) -> "_Step":
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> "_Step":
         return _Step(spans)
 
 
@@ -128,8 +129,7 @@ class _Step:
 
 class _CpuAttention(AttentionOp):
     def __init__(self, backend: CpuBackend, spec: Attention) -> None:
-        self._spec = spec
-        self._call = backend.library.sk_attention
+        self._spec, self._backend = spec, backend
         self._out = backend.output("attention", spec.heads * spec.head_dim)
         self._op = native.Attention(
             team=backend.team,
@@ -156,5 +156,5 @@ class _CpuAttention(AttentionOp):
         out = self._out
         if out.rows != step.rows:
             out.resize(step.rows)
-        self._call(self._address, step.address, qkv.data_ptr(), out.address)
+        self._backend.library.sk_attention(self._address, step.address, qkv.data_ptr(), out.address)
         return out.tensor

@@ -38,6 +38,8 @@ class Plan(_message.Message):
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
+    CUDA_GRAPHS_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     threads: _builtins.int
     """per shard"""
@@ -47,6 +49,8 @@ class Plan(_message.Message):
     quantize: _builtins.str
     draft_tokens: _builtins.int
     prefix_cache: _builtins.bool
+    gpu_memory_fraction: _builtins.float
+    cuda_graphs: _builtins.bool
     @_builtins.property
     def model(self) -> Global___ModelPlan: ...
     @_builtins.property
@@ -75,10 +79,12 @@ class Plan(_message.Message):
         prefix_cache: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        gpu_memory_fraction: _builtins.float = ...,
+        cuda_graphs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "device", b"device", "draft_tokens", b"draft_tokens", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "prefix_cache", b"prefix_cache", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "prefix_cache", b"prefix_cache", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -123,6 +129,7 @@ class Group(_message.Message):
     CACHE_IS_FIXED_FIELD_NUMBER: _builtins.int
     STANDBY_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
+    TRITON_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """what model.dtype came to"""
     compute_dtype: _builtins.str
@@ -139,6 +146,8 @@ class Group(_message.Message):
     """by the operator"""
     shared: _builtins.bool
     """with another tenant"""
+    triton: _builtins.bool
+    """whether its fused kernels may be used"""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """by rank"""
@@ -169,10 +178,11 @@ class Group(_message.Message):
         cache_is_fixed: _builtins.bool = ...,
         standby: _abc.Iterable[_builtins.str] | None = ...,
         shared: _builtins.bool = ...,
+        triton: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "rejected", b"rejected", "shared", b"shared", "standby", b"standby", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "rejected", b"rejected", "shared", b"shared", "standby", b"standby", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,32 +364,63 @@ Global___Setup: _TypeAlias = Setup  # noqa: Y015
 class Assignment(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvironmentEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PLAN_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
-    ENDPOINT_FIELD_NUMBER: _builtins.int
+    RENDEZVOUS_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
     CPU_ISA_FIELD_NUMBER: _builtins.int
+    CACHE_SCALE_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     rank: _builtins.int
-    endpoint: _builtins.str
+    rendezvous: _builtins.str
+    """the start of the paths of this start's sockets and files"""
     backend: _builtins.str
     cpu_isa: _builtins.str
+    cache_scale: _builtins.float
+    """below 1 after a GPU ran out of memory"""
     @_builtins.property
     def plan(self) -> Global___Plan: ...
+    @_builtins.property
+    def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """set before the device is opened"""
+
     def __init__(
         self,
         *,
         plan: Global___Plan | None = ...,
         replica: _builtins.int = ...,
         rank: _builtins.int = ...,
-        endpoint: _builtins.str = ...,
+        rendezvous: _builtins.str = ...,
         backend: _builtins.str = ...,
         cpu_isa: _builtins.str = ...,
+        cache_scale: _builtins.float = ...,
+        environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cpu_isa", b"cpu_isa", "endpoint", b"endpoint", "plan", b"plan", "rank", b"rank", "replica", b"replica"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous", "replica", b"replica"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -397,6 +438,7 @@ class View(_message.Message):
     HAS_SERVED_FIELD_NUMBER: _builtins.int
     REFUSE_REQUESTS_FIELD_NUMBER: _builtins.int
     ABORT_REASON_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     has_served: _builtins.bool
     refuse_requests: _builtins.bool
     """finish the live ones, then exit"""
@@ -408,6 +450,8 @@ class View(_message.Message):
     def routes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Route]: ...
     @_builtins.property
     def incident_counts(self) -> _containers.RepeatedCompositeFieldContainer[Global___IncidentCount]: ...
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuSample]: ...
     def __init__(
         self,
         *,
@@ -417,14 +461,120 @@ class View(_message.Message):
         has_served: _builtins.bool = ...,
         refuse_requests: _builtins.bool = ...,
         abort_reason: _builtins.str = ...,
+        gpus: _abc.Iterable[Global___GpuSample] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "has_served", b"has_served", "incident_counts", b"incident_counts", "refuse_requests", b"refuse_requests", "routes", b"routes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "refuse_requests", b"refuse_requests", "routes", b"routes", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___View: _TypeAlias = View  # noqa: Y015
+
+@_typing.final
+class GpuSample(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class XidsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    UUID_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    POWER_FIELD_NUMBER: _builtins.int
+    OCCUPANCY_FIELD_NUMBER: _builtins.int
+    XIDS_FIELD_NUMBER: _builtins.int
+    uuid: _builtins.str
+    memory_used: _builtins.int
+    memory_total: _builtins.int
+    utilization: _builtins.float
+    temperature: _builtins.float
+    power: _builtins.float
+    occupancy: _builtins.str
+    """compute mode and processes, in words"""
+    @_builtins.property
+    def xids(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """how often each was seen; filled in by the supervisor"""
+
+    def __init__(
+        self,
+        *,
+        uuid: _builtins.str = ...,
+        memory_used: _builtins.int | None = ...,
+        memory_total: _builtins.int | None = ...,
+        utilization: _builtins.float | None = ...,
+        temperature: _builtins.float | None = ...,
+        power: _builtins.float | None = ...,
+        occupancy: _builtins.str = ...,
+        xids: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power", b"_power", "_temperature", b"_temperature", "_utilization", b"_utilization", "memory_total", b"memory_total", "memory_used", b"memory_used", "power", b"power", "temperature", b"temperature", "utilization", b"utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power", b"_power", "_temperature", b"_temperature", "_utilization", b"_utilization", "memory_total", b"memory_total", "memory_used", b"memory_used", "occupancy", b"occupancy", "power", b"power", "temperature", b"temperature", "utilization", b"utilization", "uuid", b"uuid", "xids", b"xids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__memory_total: _TypeAlias = _typing.Literal["memory_total"]  # noqa: Y015
+    _WhichOneofArgType__memory_total: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total"]  # noqa: Y015
+    _WhichOneofReturnType__memory_used: _TypeAlias = _typing.Literal["memory_used"]  # noqa: Y015
+    _WhichOneofArgType__memory_used: _TypeAlias = _typing.Literal["_memory_used", b"_memory_used"]  # noqa: Y015
+    _WhichOneofReturnType__power: _TypeAlias = _typing.Literal["power"]  # noqa: Y015
+    _WhichOneofArgType__power: _TypeAlias = _typing.Literal["_power", b"_power"]  # noqa: Y015
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
+    _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_total) -> _WhichOneofReturnType__memory_total | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_used) -> _WhichOneofReturnType__memory_used | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__power) -> _WhichOneofReturnType__power | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization) -> _WhichOneofReturnType__utilization | None: ...
+
+Global___GpuSample: _TypeAlias = GpuSample  # noqa: Y015
+
+@_typing.final
+class Xid(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UUID_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    uuid: _builtins.str
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        uuid: _builtins.str = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "uuid", b"uuid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Xid: _TypeAlias = Xid  # noqa: Y015
 
 @_typing.final
 class Route(_message.Message):
@@ -491,6 +641,8 @@ class Report(_message.Message):
     CHECKED_FIELD_NUMBER: _builtins.int
     REQUEST_FINISHED_FIELD_NUMBER: _builtins.int
     CONVICTION_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    XID_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """the child's version"""
     ready: _builtins.bool
@@ -504,6 +656,10 @@ class Report(_message.Message):
     def checked(self) -> Global___Checked: ...
     @_builtins.property
     def conviction(self) -> Global___Conviction: ...
+    @_builtins.property
+    def gpu(self) -> Global___GpuSample: ...
+    @_builtins.property
+    def xid(self) -> Global___Xid: ...
     def __init__(
         self,
         *,
@@ -514,12 +670,14 @@ class Report(_message.Message):
         checked: Global___Checked | None = ...,
         request_finished: _builtins.int = ...,
         conviction: Global___Conviction | None = ...,
+        gpu: Global___GpuSample | None = ...,
+        xid: Global___Xid | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "hello", b"hello", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "hello", b"hello", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "conviction"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "conviction", "gpu", "xid"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -601,7 +601,7 @@ class Incident(_message.Message):
     signal: _builtins.str
     exit_code: _builtins.int
     process: _builtins.str
-    """shard, spare, router or preflight"""
+    """shard, spare, router, preflight or monitor"""
     replica: _builtins.int
     rank: _builtins.int
     pid: _builtins.int

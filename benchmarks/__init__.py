@@ -1,0 +1,1 @@
+"""Measurements that print figures and assert none. Run them from the checkout: python -m benchmarks.NAME"""

@@ -1,0 +1,43 @@
+"""Attention through the FlashAttention that torch bundles, on its paged variable-length interface."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn.attention import varlen
+
+from shard_kernels.eager import EagerAttention, EagerBackend
+from shard_kernels.interface import Attention, AttentionOp, Span
+from shard_kernels.paged import PagedStep
+
+
+class FlashBackend(EagerBackend):
+    replayable = True
+
+    def attention(self, spec: Attention) -> AttentionOp:
+        return _FlashAttention(self, spec)
+
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> PagedStep:
+        return PagedStep(spans, self.settings, max_keys)
+
+
+class _FlashAttention(EagerAttention):
+    def attend(self, queries: Tensor, step: PagedStep) -> Tensor:
+        spec = self.spec
+        pages = (-1, self.settings.page_size, spec.kv_heads, spec.head_dim)
+        out = varlen.varlen_attn(
+            queries,
+            self.keys.view(pages),
+            self.values.view(pages),
+            step.first_rows,
+            step.first_keys,
+            max(step.lengths),
+            step.max_keys,
+            scale=spec.scale,
+            window_size=(spec.window - 1, 0),  # without a window that is (-1, 0): causal, aligned to the last key
+            enable_gqa=True,
+            seqused_k=step.key_counts,
+            block_table=step.page_table,
+            num_splits=1,  # paged attention with more splits has returned wrong rows and NaN in silence
+        )
+        assert isinstance(out, Tensor)
+        return out

@@ -1,0 +1,1 @@
+"""Our Triton kernels. `kernels` holds the device code, the other modules launch it."""

@@ -1,0 +1,1 @@
+"""All that a shard does only on a GPU."""

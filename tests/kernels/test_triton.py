@@ -1,0 +1,103 @@
+"""Our Triton kernels without a GPU: run in Triton's interpreter, and compiled for real chips."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shard.engine.batch import Span
+from shard_kernels import proof
+from shard_kernels.interface import Attention, Linear, Norm, Settings
+from tests.support import kernels
+
+triton = pytest.importorskip("triton")
+SETTINGS = Settings(torch.device("cpu"), torch.float16, torch.float16, 16, triton=True)
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+
+
+def interpreted_checks():
+    """In float16, because the interpreter's bfloat16 products are wrong."""
+    backend = proof.create("triton", SETTINGS)
+    kernels.check_norm(backend)
+    kernels.check_linear(backend, torch.float16, shapes=((2, 37, 5), (3, 64, 1100), (40, 72, 70)))
+    kernels.check_stale_nan(backend)
+    for case in kernels.ATTENTION_CASES:
+        kernels.check_attention(backend, case, long=70 if kernels.ATTENTION_CASES[case]["heads"] < 9 else 5)
+    with pytest.MonkeyPatch.context() as patch:  # contexts this short are split only when told to
+        patch.setattr("shard_kernels.triton.backend._KEYS_PER_SPLIT", 8)
+        kernels.check_attention(backend, "no groups, no rotary", long=150)
+        kernels.check_attention(backend, "window, partial rotary", long=30)
+    proof.self_test("triton", SETTINGS, Attention(4, 2, 16, 0.25), "silu")
+
+
+def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig):
+    # In another process, since the choice is made when a kernel is defined.
+    script = "from tests.kernels.test_triton import interpreted_checks; interpreted_checks()"
+    env = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=env, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def launches(monkeypatch, dtype, attention):
+    """What the back end would launch for a prefill, a short decode and a long one."""
+    from triton.runtime.jit import JITFunction
+
+    seen = []
+    monkeypatch.setattr(
+        JITFunction,
+        "run",
+        lambda kernel, *arguments, grid, warmup, **options: seen.append((kernel, arguments, options)),
+    )
+    backend = proof.create("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
+    x, ones = torch.zeros(2, 4096, dtype=dtype), torch.ones(4096)
+    backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
+    backend.linear(Linear([x, x], (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
+    op = backend.attention(attention)
+    op.allocate(1)
+    for span in (Span(0, 100, [0] * 7), Span(4000, 1, [0] * 251)):
+        op(
+            x.new_zeros(span.length, (attention.heads + 2 * attention.kv_heads) * attention.head_dim),
+            backend.begin([span]),
+        )
+    return seen
+
+
+def compile_for(capability, kernel, arguments, options):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    values = dict(zip(kernel.arg_names, arguments, strict=False)) | options
+    constants = {name: values[name] for name in kernel.arg_names if name.isupper() or values[name] is None}
+    signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
+    # As at run time. Aligned loads are staged through shared memory, so this decides how much is needed.
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, name in enumerate(kernel.arg_names)
+        if signature[name].startswith("*") or name == "query_stride"
+    }
+    tuning = {name: value for name, value in options.items() if name.startswith("num_")}
+    return triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), tuning)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_the_kernels_compile_within_shared_memory(monkeypatch, capability):
+    norm = Norm(torch.ones(128), None, 1e-6, False)
+    like_qwen3 = Attention(32, 8, 128, 0.1, rotary=torch.zeros(1, 128), query_norm=norm, key_norm=norm)
+    like_gemma2 = Attention(16, 8, 256, 0.1, window=4096, softcap=50.0, rotary=torch.zeros(1, 256))
+    names = set()
+    for dtype, attention in ((torch.float16, like_qwen3), (torch.bfloat16, like_gemma2)):
+        for kernel, arguments, options in launches(monkeypatch, dtype, attention):
+            compiled = compile_for(capability, kernel, arguments, options)
+            names.add(kernel.__name__)
+            assert compiled.asm["cubin"]
+            assert compiled.metadata.shared <= SHARED_MEMORY[capability]
+            assert "mma" in compiled.asm["ptx"] or kernel.__name__ != "paged_attention", (
+                "it should use the tensor cores"
+            )
+    assert names == {"paged_attention", "merge_splits", "add_and_normalize", "admit", "gate"}

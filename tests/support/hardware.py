@@ -1,0 +1,63 @@
+"""Machines and models that are not here, as the planner sees them."""
+
+from pathlib import Path
+
+from launcher.host.builds import BUILDS
+from launcher.host.hardware import Hardware
+from launcher.preflight.plan import make_plan
+from shard.checkpoint.catalog import Catalog
+from shard.checkpoint.families import read_spec
+from shard.checkpoint.layout import cuts
+from shard.checkpoint.split import shares
+from shard.checkpoint.stored import Stored
+from tests.support.local import config
+
+GIB = 1 << 30
+CARDS = {
+    "P40": ("6.1", 24),
+    "V100": ("7.0", 32),
+    "T4": ("7.5", 15),
+    "A100": ("8.0", 80),
+    "A10": ("8.6", 22.5),
+    "L4": ("8.9", 22.5),
+    "H100": ("9.0", 79),
+    "B200": ("10.0", 179),
+    "RTX5090": ("12.0", 32),
+}
+
+
+def shape(model_type, hidden, mlp, layers, heads, kv_heads, vocab, positions, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocab}
+    heads = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return {"model_type": model_type, **sizes, **heads, "max_position_embeddings": positions, **more}
+
+
+LLAMA_1B = shape("llama", 2048, 8192, 16, 32, 8, 128256, 131072, tie_word_embeddings=True)
+LLAMA_8B = shape("llama", 4096, 14336, 32, 32, 8, 128256, 8192)
+LLAMA_70B = shape("llama", 8192, 28672, 80, 64, 8, 128256, 8192)
+
+
+def machine(*cards, build="cu126", **facts):
+    """A card is a name, or a name and what differs about it."""
+    gpus = []
+    for index, card in enumerate(cards):
+        name, changes = (card, {}) if isinstance(card, str) else card
+        total = int(CARDS[name][1] * GIB)
+        gpu = {"uuid": f"GPU-{index}", "name": name, "compute_capability": CARDS[name][0], "memory_total": total}
+        gpus.append({**gpu, "memory_free": total - GIB // 4, **changes})
+    (architectures,) = [each.architectures for each in BUILDS if each.name == build]
+    torch = {"torch_version": "2.13.0", "torch_cuda": f"{build[2:4]}.{build[4]}", "torch_arch_list": architectures}
+    return {"gpus": gpus, "driver_version": "580.65.06", "triton": True, "c_compiler": True, **torch, **facts}
+
+
+def tensor_shapes(settings):
+    spec = read_spec(settings)
+    return {cut.tensor: cut.shape for cut in cuts(spec, shares(spec, 1)[0]).values()}
+
+
+def plan(model, hardware, settings=None, dtype="bfloat16"):
+    tensors = {
+        name: Stored(Path(), dtype, size, (size[-1], 1)[-len(size) :], 0) for name, size in tensor_shapes(model).items()
+    }
+    host = {"cpu_cores": 32, "host_memory": 64 * GIB, "host_memory_available": 64 * GIB}
+    return make_plan(config("a/b", settings), Hardware(**host | hardware), Catalog(read_spec(model), tensors))
