@@ -54,15 +54,11 @@ def measure(settings: dict[str, object], folder: Path, bandwidth: float, matrix_
         )
         decoded = 1000 / median(each.itl_ms_p50 or 0 for each in decode)
         prefilled = median(each.input_tokens_per_second for each in prefill)
-        print(
-            f"back end {server.shard()['attention']}; limits {bandwidth / 1e9:.0f} GB/s, {matrix_rate / 1e12:.1f} TFLOP/s"
-        )
-        print(
-            f"decode: {decoded:.0f} tokens/s, {decoded * 2 * (in_layers + table) / bandwidth:.0%} of the bandwidth (target 80%)"
-        )
-        print(
-            f"prefill: {prefilled:.0f} tokens/s, {prefilled * 2 * in_layers / matrix_rate:.0%} of the matrix rate (target 60%)"
-        )
+        read, computed = decoded * 2 * (in_layers + table) / bandwidth, prefilled * 2 * in_layers / matrix_rate
+        print(f"limits: {bandwidth / 1e9:.0f} GB/s, {matrix_rate / 1e12:.1f} TFLOP/s")
+        print(f"back end: {server.shard()['attention']}")
+        print(f"decode: {decoded:.0f} tokens/s, {read:.0%} of the bandwidth (target 80%)")
+        print(f"prefill: {prefilled:.0f} tokens/s, {computed:.0%} of the matrix rate (target 60%)")
         print(f"recovery from a SIGKILL: {pause_after_kill(server):.1f} s")
 
 

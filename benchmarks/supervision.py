@@ -62,15 +62,13 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             capture_output=True,
         )
         tree = server.processes()
-        print(
-            f"memory of the tree after 16 streams (PSS): {sum(each.memory_full_info().pss for each in tree) / 1e6:.0f} MB"
-        )
+        memory = sum(each.memory_full_info().pss for each in tree)
+        print(f"memory of the tree after 16 streams (PSS): {memory / 1e6:.0f} MB")
         print(f"memory of the supervisor (RSS): {psutil.Process(server.process.pid).memory_info().rss / 1e6:.0f} MB")
         before = sum(sum(each.cpu_times()[:2]) for each in tree)
         time.sleep(_IDLE_SECONDS)
-        print(
-            f"idle, the tree uses {(sum(sum(each.cpu_times()[:2]) for each in tree) - before) / _IDLE_SECONDS:.2%} of a core"
-        )
+        used = sum(sum(each.cpu_times()[:2]) for each in tree) - before
+        print(f"idle, the tree uses {used / _IDLE_SECONDS:.2%} of a core")
         pauses = [(pause_after_kill(server), (server.wait_spares(), import_seconds())[1]) for _ in range(_ROUNDS)]
         _paired("pause after a SIGKILL", pauses)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from shard.checkpoint.catalog import read_catalog
-from shard.checkpoint.families import read_spec
+from shard.checkpoint.families import is_native, read_spec
 from shard.checkpoint.split import shares
 from shard.cuda import device as cuda
 from shard.cuda.pacer import CudaPacer
@@ -23,10 +23,11 @@ from shard.engine.scheduler import Scheduler
 from shard.models.decoder import Decoder, describe_attention
 from shard.models.files import WeightFiles
 from shard.models.loader import Loader
+from shard.models.model import Model
 from shard.parallel.distributed import DistributedGroup
 from shard.parallel.group import Group
 from shard_kernels import proof
-from shard_kernels.interface import Settings
+from shard_kernels.interface import Attention, Settings
 from shard_kernels.selection import BACKENDS
 from shard_proto.child import Fault
 from shard_proto.progress import Phase, Progress
@@ -36,37 +37,42 @@ from shard_proto.v1.engine_pb2 import Sampling
 
 def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Runner:
     plan, planned = assignment.plan, assignment.plan.replicas[assignment.replica]
-    catalog = read_catalog(read_spec(json.loads(plan.model.config_json)), files.paths)
-    spec, ranks = catalog.spec, len(planned.devices)
-    share = shares(spec, ranks)[assignment.rank]
-
     progress.enter(Phase.OPENING_DEVICE)
     settings, group = _open(assignment, progress), Group()
-    on_gpu = settings.device.type == "cuda"
-    if ranks > 1:
+    if (ranks := len(planned.devices)) > 1:
         progress.enter(Phase.CONNECTING)
         group = DistributedGroup(assignment.rank, ranks, settings.device, assignment.rendezvous, progress)
 
     progress.enter(Phase.SELF_TEST)
-    try:
-        proof.self_test(
-            assignment.backend, settings, describe_attention(spec, share, 1, settings.device), spec.activation
-        )
-    except proof.SelfTestError as error:
-        raise Fault("self_test_failed", str(error)) from None
+    backend, config = proof.create(assignment.backend, settings), json.loads(plan.model.config_json)
 
-    backend = proof.create(assignment.backend, settings)
-    loader = Loader(catalog, share, files, backend)
-    progress.enter(Phase.LOADING, loader.total_bytes)
-    model = Decoder(spec, share, loader, backend, group, plan.max_context)
-    runner = Runner(model, backend, CudaPacer(progress) if on_gpu else Pacer(progress), progress)
+    def prove(attention: Attention, activation: str) -> None:
+        try:
+            proof.self_test(assignment.backend, settings, attention, activation)
+        except proof.SelfTestError as error:
+            raise Fault("self_test_failed", str(error)) from None
+
+    model: Model
+    if is_native(config):
+        catalog = read_catalog(read_spec(config), files.paths)
+        share = shares(catalog.spec, ranks)[assignment.rank]
+        prove(describe_attention(catalog.spec, share, 1, settings.device), catalog.spec.activation)
+        loader = Loader(catalog, share, files, backend)
+        progress.enter(Phase.LOADING, loader.total_bytes)
+        model = Decoder(catalog.spec, share, loader, backend, group, plan.max_context)
+    else:
+        progress.enter(Phase.IMPORTING)
+        from shard.foreign.model import load  # importing transformers takes seconds
+
+        model = load(config, files, backend, progress, prove)
     group.least(0)  # here the supervisor sees who waits for whom, as it could not inside a GPU's queue
 
     progress.enter(Phase.WARMING_UP)
-    if on_gpu:
-        per_token = 2 * spec.layers * len(share.kv_heads) * spec.head_dim * settings.dtype.itemsize
-        warm_up(runner, group, assignment, per_token)
+    if settings.device.type == "cuda":
+        runner = Runner(model, backend, CudaPacer(progress), progress)
+        warm_up(runner, group, assignment, model.cache_elements * settings.dtype.itemsize)
     else:
+        runner = Runner(model, backend, Pacer(progress), progress)
         runner.allocate(-(-planned.cache_tokens // settings.page_size))
         if (logits := runner.run(Batch([0, 0], [Span(0, 2, [0])], [1]))) is not None:
             sample(logits, [Draw(Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1), [0], 1)])

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.text.template import ChatError, ChatTemplate
 from shard.checkpoint.errors import CheckpointError
@@ -13,8 +13,32 @@ _PROBE = "Is this question still here?"
 _ADVICE = "set model.chat_template to a Jinja file, or use completions"
 
 
+class ChatFormat(NamedTuple):
+    """What a family keeps in its own Python code, which is never run here."""
+
+    template: str = ""
+    stops: tuple[str, ...] = ()
+    end_tokens: tuple[str, ...] = ()
+
+
+CHAT_FORMATS = {
+    "codeshell": ChatFormat(
+        template=(
+            "{% for m in messages %}{{ '## assistant: ' if m.role == 'assistant' else '## human:' }}"
+            "{{ m.content }}|<end>|{% endfor %}{% if add_generation_prompt %}## assistant:{% endif %}"
+        ),
+        stops=("|<end>|", "|end|", "## human"),
+    ),
+    "internlm2": ChatFormat(end_tokens=("<|im_end|>",)),
+}
+
+
 def find_template(
-    folder: Path, chosen: str | None, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
+    folder: Path,
+    chosen: str | None,
+    tokenizer_config: Mapping[str, Any],
+    special_tokens: Mapping[str, str],
+    built_in: str,
 ) -> tuple[str, str]:
     """The template, or the reason why there is none. Only a template that the operator chose must work."""
     if chosen:
@@ -27,7 +51,7 @@ def find_template(
             source = _read(folder / "chat_template.jinja")
         else:
             source = _default(read_json(folder / "chat_template.json", required=False)) or _default(tokenizer_config)
-        if not source:
+        if not (source := source or built_in):
             return "", f"this model has no chat template; {_ADVICE}"
         return _proven(source, special_tokens), ""
     except ChatError as error:

@@ -1,21 +1,24 @@
 """The preflight child: probes the machine, fetches and checks the model, and reports a plan or every problem."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.config import Config
 from launcher.errors import StartError
+from launcher.preflight import foreign
 from launcher.preflight.devices import choose_devices
 from launcher.preflight.download import locate
+from launcher.preflight.helper import Helper
 from launcher.preflight.plan import make_plan
 from launcher.preflight.probe import probe
 from launcher.preflight.tokenizer import inspect_tokenizer
-from shard.checkpoint.catalog import find_catalog
+from shard.checkpoint.catalog import Catalog, find_catalog, read_catalog
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.families import read_spec
+from shard.checkpoint.families import is_native, read_spec
 from shard.checkpoint.files import names_in, refuse_other_kinds
 from shard.checkpoint.settings import read_json
 from shard.checkpoint.spec import ModelSpec
@@ -45,16 +48,27 @@ def _noting(checked: Checked) -> Iterator[None]:
         checked.exit_code = max(checked.exit_code, getattr(error, "exit_code", EXIT_CONFIG))
 
 
-def _identify(folder: Path, names: list[str]) -> tuple[dict[str, Any], ModelSpec]:
+class _Model(NamedTuple):
+    settings: dict[str, Any]
+    spec: ModelSpec
+    read: Callable[[Sequence[Path]], Catalog]
+
+
+def _identify(helper: Helper, folder: Path, names: list[str]) -> _Model:
     refuse_other_kinds(folder, names)
     settings = read_json(folder / "config.json")
-    return settings, read_spec(settings)
+    if is_native(settings):
+        spec = read_spec(settings)
+        return _Model(settings, spec, partial(read_catalog, spec))
+    described = foreign.describe(settings, helper)
+    return _Model(settings, described.spec, described.read_catalog)
 
 
 def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
     config = Config.model_validate_json(setup.config_json)
+    helper = Helper(progress, config.supervisor.startup_stall_timeout)
     progress.enter(Phase.PROBING)
-    hardware = probe(json.loads(setup.hardware_json or "{}"), progress, config.supervisor.startup_stall_timeout)
+    hardware = probe(json.loads(setup.hardware_json or "{}"), helper)
     checked.hardware_json = hardware.model_dump_json()
 
     progress.enter(Phase.CHECKING)
@@ -62,10 +76,10 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
         choose_devices(config.shards, hardware)  # its problems should not wait for a download
     if checked.problems and not setup.check_only:
         return
-    folder = locate(config.model, progress, _identify)
+    folder = locate(config.model, progress, partial(_identify, helper))
     progress.enter(Phase.CHECKING)
     names = names_in(folder)
-    settings, spec = _identify(folder, names)
+    settings, spec, read = _identify(helper, folder, names)
     model = ModelPlan(
         name=config.model.served_name or config.model.id,
         folder=str(folder),
@@ -76,7 +90,7 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
     with _noting(checked):
         copy = Path(setup.run_directory, "tokenizer.json")
         model.MergeFrom(inspect_tokenizer(folder, settings, spec.vocab_size, config.model.chat_template, copy))
-    catalog = find_catalog(spec, folder, names)
+    catalog = find_catalog(read, folder, names)
     for path in catalog.files:
         stat = path.stat()
         model.weights.append(

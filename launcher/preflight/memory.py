@@ -1,6 +1,7 @@
 """How much memory a model takes on each rank."""
 
 from dataclasses import dataclass
+from math import prod
 
 from shard.checkpoint.catalog import Catalog
 from shard.checkpoint.layout import cuts
@@ -38,9 +39,12 @@ def footprint(
     share = max(parts, key=lambda each: len(each.heads))
     widths = 6 * spec.hidden_size + 4 * len(share.mlp) + 4 * len(share.heads) * spec.head_dim
     workspace = step_tokens * widths * size + batch_size * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+    if spec.foreign:
+        elements = sum(prod(stored.shape) for stored in catalog.tensors.values())
+    else:
+        elements = max(sum(cut.elements for cut in cuts(spec, each).values()) for each in {parts[0], share})
     return Footprint(
-        weights=max(sum(cut.elements for cut in cuts(spec, each).values()) for each in {parts[0], share})
-        * ITEM_SIZES[weight_dtype],
+        weights=elements * ITEM_SIZES[weight_dtype],
         per_token=2 * spec.layers * len(parts[0].kv_heads) * spec.head_dim * size,
         workspace=workspace + gpu * (_CUDA_CONTEXT + (ranks > 1) * _NCCL_BUFFERS),
     )

@@ -49,7 +49,7 @@ def make_plan(config: Config, hardware: Hardware, catalog: Catalog) -> Plan:
         ),
         quantize=config.model.quantize,
         gpu_memory_fraction=shards.gpu_memory_fraction,
-        cuda_graphs=shards.cuda_graphs,
+        cuda_graphs=shards.cuda_graphs and not spec.foreign,
         notes=catalog.notes,
         warnings=warnings,
     )
@@ -81,6 +81,8 @@ def _impossible_settings(config: Config, spec: ModelSpec, isas: list[str]) -> li
         problems.append(
             f"shards.tensor_parallel is {shards.tensor_parallel}, but this model has only {spec.heads} heads"
         )
+    if shards.tensor_parallel not in ("auto", 1) and spec.foreign:
+        problems.append(f"shards.tensor_parallel must be 1: {spec.family} runs through transformers, on one rank")
     if shards.cpu_isa not in ("auto", *isas):
         problems.append(f"shards.cpu_isa is {shards.cpu_isa}, but this CPU supports only {', '.join(isas)}")
     return problems

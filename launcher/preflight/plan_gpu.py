@@ -57,7 +57,7 @@ def plan_gpus(planning: Planning, gpus: Sequence[Gpu]) -> None:
 
 def _best_layout(planning: Planning, gpus: Sequence[Gpu]) -> list[_Team]:
     shards = planning.config.shards
-    most = min(len(gpus), planning.catalog.spec.heads)
+    most = 1 if planning.catalog.spec.foreign else min(len(gpus), planning.catalog.spec.heads)
     sizes = range(1, most + 1) if shards.tensor_parallel == "auto" else [shards.tensor_parallel]
     wanted = 1 if shards.replicas == "auto" else shards.replicas
     if sizes[0] * wanted > len(gpus):

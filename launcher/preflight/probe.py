@@ -13,17 +13,17 @@ from launcher.host import cpu, nvml
 from launcher.host.cgroup import Cgroups
 from launcher.host.hardware import Hardware
 from launcher.preflight import torch_build
+from launcher.preflight.helper import Helper
 from shard_kernels.cpu.isa import current_builds
-from shard_proto.progress import Progress
 
 
-def probe(given: dict[str, Any], progress: Progress, patience: float) -> Hardware:
+def probe(given: dict[str, Any], helper: Helper) -> Hardware:
     """`given` holds facts about another machine, which stand in for this one's."""
     facts = _host() | torch_build.versions() | ({} if "gpus" in given else _gpus()) | given
     if given.get("torch_cuda") and "triton" not in given:
         facts["triton"] = True  # every CUDA build of torch brings it
     if facts.get("gpus") and facts["torch_cuda"] and not {"torch_arch_list", "torch_cuda"} & given.keys():
-        facts["torch_arch_list"] = torch_build.architectures(progress, patience)
+        facts["torch_arch_list"] = torch_build.architectures(helper)
     return Hardware.model_validate(facts)
 
 

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from launcher.preflight.chat import find_template
+from launcher.preflight.chat import CHAT_FORMATS, ChatFormat, find_template
+from launcher.preflight.tokenizer_files import load_tokenizer
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.impostors import identify
 from shard.checkpoint.settings import read_json
 from shard_proto.v1.control_pb2 import ModelPlan
 
@@ -19,7 +17,7 @@ def inspect_tokenizer(
     """Writes the tokenizer to `copy`, and returns the text half of the plan."""
     settings = read_json(folder / "tokenizer_config.json", required=False)
     special = _special_tokens(read_json(folder / "special_tokens_map.json", required=False)) | _special_tokens(settings)
-    tokenizer = _load(folder)
+    tokenizer = load_tokenizer(folder, settings, special)
     if (needed := max(tokenizer.get_vocab().values()) + 1) > vocab_size:
         raise CheckpointError(
             f"the tokenizer has {needed:,} tokens but the model only {vocab_size:,}; "
@@ -31,24 +29,17 @@ def inspect_tokenizer(
     for source in (config, read_json(folder / "generation_config.json", required=False)):
         given = source.get("eos_token_id")
         stops.update(given if isinstance(given, list) else [given])
-    template, no_chat_reason = find_template(folder, chosen_template, settings, special)
+    built_in = CHAT_FORMATS.get(config["model_type"], ChatFormat())
+    template, no_chat_reason = find_template(folder, chosen_template, settings, special, built_in.template)
+    stops.update(map(tokenizer.token_to_id, built_in.end_tokens))
     return ModelPlan(
         tokenizer_file=str(copy),
         chat_template=template,
         no_chat_reason=no_chat_reason,
+        chat_stops=built_in.stops if template == built_in.template else (),
         special_tokens=special,
         stop_token_ids=sorted(token for token in stops if isinstance(token, int) and 0 <= token < vocab_size),
     )
-
-
-def _load(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        raise CheckpointError(f"{folder} has no tokenizer.json")
-    try:
-        return Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise CheckpointError(f"{path} {identify(path) or f'cannot be read: {error}'}") from None
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -5,8 +5,8 @@ import time
 from typing import NamedTuple
 
 from launcher.router.errors import RequestError
+from launcher.router.generation import Generation
 from launcher.router.request import Chat, Request
-from launcher.text.codec import Codec
 from launcher.text.stream import Detokenizer, StopFilter
 from shard_proto.v1.engine_pb2 import Sampling, Submit, Token
 from shard_proto.v1.inference_pb2 import TokenLogprobs
@@ -22,14 +22,24 @@ class Piece(NamedTuple):
 
 
 class Job:
-    def __init__(self, number: int, request: Request, prompt: list[int], sampling: Sampling, codec: Codec) -> None:
-        self.number, self.request, self.prompt, self.sampling, self.codec = (number, request, prompt, sampling, codec)
+    def __init__(
+        self, number: int, request: Request, prompt: list[int], sampling: Sampling, generation: Generation
+    ) -> None:
+        self.number, self.request, self.prompt, self.sampling, self.codec = (
+            number,
+            request,
+            prompt,
+            sampling,
+            generation.codec,
+        )
         self.generated: list[int] = []
         self.attempt = 0
         self.began = self.last_token_at = time.monotonic()
         self.over = False
-        self._text = Detokenizer(codec, continues_text=not isinstance(request.prompt, Chat))
-        self._stops = StopFilter(request.parameters.stop)
+        is_chat = isinstance(request.prompt, Chat)
+        ends = generation.plan.model.chat_stops if is_chat and not request.parameters.ignore_eos else ()
+        self._text = Detokenizer(self.codec, continues_text=not is_chat)
+        self._stops = StopFilter([*request.parameters.stop, *ends])
         self._unread: list[Piece] = []  # at most max_tokens, however slow the client
         self._error: RequestError | None = None
         self._reader: asyncio.Future[None] | None = None

@@ -94,7 +94,7 @@ class Service:
         prompt = await generation.tokenize(request.prompt)
         if self.view.abort_reason:
             raise self._unavailable()
-        job = Job(next(self._numbers), request, prompt, generation.sampling(request, len(prompt)), generation.codec)
+        job = Job(next(self._numbers), request, prompt, generation.sampling(request, len(prompt)), generation)
         job.began = job.last_token_at = began
         self.metrics.prompt_tokens.inc(len(prompt))
         self._jobs.add(job)

@@ -26,6 +26,7 @@ ADVICE = {
         "Look for Xid messages in the kernel log (dmesg) and for ECC errors in nvidia-smi -q. A retired GPU needs a "
         "reset or a reboot. If a fault recurs on healthy hardware, try another shards.attention."
     ),
+    "unsupported_model": "docs/models.md lists what can be served, and how to add a family.",
     "desynchronized": f"This rank missed a step or a collective that its peers ran. {_REPORT}",
     "exception": f"The stack shows where it was raised. {_REPORT}",
     "exited": f"Nothing in the server exits by itself; the last output may show which library did. {_REPORT}",

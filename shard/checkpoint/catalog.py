@@ -1,8 +1,6 @@
 """Matches the tensors in the weight files with those that the model needs."""
 
-import difflib
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,13 +8,13 @@ from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.files import missing_indexed, missing_siblings, weight_sets
 from shard.checkpoint.headers import read_header
 from shard.checkpoint.layout import cuts
+from shard.checkpoint.mismatch import abridged, mismatches
 from shard.checkpoint.renaming import find_renames
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.split import shares
 from shard.checkpoint.stored import ITEM_SIZES, Stored
 
 _BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -29,12 +27,12 @@ class Catalog:
     notes: tuple[str, ...] = ()
 
 
-def find_catalog(spec: ModelSpec, folder: Path, names: Collection[str]) -> Catalog:
+def find_catalog(read: Callable[[Sequence[Path]], Catalog], folder: Path, names: Collection[str]) -> Catalog:
     """From the first set of files that is complete. If none is, the problems are those of the likeliest."""
     problems: list[str] = []
     for files in weight_sets(folder, names):
         try:
-            catalog = read_catalog(spec, [folder / name for name in files])
+            catalog = read([folder / name for name in files])
         except CheckpointError as error:
             absent = missing_siblings(files) or missing_indexed(folder, names, Path(files[0]).suffix)
             problems = problems or [*(f"{folder / name} is missing" for name in absent), *error.problems]
@@ -45,7 +43,7 @@ def find_catalog(spec: ModelSpec, folder: Path, names: Collection[str]) -> Catal
 
 
 def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
-    found = _read_all(files)
+    found = read_all(files)
     embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
     untied = replace(spec, tied=False)
     expected = {cut.tensor: cut.shape for cut in cuts(untied, shares(spec, 1)[0]).values()}
@@ -65,20 +63,14 @@ def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
             sources[embedding] = sources[head]
             notes.append(f"the tied embedding is read from {sources[head]}")
 
-    problems = _missing([name for name in expected if name not in sources], unused)
-    wrong: dict[str, list[str]] = {}
-    for name, shape in expected.items():
-        if name in sources and (flaw := _flaw(found[sources[name]], shape)):
-            wrong.setdefault(flaw, []).append(sources[name])
-    problems += [f"tensor {name} {flaw}" for flaw, names in wrong.items() for name in _abridged(names)]
-    if problems:
+    if problems := mismatches(expected, sources, found):
         raise CheckpointError(*problems)
-    if ignored := _abridged(sorted(name for name in unused if not name.endswith(_BUFFERS))):
+    if ignored := abridged(sorted(name for name in unused if not name.endswith(_BUFFERS))):
         notes.append(f"config.json has no use for these tensors, so they are ignored: {', '.join(ignored[:12])}")
     return Catalog(spec, {name: found[sources[name]] for name in expected}, tuple(files), tuple(notes))
 
 
-def _read_all(files: Sequence[Path]) -> dict[str, Stored]:
+def read_all(files: Sequence[Path]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
     problems: list[str] = []
     for path in files:
@@ -110,39 +102,3 @@ def _differ(one: Stored, other: Stored) -> bool:
             if first.read(stretch) != second.read(stretch):
                 return True
     return False
-
-
-def _flaw(stored: Stored, shape: tuple[int, ...]) -> str | None:
-    if stored.dtype not in ITEM_SIZES:
-        return f"has type {stored.dtype}, so it is quantised; only {', '.join(ITEM_SIZES)} weights are supported"
-    if stored.shape != shape:
-        return f"has shape {list(stored.shape)}, but config.json calls for {list(shape)}"
-    return None
-
-
-def _missing(names: Sequence[str], unused: Collection[str]) -> list[str]:
-    problems, candidates = [], _abridged(sorted(unused))
-    for name in _abridged(names):
-        nearest = difflib.get_close_matches(name, candidates, n=2, cutoff=0.5)
-        problems.append(
-            f"tensor {name} is missing" + (f"; the nearest unused: {', '.join(nearest)}" if nearest else "")
-        )
-    return problems
-
-
-def _abridged(names: Sequence[str]) -> list[str]:
-    """Writes a tensor that recurs in several layers once, as in layers.{0-3,7}.mlp."""
-    groups: dict[str, list[int]] = {}
-    for name in names:
-        number = _NUMBER.search(name)
-        groups.setdefault(_NUMBER.sub("\0", name, count=1), []).extend([int(number[0])] if number else [])
-    return [pattern.replace("\0", _ranges(sorted(numbers))) for pattern, numbers in groups.items()]
-
-
-def _ranges(numbers: Sequence[int]) -> str:
-    firsts = [number for number in numbers if number - 1 not in numbers]
-    lasts = [number for number in numbers if number + 1 not in numbers]
-    text = ",".join(
-        str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)
-    )
-    return text if len(numbers) < 2 else f"{{{text}}}"

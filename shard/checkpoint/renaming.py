@@ -9,9 +9,14 @@ from shard.checkpoint.errors import CheckpointError
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
+def unwrapped(found: Collection[str]) -> dict[str, str]:
+    """Each stored name, by what it is without wrappers."""
+    return {_WRAPPERS.sub("", name): name for name in found}
+
+
 def find_renames(expected: Collection[str], head: str, found: Collection[str]) -> tuple[dict[str, str], list[str]]:
     """The stored name of each expected tensor that is there, and notes on what had to be remapped."""
-    plain = {_WRAPPERS.sub("", name): name for name in found} | {name: name for name in found if name in expected}
+    plain = unwrapped(found) | {name: name for name in found if name in expected}
     notes = [
         f"dropped the wrapper {word} from tensor names"
         for word in sorted({w for n in found for w in _WRAPPERS.findall(n)})

@@ -53,12 +53,29 @@ def _yarn(parameters: Settings, theta: float, plain: list[float]) -> tuple[list[
     return _blend(plain, factor, kept), parameters.number("attention_factor", derived)
 
 
+def _longrope(parameters: Settings, theta: float, plain: list[float]) -> tuple[list[float], float]:
+    trained, factors = parameters.count("original_max_position_embeddings"), parameters.get("short_factor")
+    if (
+        not isinstance(factors, list)
+        or len(factors) != len(plain)
+        or not all(type(each) in (int, float) and each > 0 for each in factors)
+    ):
+        raise CheckpointError(f"config.json needs a short_factor of {len(plain)} positive numbers for longrope")
+    stretch = parameters.number("factor", parameters.count("max_position_embeddings") / trained)
+    derived = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(trained, 2)))
+    return [each / factor for each, factor in zip(plain, factors, strict=True)], parameters.number(
+        "attention_factor", derived
+    )
+
+
 _SCALINGS: dict[str, _Scaling] = {
     "default": _plain,
     "linear": _linear,
     "dynamic": _plain,  # differs only past max_position_embeddings, where no request goes
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
 }
 
 
@@ -78,4 +95,6 @@ def read_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
     if dim % 2 or not 0 < dim <= head_dim:
         raise CheckpointError(f"config.json rotates {dim} of a head's {head_dim} dimensions, which cannot be paired")
     frequencies, magnitude = _SCALINGS[kind](parameters, theta, [theta ** (-i / dim) for i in range(0, dim, 2)])
-    return Rope(dim, tuple(frequencies), magnitude)
+    if _SCALINGS[kind] is _longrope:  # past this length it switches factors, which would void all that is cached
+        max_positions = parameters.count("original_max_position_embeddings")
+    return Rope(tuple(frequencies), magnitude, max_positions)

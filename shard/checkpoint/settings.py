@@ -32,6 +32,10 @@ class Settings:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """For keys that are absent. Here a null stays, since it often means "off"."""
+        return Settings({**defaults, **self.values})
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value

@@ -6,9 +6,9 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Rope:
-    dim: int
     frequencies: tuple[float, ...]
-    magnitude: float = 1.0
+    magnitude: float
+    max_positions: int
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class ModelSpec:
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
     float16_safe: bool = True
+    foreign: bool = False  # transformers runs it, and only the sizes here have a meaning
 
     @property
     def layers(self) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shard.engine.batch import Batch, Span
-from shard.models.decoder import Decoder
+from shard.models.model import Model
 from shard_kernels.interface import Backend, upload
 
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
@@ -39,7 +39,7 @@ class DecodeGraphs:
     """One graph per batch size on a ladder. Rows beyond the batch write to a scratch page."""
 
     def __init__(
-        self, model: Decoder, backend: Backend, max_batch_size: int, max_context: int, scratch_page: int
+        self, model: Model, backend: Backend, max_batch_size: int, max_context: int, scratch_page: int
     ) -> None:
         self._model, self._backend, self._max_context = model, backend, max_context
         self._padding = Span(0, 1, [scratch_page])

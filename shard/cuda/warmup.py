@@ -29,7 +29,7 @@ def warm_up(runner: Runner, group: Group, assignment: Assignment, bytes_per_toke
     torch.cuda.empty_cache()
     transient = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     free, total = torch.cuda.mem_get_info()
-    for_graphs = graphs * (_GRAPH_ALLOWANCE + 12 * plan.max_batch_size * runner.model.spec.vocab_size)
+    for_graphs = graphs * (_GRAPH_ALLOWANCE + 12 * plan.max_batch_size * plan.model.vocab_size)
     room = free - transient - for_graphs - int(total * (1 - plan.gpu_memory_fraction))
 
     affordable = group.least(max(0, room) // bytes_per_token)

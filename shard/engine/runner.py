@@ -6,13 +6,13 @@ from torch import Tensor
 from shard.cuda.graphs import DecodeGraphs
 from shard.engine.batch import Batch
 from shard.engine.pacer import Pacer
-from shard.models.decoder import Decoder
+from shard.models.model import Model
 from shard_kernels.interface import Backend, upload
 from shard_proto.progress import Progress
 
 
 class Runner:
-    def __init__(self, model: Decoder, backend: Backend, pacer: Pacer, progress: Progress) -> None:
+    def __init__(self, model: Model, backend: Backend, pacer: Pacer, progress: Progress) -> None:
         self.model, self.backend, self.pacer, self._progress = model, backend, pacer, progress
         self.graphs: DecodeGraphs | None = None
         self.pages = 0

@@ -10,6 +10,7 @@ from torch import Tensor
 from shard.checkpoint.spec import ModelSpec, Rope
 from shard.checkpoint.split import Share, shares
 from shard.models.loader import Loader
+from shard.models.model import Model
 from shard.parallel.group import Group
 from shard_kernels.interface import Attention, AttentionOp, Backend, Linear, LinearOp, Norm, NormOp
 
@@ -27,12 +28,13 @@ class Layer:
     mlp_post_norm: NormOp | None
 
 
-class Decoder:
+class Decoder(Model):
     def __init__(
         self, spec: ModelSpec, share: Share, weights: Loader, backend: Backend, group: Group, max_context: int
     ) -> None:
         self.spec, self._share, self._group, self._dtype = spec, share, group, backend.settings.dtype
         self._vocab_parts = [len(each.vocab) for each in shares(spec, group.size)]
+        self.cache_elements = 2 * spec.layers * len(share.kv_heads) * spec.head_dim
         parts = _Parts(spec, weights, backend)
         attention = describe_attention(spec, share, max_context, backend.settings.device)
         self._embedding = weights["embedding.weight"]
@@ -48,7 +50,6 @@ class Decoder:
     def forward(
         self, tokens: Tensor, positions: Tensor, step: Any, wanted: Tensor | None, layer_done: Callable[[], None]
     ) -> Tensor | None:
-        """The fp32 logits of the wanted rows (None: all), on rank 0."""
         all_reduce, last = self._group.all_reduce, self.layers[-1]
         reductions = 1 + 2 * len(self.layers)
         x, delta = self._embed(tokens, positions), None

@@ -4,7 +4,7 @@ import pytest
 
 from launcher.errors import StartError
 from launcher.host import builds
-from tests.support.hardware import CARDS, GIB, LLAMA_1B, LLAMA_8B, LLAMA_70B, machine, plan, shape
+from tests.support.hardware import CARDS, GIB, LLAMA_1B, LLAMA_8B, LLAMA_70B, ONE_OF_EACH_FAMILY, machine, plan, shape
 
 BUSY = {"tenants": [{"pid": 7}], "memory_free": 18 * GIB}
 NEWER = ["flash", "triton", "sdpa", "reference"]
@@ -17,7 +17,6 @@ TABLE = {
     **dict.fromkeys(("A100", "A10", "L4", "H100"), ("cu126 cu129 cu130", "bfloat16", "bfloat16", NEWER)),
     **dict.fromkeys(("B200", "RTX5090"), ("cu129 cu130", "bfloat16", "bfloat16", NEWER)),
 }
-FAMILIES = {"llama": LLAMA_1B}
 
 
 def devices(made):
@@ -35,7 +34,7 @@ def refusal(*arguments):
 def test_capabilities_against_families_and_torch_builds(card):
     working, *expected = TABLE[card]
     for build in ("cu126", "cu129", "cu130"):
-        for family, model in FAMILIES.items():
+        for family, model in ONE_OF_EACH_FAMILY.items():
             if build not in working:
                 fitting = "cu126" if "cu126" in working else "cu130"
                 assert f"Install torch's {fitting} build" in refusal(model, machine(card, build=build))

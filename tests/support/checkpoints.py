@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from launcher.config.schema import ModelConfig
@@ -84,6 +85,14 @@ def edit_json(path, **changes):
     """A value of ... removes its key."""
     content = (json.loads(path.read_text()) if path.exists() else {}) | changes
     path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def edit_tensors(folder, change):
+    """`change` takes the dict of tensors and returns the new one."""
+    tensors = change({name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()})
+    (folder / "model.safetensors").unlink()
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
 
 
 def download(name):

@@ -6,7 +6,7 @@ from launcher.host.builds import BUILDS
 from launcher.host.hardware import Hardware
 from launcher.preflight.plan import make_plan
 from shard.checkpoint.catalog import Catalog
-from shard.checkpoint.families import read_spec
+from shard.checkpoint.families import FAMILIES, read_spec
 from shard.checkpoint.layout import cuts
 from shard.checkpoint.split import shares
 from shard.checkpoint.stored import Stored
@@ -35,6 +35,21 @@ def shape(model_type, hidden, mlp, layers, heads, kv_heads, vocab, positions, **
 LLAMA_1B = shape("llama", 2048, 8192, 16, 32, 8, 128256, 131072, tie_word_embeddings=True)
 LLAMA_8B = shape("llama", 4096, 14336, 32, 32, 8, 128256, 8192)
 LLAMA_70B = shape("llama", 8192, 28672, 80, 64, 8, 128256, 8192)
+GEMMA2_9B = shape("gemma2", 3584, 14336, 42, 16, 8, 256000, 8192, head_dim=256)
+_GPT2 = {"n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257}
+CODESHELL_7B = {
+    "model_type": "kclgpt",
+    "n_embd": 4096,
+    "n_head": 32,
+    "n_layer": 42,
+    "n_inner": 16384,
+    "n_positions": 8192,
+    "vocab_size": 70144,
+    "group_query_attention": True,
+    "num_query_groups": 8,
+    "position_embedding_type": "rope",
+}
+ONE_OF_EACH_FAMILY = {name: {**LLAMA_1B, **_GPT2, "model_type": name} for name in FAMILIES}
 
 
 def machine(*cards, build="cu126", **facts):

@@ -46,12 +46,12 @@ class Output:
 
 
 class Local:
-    def __init__(self, model, settings=None, hardware=None):
+    def __init__(self, model, settings=None, hardware=None, rank=0):
         checked = preflight(model, settings, hardware)
         assert not checked.problems
         self.plan, self.progress = checked.plan, Progress()
         assignment = Assignment(
-            plan=self.plan, backend=self.plan.replicas[0].backends[0], cpu_isa=self.plan.cpu_isas[0]
+            plan=self.plan, rank=rank, backend=self.plan.replicas[0].backends[0], cpu_isa=self.plan.cpu_isas[0]
         )
         with torch.inference_mode():
             self.runner = start(assignment, WeightFiles(self.plan.model.weights, self.progress), self.progress)

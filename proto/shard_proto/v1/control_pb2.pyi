@@ -223,6 +223,7 @@ class ModelPlan(_message.Message):
     NO_CHAT_REASON_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CHAT_STOPS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     family: _builtins.str
@@ -239,6 +240,10 @@ class ModelPlan(_message.Message):
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def chat_stops(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """for a chat format that ends its turns with plain text"""
+
     def __init__(
         self,
         *,
@@ -253,10 +258,11 @@ class ModelPlan(_message.Message):
         no_chat_reason: _builtins.str = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        chat_stops: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_file", b"tokenizer_file", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_file", b"tokenizer_file", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

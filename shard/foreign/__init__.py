@@ -1,0 +1,1 @@
+"""Models without a native family: transformers computes them, around our paged attention."""
