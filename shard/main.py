@@ -28,7 +28,7 @@ def main(supervisor: Supervisor) -> None:
     runner = start(assignment, files, progress)
     if assignment.rank == 0:
         leader = Leader(runner, len(plan.replicas[assignment.replica].devices), rendezvous, progress)
-        service = Service(build_engine(plan, runner, leader.run), f"ipc://{rendezvous}.router", progress)
+        service = Service(build_engine(assignment, runner, leader.run), f"ipc://{rendezvous}.router", progress)
         serve = partial(service.serve, files.verify)
     else:
         serve = partial(Follower(runner, assignment.rank, rendezvous, progress).serve)

@@ -31,7 +31,7 @@ from shard_kernels.interface import Attention, Settings
 from shard_kernels.selection import BACKENDS
 from shard_proto.child import Fault
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import Assignment, Plan
+from shard_proto.v1.control_pb2 import Assignment
 from shard_proto.v1.engine_pb2 import Sampling
 
 
@@ -48,7 +48,7 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
 
     def prove(attention: Attention, activation: str) -> None:
         try:
-            proof.self_test(assignment.backend, settings, attention, activation)
+            proof.self_test(assignment.backend, settings, attention, activation, int8=plan.quantize == "int8")
         except proof.SelfTestError as error:
             raise Fault("self_test_failed", str(error)) from None
 
@@ -57,7 +57,7 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
         catalog = read_catalog(read_spec(config), files.paths)
         share = shares(catalog.spec, ranks)[assignment.rank]
         prove(describe_attention(catalog.spec, share, 1, settings.device), catalog.spec.activation)
-        loader = Loader(catalog, share, files, backend)
+        loader = Loader(catalog, share, files, backend, int8=plan.quantize == "int8")
         progress.enter(Phase.LOADING, loader.total_bytes)
         model = Decoder(catalog.spec, share, loader, backend, group, plan.max_context)
     else:
@@ -79,9 +79,10 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     return runner
 
 
-def build_engine(plan: Plan, runner: Runner, run: Callable[[Batch], torch.Tensor | None]) -> Engine:
-    pool = PagePool(runner.pages, runner.backend.settings.page_size)
-    return Engine(Scheduler(pool, plan.max_batch_size, plan.max_step_tokens), run)
+def build_engine(assignment: Assignment, runner: Runner, run: Callable[[Batch], torch.Tensor | None]) -> Engine:
+    plan, page_size = assignment.plan, runner.backend.settings.page_size
+    pool = PagePool(runner.pages, page_size, plan.replicas[assignment.replica].prefix_cache_tokens // page_size)
+    return Engine(Scheduler(pool, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens), run)
 
 
 def _open(assignment: Assignment, progress: Progress) -> Settings:

@@ -61,7 +61,7 @@ def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
 
 
 class SmallSteps:
-    """What happens between the matrix products. Triton has fused versions of these."""
+    """The steps of which Triton has fused versions."""
 
     def normalize(self, norm: Norm, x: Tensor, delta: Tensor | None) -> Tensor:
         if delta is not None:
@@ -73,6 +73,18 @@ class SmallSteps:
     def gate(self, activation: str | None, x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
         return ACTIVATIONS[activation](first) * second
+
+    def widening_product(self, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+        """For weights kept in a narrower type than the arithmetic: only a slab of them is wide at any time."""
+        rows, results = max(1, _SLAB // weight.shape[1]), []
+        for start in range(0, len(weight), rows):
+            slab = weight[start : start + rows]
+            results.append(
+                functional.linear(
+                    x, (slab if scales is None else slab * scales[start : start + rows, None]).to(x.dtype)
+                )
+            )
+        return torch.cat(results, dim=1)
 
     def admit(self, op: "EagerAttention", qkv: Tensor, step: Any) -> Tensor:
         """Normalises and rotates the heads, caches keys and values, and returns the queries."""
@@ -97,7 +109,7 @@ class EagerBackend(Backend):
         )
 
     def place(self, weight: Tensor) -> Tensor:
-        return weight.to(self.settings.device, self.settings.weight_dtype)
+        return weight.to(self.settings.device, self.settings.weight_dtype if weight.is_floating_point() else None)
 
     def place_norm(self, spec: Norm) -> Norm:
         weight = spec.weight.to(self.settings.device, torch.float32)
@@ -113,7 +125,12 @@ class EagerBackend(Backend):
         finish = partial(self.steps.gate, spec.activation) if spec.gated else ACTIVATIONS[spec.activation]
         if weight.dtype == self.settings.dtype:
             return lambda x: finish(functional.linear(x, weight, bias))
-        return lambda x: finish(_widening_product(x, weight, bias))
+        product = partial(
+            self.steps.widening_product,
+            weight=weight,
+            scales=torch.cat(list(spec.scales)).to(weight.device) if spec.scales else None,
+        )
+        return lambda x: finish(product(x) if bias is None else product(x) + bias)
 
     def begin(self, spans: Sequence[Span], max_keys: int = 0) -> Any:
         return EagerStep(spans, self.settings)
@@ -139,13 +156,6 @@ class EagerAttention(AttentionOp):
     @abstractmethod
     def attend(self, queries: Tensor, step: Any) -> Tensor:
         """[tokens, heads, head_dim] to the same, over the cache."""
-
-
-def _widening_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For weights kept in a narrower type than the arithmetic: only a slab of them is wide at any time."""
-    slabs = weight.split(max(1, _SLAB // weight.shape[1]))  # type: ignore[no-untyped-call]
-    out = torch.cat([functional.linear(x, slab.to(x.dtype)) for slab in slabs], dim=1)
-    return out if bias is None else out + bias
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

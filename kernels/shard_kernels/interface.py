@@ -42,6 +42,7 @@ class Linear:
     biases: Sequence[Tensor] = ()
     activation: str | None = None
     gated: bool = False
+    scales: Sequence[Tensor] = ()  # for int8 weights: fp32, one per row
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shard_kernels.interface import Attention, Backend, Linear, Norm, Settings
+from shard_kernels.quantize import quantize
 from shard_kernels.reference import ReferenceBackend
 from shard_kernels.selection import BACKENDS
 
@@ -31,11 +32,11 @@ def create(name: str, settings: Settings) -> Backend:
     return backend
 
 
-def self_test(name: str, settings: Settings, attention: Attention, activation: str) -> None:
+def self_test(name: str, settings: Settings, attention: Attention, activation: str, *, int8: bool = False) -> None:
     """Runs each operation on random data, with the model's own head layout. Raises if a result is wrong."""
     exact = replace(settings, dtype=torch.float32, weight_dtype=torch.float32)
-    expected = _exercise(ReferenceBackend(exact), attention, activation)
-    for operation, result in _exercise(create(name, settings), attention, activation).items():
+    expected = _exercise(ReferenceBackend(exact), attention, activation, int8)
+    for operation, result in _exercise(create(name, settings), attention, activation, int8).items():
         error = float((result - expected[operation]).abs().max() / expected[operation].abs().max())
         if not error <= _TOLERANCE[settings.dtype]:
             raise SelfTestError(
@@ -44,7 +45,7 @@ def self_test(name: str, settings: Settings, attention: Attention, activation: s
             )
 
 
-def _exercise(backend: Backend, attention: Attention, activation: str) -> dict[str, Tensor]:
+def _exercise(backend: Backend, attention: Attention, activation: str, int8: bool) -> dict[str, Tensor]:
     settings, generator, results = backend.settings, torch.Generator().manual_seed(0), {}
 
     def random(*shape: int) -> Tensor:  # exact in every type, so that both sides get the same numbers
@@ -61,6 +62,9 @@ def _exercise(backend: Backend, attention: Attention, activation: str) -> dict[s
         weights = [(random(40, _WIDTH) / 8).to(stored) for _ in range(2)]
         linear = backend.linear(Linear(weights, [random(40), random(40)], activation, gated=True))
         keep(f"a product of {rows} rows with {stored}", linear(random(rows, _WIDTH)))
+    for rows in (1, 20) if int8 else ():
+        whole, scales = quantize(random(40, _WIDTH))
+        keep(f"an int8 product of {rows} rows", backend.linear(Linear([whole], scales=[scales]))(random(rows, _WIDTH)))
 
     page = settings.page_size
     if attention.rotary is not None:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from launcher.config.values import (
     AnyCase,
+    AutoAmount,
     AutoCount,
     Count,
     Fraction,
@@ -15,7 +16,6 @@ from launcher.config.values import (
     Seconds,
     StallSeconds,
     Text,
-    expecting,
 )
 
 
@@ -30,7 +30,7 @@ class ModelConfig(Section):
     chat_template: Text | None = None
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
     max_context: AutoCount = "auto"
-    quantize: Annotated[Literal["none"], AnyCase] = "none"
+    quantize: Annotated[Literal["none", "int8"], AnyCase] = "none"
 
 
 class ShardsConfig(Section):
@@ -40,9 +40,10 @@ class ShardsConfig(Section):
     replicas: AutoCount = "auto"
     attention: Annotated[Literal["auto", "flash", "triton", "sdpa", "cpu", "reference"], AnyCase] = "auto"
     cpu_isa: Annotated[Literal["auto", "avx512", "avx2", "neon", "baseline"], AnyCase] = "auto"
-    speculate: Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a whole number')] = "auto"
+    speculate: AutoAmount = "auto"
     threads: AutoCount = "auto"
     cache_tokens: AutoCount = "auto"
+    prefix_cache_tokens: AutoAmount = "auto"
     max_batch_size: AutoCount = "auto"
     max_step_tokens: AutoCount = "auto"
     gpu_memory_fraction: Fraction = 0.92

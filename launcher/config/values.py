@@ -60,6 +60,7 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: v.strip() i
 Count = Annotated[int, Field(ge=1, le=2**31 - 1), Number]
 NonNegative = Annotated[int, Field(ge=0, le=2**31 - 1), Number]
 AutoCount = Annotated[Literal["auto"] | Count, expecting('"auto" or a positive whole number')]
+AutoAmount = Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a whole number')]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Gpus = Annotated[Literal["auto"] | list[str], BeforeValidator(_gpus)]
 Port = Annotated[int, Field(ge=0, le=65535), Number]

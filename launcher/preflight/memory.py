@@ -32,7 +32,15 @@ def stored_dtype(catalog: Catalog) -> str:
 
 
 def footprint(
-    catalog: Catalog, ranks: int, weight_dtype: str, compute_dtype: str, step_tokens: int, batch_size: int, *, gpu: bool
+    catalog: Catalog,
+    ranks: int,
+    weight_dtype: str,
+    compute_dtype: str,
+    step_tokens: int,
+    batch_size: int,
+    *,
+    gpu: bool,
+    int8: bool,
 ) -> Footprint:
     spec, size = catalog.spec, ITEM_SIZES[compute_dtype]
     parts = shares(spec, ranks)
@@ -43,8 +51,11 @@ def footprint(
         elements = sum(prod(stored.shape) for stored in catalog.tensors.values())
     else:
         elements = max(sum(cut.elements for cut in cuts(spec, each).values()) for each in {parts[0], share})
+    table = len(share.vocab) * spec.hidden_size  # the embedding is not quantised, even beside a tied head that is
     return Footprint(
-        weights=elements * ITEM_SIZES[weight_dtype],
+        weights=elements - table * (not spec.tied) + table * ITEM_SIZES[weight_dtype]
+        if int8
+        else elements * ITEM_SIZES[weight_dtype],
         per_token=2 * spec.layers * len(parts[0].kv_heads) * spec.head_dim * size,
         workspace=workspace + gpu * (_CUDA_CONTEXT + (ranks > 1) * _NCCL_BUFFERS),
     )

@@ -18,6 +18,7 @@ _DEFAULTS = {
     "cuda": {"max_batch_size": 128, "max_step_tokens": 2048},
 }
 _GPU_THREADS = 4
+_DRAFT_TOKENS = 11
 
 
 def make_plan(config: Config, hardware: Hardware, catalog: Catalog) -> Plan:
@@ -50,6 +51,8 @@ def make_plan(config: Config, hardware: Hardware, catalog: Catalog) -> Plan:
         quantize=config.model.quantize,
         gpu_memory_fraction=shards.gpu_memory_fraction,
         cuda_graphs=shards.cuda_graphs and not spec.foreign,
+        # On a GPU, a step with drafts cannot be replayed as a graph.
+        draft_tokens=shards.speculate if shards.speculate != "auto" else 0 if gpus else _DRAFT_TOKENS,
         notes=catalog.notes,
         warnings=warnings,
     )
@@ -83,6 +86,8 @@ def _impossible_settings(config: Config, spec: ModelSpec, isas: list[str]) -> li
         )
     if shards.tensor_parallel not in ("auto", 1) and spec.foreign:
         problems.append(f"shards.tensor_parallel must be 1: {spec.family} runs through transformers, on one rank")
+    if config.model.quantize != "none" and spec.foreign:
+        problems.append(f"model.quantize needs a native family, and {spec.family} runs through transformers")
     if shards.cpu_isa not in ("auto", *isas):
         problems.append(f"shards.cpu_isa is {shards.cpu_isa}, but this CPU supports only {', '.join(isas)}")
     return problems

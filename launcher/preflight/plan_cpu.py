@@ -9,6 +9,8 @@ from shard_proto.v1.control_pb2 import Group
 
 _PROCESS = 160 << 20  # a shard with torch imported; about the launcher and the router together
 _DEFAULT_CACHE = 4 << 30
+_PREFIX_CACHE = 256 << 20
+_LEAST_PREFIX_TOKENS = 4096
 
 
 def plan_cpu(planning: Planning) -> None:
@@ -34,7 +36,9 @@ def plan_cpu(planning: Planning) -> None:
             group.weight_dtype = stored
 
     needs = planning.footprint(group)
-    weights = needs.weights * (ranks if native else shards)  # mapped pages are shared among replicas
+    weights = needs.weights * (
+        ranks if native and plan.quantize == "none" else shards
+    )  # mapped pages are shared among replicas
     # The workspace is the worst case, a full batch that samples; half of what is left covers it in practice.
     spare = (available - weights) // shards
     if spare < planning.least_tokens * needs.per_token:
@@ -46,5 +50,7 @@ def plan_cpu(planning: Planning) -> None:
             "Raise it, or lower model.max_context, shards.cache_tokens, shards.replicas or supervisor.spares"
         )
     generous = max(plan.max_context, min(_DEFAULT_CACHE // needs.per_token, plan.max_context * plan.max_batch_size))
-    planning.size_cache(group, needs, max(planning.least_tokens, min(generous, spare // 2 // needs.per_token)))
+    affordable = max(planning.least_tokens, min(generous, spare // 2 // needs.per_token))
+    # Host memory is taken as pages are written, so keeping every finished request would fill the whole cache.
+    planning.size_cache(group, needs, affordable, max(_LEAST_PREFIX_TOKENS, _PREFIX_CACHE // needs.per_token))
     plan.replicas.extend([group] * replicas)

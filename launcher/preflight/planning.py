@@ -13,6 +13,7 @@ from shard_proto.v1.control_pb2 import Group, Plan
 
 USEFUL_CONTEXT = 8192
 LEAST_CONTEXT = 512
+_ALL = 2**31
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Planning:
     def footprint(self, group: Group) -> Footprint:
         plan, dtypes = self.plan, (group.weight_dtype, group.compute_dtype)
         sizes = plan.max_step_tokens, plan.max_batch_size
-        return footprint(self.catalog, len(group.devices), *dtypes, *sizes, gpu=plan.device == "cuda")
+        return footprint(
+            self.catalog, len(group.devices), *dtypes, *sizes, gpu=plan.device == "cuda", int8=plan.quantize == "int8"
+        )
 
     def choose_backends(self, group: Group, target: Target) -> None:
         spec, hardware, forced = self.catalog.spec, self.hardware, self.config.shards.attention
@@ -61,8 +64,10 @@ class Planning:
         group.rejected.update(rejected)
         group.triton = "triton" in usable
 
-    def size_cache(self, group: Group, needs: Footprint, affordable: int) -> None:
+    def size_cache(self, group: Group, needs: Footprint, affordable: int, for_prefixes: int = _ALL) -> None:
         given, plan = self.config.shards.cache_tokens, self.plan
+        kept = self.config.shards.prefix_cache_tokens
+        group.prefix_cache_tokens = for_prefixes if kept == "auto" else kept
         group.cache_is_fixed = given != "auto"
         group.cache_tokens = affordable if given == "auto" else given
         group.weight_bytes, group.cache_bytes = needs.weights, group.cache_tokens * needs.per_token

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from launcher.router.affinity import SeenPrefixes
 from launcher.router.errors import Kind, RequestError
 from launcher.router.job import Job
 from launcher.router.link import Link
@@ -20,12 +21,14 @@ from shard_proto.v1.control_pb2 import Conviction, Report, Route
 from shard_proto.v1.engine_pb2 import Command, StepOutput, Token
 
 log = logging.getLogger(__name__)
+_TOKENS_WORTH_A_REQUEST = 256  # a replica may have one more request than another for each such run of cached tokens
 
 
 @dataclass
 class _Replica:
     index: int
     endpoint: str
+    seen: SeenPrefixes
     link: Link = field(init=False)
     jobs: dict[int, Job] = field(default_factory=dict)
     isolating: bool = False
@@ -68,7 +71,9 @@ class Dispatcher:
             if known and known.endpoint != route.endpoint:
                 self._lose(known, suspected=route.requests_suspected)
             if route.endpoint and route.replica not in self._replicas:
-                replica = self._replicas[route.replica] = _Replica(route.replica, route.endpoint)
+                replica = self._replicas[route.replica] = _Replica(
+                    route.replica, route.endpoint, SeenPrefixes(route.prefix_tokens)
+                )
                 replica.link = Link(route.endpoint, partial(self._receive, replica))
                 if lost_at := self._lost_at.pop(route.replica, None):
                     self._metrics.recovery.observe(time.monotonic() - lost_at)
@@ -109,7 +114,8 @@ class Dispatcher:
             # Suspects take turns on one replica, and the others serve on.
             if not free or (self._is_suspect(job) and len(free) < len(self._replicas)):
                 continue
-            replica = min(free, key=lambda replica: len(replica.jobs))
+            replica = min(free, key=lambda each: len(each.jobs) * _TOKENS_WORTH_A_REQUEST - each.seen.match(job.prompt))
+            replica.seen.add(job.prompt)
             evicted = self._isolate(replica) if self._is_suspect(job) else False
             replica.jobs[job.number] = self._held.pop(job.number)
             replica.link.send(Command(submit=job.next_attempt()))
@@ -164,6 +170,7 @@ class Dispatcher:
             self._metrics.observe_token(job)
             job.accept(token)
         if job.over:
+            replica.seen.add(job.prompt + job.generated)
             self.withdraw(job)
             if not (replica.finished_one or token.error):
                 replica.finished_one = True

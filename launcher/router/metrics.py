@@ -48,7 +48,12 @@ class Metrics:
         self.duration = histogram("request_duration", "From arrival to the last token")
         self.recovery = histogram("recovery", "From losing a replica to having it back")
         self._generated = counter("generated_tokens", "Tokens generated")
-        self._preemptions = counter("preemptions", "Requests that gave up their cache pages to older ones")
+        self._per_step = {
+            "preemptions": counter("preemptions", "Requests that gave up their cache pages to older ones"),
+            "reused_tokens": counter("reused_tokens", "Tokens found in the prefix cache"),
+            "drafted_tokens": counter("drafted_tokens", "Tokens guessed by prompt lookup"),
+            "accepted_tokens": counter("accepted_tokens", "Guessed tokens that were right"),
+        }
         self._first_token = histogram("time_to_first_token", "From arrival to the first token")
         self._between_tokens = histogram("inter_token", "Between two tokens of a request")
         self._steps: dict[int, StepOutput] = {}
@@ -63,8 +68,9 @@ class Metrics:
             for name, gauge in self._by_replica.items():
                 gauge.labels(replica).set_function(partial(self._latest, replica, name))
         self._steps[replica] = output
-        if output.preemptions:
-            self._preemptions.inc(output.preemptions)
+        for name, counter in self._per_step.items():
+            if count := getattr(output, name):
+                counter.inc(count)
 
     def observe_token(self, job: Job) -> None:
         now = time.monotonic()

@@ -27,7 +27,11 @@ class Replica(Unit):
     @property
     def route(self) -> Route:
         endpoint = f"ipc://{self._run / self._prefix}.router" if self.ready else ""
-        return Route(replica=self.index, endpoint=endpoint, requests_suspected=self._requests_suspected)
+        group = self._plan.replicas[self.index]
+        remembered = min(group.cache_tokens, group.prefix_cache_tokens) if len(self._plan.replicas) > 1 else 0
+        return Route(
+            replica=self.index, endpoint=endpoint, requests_suspected=self._requests_suspected, prefix_tokens=remembered
+        )
 
     @property
     def _prefix(self) -> str:

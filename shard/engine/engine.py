@@ -1,6 +1,7 @@
 """One step of a replica: schedule, run, sample."""
 
 from collections.abc import Callable
+from itertools import islice
 
 from torch import Tensor
 
@@ -20,23 +21,34 @@ class Engine:
     def step(self) -> StepOutput:
         scheduler, output = self.scheduler, StepOutput()
         if scheduler:
-            batch, sampled, output.preemptions = scheduler.schedule()
+            batch, sampled, output.preemptions, output.reused_tokens = scheduler.schedule()
             if (logits := self._run(batch)) is not None:
-                choices = sample(logits, [Draw(each.sampling, each.tokens, each.prompt_length) for each in sampled])
-                for sequence, choice in zip(sampled, choices, strict=True):
-                    self._accept(sequence, choice, output)
+                # Each row is sampled as it would be if the draft before it were the text. So no draft changes a token.
+                draws = [
+                    Draw(each.sampling, each.tokens + draft[:length] if length else each.tokens, each.prompt_length)
+                    for each, draft in sampled
+                    for length in range(len(draft) + 1)
+                ]
+                choices = iter(sample(logits, draws))
+                for sequence, draft in sampled:
+                    self._accept(sequence, draft, list(islice(choices, len(draft) + 1)), output)
         output.running, output.waiting = len(scheduler.running), len(scheduler.waiting)
         output.cache_usage = 1 - scheduler.pool.available / scheduler.pool.count
         return output
 
-    def _accept(self, sequence: Sequence, choice: Choice, output: StepOutput) -> None:
-        token = output.tokens.add(request=sequence.request, attempt=sequence.attempt, position=sequence.generated)
-        if choice.token is None:
-            token.error = _NOT_FINITE
-        else:
-            sequence.tokens.append(choice.token)
+    def _accept(self, sequence: Sequence, draft: list[int], choices: list[Choice], output: StepOutput) -> None:
+        output.drafted_tokens += len(draft)
+        for choice, drafted in zip(choices, [*draft, None], strict=True):
+            token = output.tokens.add(request=sequence.request, attempt=sequence.attempt, position=sequence.generated)
+            if choice.token is None:
+                token.error = _NOT_FINITE
+                break
+            goes_on = sequence.extend(choice.token, drafted)
             token.id, token.finish_reason = choice.token, sequence.finish_reason
             if choice.logprobs is not None:
                 token.logprobs.CopyFrom(choice.logprobs)
+            if not goes_on:
+                break
+            output.accepted_tokens += 1
         if token.error or token.finish_reason:
             self.scheduler.remove(sequence.request)

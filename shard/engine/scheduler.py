@@ -1,4 +1,4 @@
-"""Decides what each step computes: continuous batching with chunked prefill and pre-emption. No tensors here.
+"""Decides what each step computes: continuous batching with chunked prefill, prefix reuse, drafts and pre-emption.
 
 Requests are served in order of arrival. When the cache runs out the youngest gives up its pages and is computed
 again later, so the oldest always moves, as long as the cache holds one sequence of the longest allowed length.
@@ -11,16 +11,21 @@ from shard.engine.batch import Batch, Span
 from shard.engine.pages import PagePool
 from shard.engine.sequence import Sequence
 
+# On a CPU, reading the weights takes about as long as computing this many rows.
+_ROWS_PER_STEP_COST = 5
+_MARGIN = 0.1
+
 
 class Scheduled(NamedTuple):
     batch: Batch
-    sampled: list[Sequence]  # one for each wanted row
+    sampled: list[tuple[Sequence, list[int]]]  # with its draft; each has a wanted row, and one per drafted token
     preemptions: int
+    reused_tokens: int
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_batch_size: int, max_step_tokens: int) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, max_batch_size: int, max_step_tokens: int, max_draft: int = 0) -> None:
+        self.pool, self._max_draft = pool, max_draft
         self._max_running, self._max_step_tokens = min(max_batch_size, max_step_tokens), max_step_tokens
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
@@ -37,36 +42,50 @@ class Scheduler:
     def remove(self, request: int) -> None:
         if (sequence := self._by_request.pop(request, None)) is not None:
             (self.running if sequence.pages else self.waiting).remove(sequence)
-            self.pool.release(sequence.pages)
+            self._release(sequence)
 
     def clear(self) -> None:
         for request in list(self._by_request):
             self.remove(request)
 
     def schedule(self) -> Scheduled:
-        """Plans a step, and counts its tokens as cached. The caller appends a token to each sampled sequence."""
-        preemptions = self._make_room()
+        """Plans a step, and counts its tokens as cached, but not its drafts. See `Sequence.extend`."""
+        preemptions, reused = self._make_room(), 0
         # Every running sequence gets a token, so streams keep flowing while prompts share what is left.
         budget = self._max_step_tokens - len(self.running)
         lengths = []
         for sequence in self.running:
+            self._publish(sequence)
             lengths.append(1 + min(sequence.uncached - 1, budget))
             budget -= lengths[-1] - 1
         while budget and not preemptions and (admitted := self._admit()):
             lengths.append(min(admitted.uncached, budget))
-            budget -= lengths[-1]
+            budget, reused = budget - lengths[-1], reused + admitted.cached
 
         tokens: list[int] = []
-        spans, wanted, sampled = [], [], []
+        wanted: list[int] = []
+        spans, sampled = [], []
         for sequence, length in zip(self.running, lengths, strict=True):
-            start, end = sequence.cached, sequence.cached + length
-            tokens += sequence.tokens[start:end]
-            spans.append(Span(start, length, sequence.pages[: self.pool.pages_for(end)]))
-            sequence.cached = end
+            start, sequence.cached = sequence.cached, sequence.cached + length
+            draft = [] if sequence.uncached or not sequence.generated else self._draft(sequence, budget)
+            budget -= len(draft)
+            tokens += sequence.tokens[start : sequence.cached] + draft
+            pages = sequence.pages[: self.pool.pages_for(sequence.cached + len(draft))]
+            spans.append(Span(start, length + len(draft), pages))
             if not sequence.uncached:
-                wanted.append(len(tokens) - 1)
-                sampled.append(sequence)
-        return Scheduled(Batch(tokens, spans, wanted), sampled, preemptions)
+                wanted += range(len(tokens) - len(draft) - 1, len(tokens))
+                sampled.append((sequence, draft))
+        return Scheduled(Batch(tokens, spans, wanted), sampled, preemptions, reused)
+
+    def _draft(self, sequence: Sequence, budget: int) -> list[int]:
+        limit = min(self._max_draft, budget, sequence.sampling.max_tokens - sequence.generated - 1)
+        if limit <= 0:
+            return []
+        # A row must be likelier to yield a token than its share of what a token costs now, which a batch lowers.
+        rows = len(self.running)
+        draft = sequence.lookup.draft(sequence.tokens, limit, rows / (rows + _ROWS_PER_STEP_COST) + _MARGIN)
+        has_room = self.pool.available > rows and self.pool.grow(sequence.pages, len(sequence.tokens) + len(draft))
+        return draft if has_room else []
 
     def _make_room(self) -> int:
         before, index = len(self.running), 0
@@ -74,19 +93,32 @@ class Scheduler:
             if self.pool.grow(self.running[index].pages, len(self.running[index].tokens)):
                 index += 1
                 continue
-            youngest = self.running.pop()
-            self.pool.release(youngest.pages)
-            youngest.cached = 0
+            self._release(youngest := self.running.pop())
             self.waiting.appendleft(youngest)
         return before - len(self.running)
 
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self._max_running:
             return None
-        sequence = self.waiting[0]
+        sequence, pool = self.waiting[0], self.pool
+        # The last token is always computed, for its logits.
+        keys = pool.keys(sequence.tokens, sequence.keys, (len(sequence.tokens) - 1) // pool.page_size)
         # A spare page for each running sequence keeps the newcomer from being pre-empted at once.
-        if self.pool.pages_for(len(sequence.tokens)) + len(self.running) > self.pool.available:
+        if not (claimed := pool.claim(keys, len(sequence.tokens), spare=len(self.running))):
             return None
-        self.pool.grow(sequence.pages, len(sequence.tokens))
+        sequence.pages, sequence.cached = claimed
+        sequence.published = sequence.cached // pool.page_size
         self.running.append(self.waiting.popleft())
         return sequence
+
+    def _publish(self, sequence: Sequence) -> None:
+        if (full := sequence.cached // self.pool.page_size) > sequence.published:
+            keys = list(self.pool.keys(sequence.tokens, sequence.keys, full))
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.pages[index], keys[index])
+            sequence.published = full
+
+    def _release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.pool.release(sequence.pages)
+        sequence.cached = sequence.published = 0

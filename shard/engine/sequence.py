@@ -1,5 +1,6 @@
 """A request as a shard knows it. All of this can be rebuilt from what the router keeps."""
 
+from shard.engine.lookup import Lookup
 from shard_proto.v1.engine_pb2 import Submit
 
 
@@ -10,6 +11,16 @@ class Sequence:
         self.tokens = [*submit.prompt, *submit.generated]
         self.pages: list[int] = []
         self.cached = 0  # tokens whose keys and values are in the pages
+        self.keys: list[bytes] = []  # of its full pages
+        self.published = 0  # pages offered to other sequences
+        self.lookup = Lookup()
+
+    def extend(self, token: int, drafted: int | None) -> bool:
+        """Appends a sampled token. If the step had guessed it, it is cached already and the next row is valid too."""
+        self.tokens.append(token)
+        goes_on = token == drafted and not self.finish_reason
+        self.cached += goes_on
+        return goes_on
 
     @property
     def generated(self) -> int:

@@ -12,7 +12,7 @@ from shard.checkpoint.split import Share, shares
 from shard.models.loader import Loader
 from shard.models.model import Model
 from shard.parallel.group import Group
-from shard_kernels.interface import Attention, AttentionOp, Backend, Linear, LinearOp, Norm, NormOp
+from shard_kernels.interface import Attention, AttentionOp, Backend, LinearOp, Norm, NormOp
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,9 @@ class Decoder(Model):
         self._positions = weights["positions.weight"] if spec.names.positions else None
         self.layers = [parts.layer(index, attention) for index in range(spec.layers)]
         self._final_norm = backend.norm(parts.norm("final_norm"))
-        self._head = backend.linear(Linear([self._embedding if spec.tied else weights["head.weight"]]))
+        self._head = backend.linear(
+            weights.linear(["embedding"], self._embedding) if spec.tied else weights.linear(["head"])
+        )
 
     def allocate(self, pages: int) -> None:
         for layer in self.layers:
@@ -124,8 +126,8 @@ class _Parts:
         spec, weights, backend = self.spec, self.weights, self.backend
 
         def linear(*keys: str, activation: str | None = None, gated: bool = False) -> LinearOp:
-            biases = [weights[name] for key in keys if (name := f"{index}.{key}.bias") in weights]
-            return backend.linear(Linear([weights[f"{index}.{key}.weight"] for key in keys], biases, activation, gated))
+            matrices = weights.linear([f"{index}.{key}" for key in keys])
+            return backend.linear(replace(matrices, activation=activation, gated=gated))
 
         def optional(key: str) -> Norm | None:
             return self.norm(f"{index}.{key}") if getattr(spec.names, key) else None

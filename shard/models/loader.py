@@ -1,5 +1,7 @@
 """Reads one rank's part of each parameter, one at a time, as the decoder asks for it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,19 +10,31 @@ from shard.checkpoint.layout import cuts
 from shard.checkpoint.split import Share
 from shard.checkpoint.stored import ITEM_SIZES
 from shard.models.files import WeightFiles
-from shard_kernels.interface import Backend
+from shard_kernels.interface import Backend, Linear
+from shard_kernels.quantize import quantize
 
 
 class Loader:
-    def __init__(self, catalog: Catalog, share: Share, files: WeightFiles, backend: Backend) -> None:
+    def __init__(self, catalog: Catalog, share: Share, files: WeightFiles, backend: Backend, *, int8: bool) -> None:
         self._tensors, self._files, self._backend = catalog.tensors, files, backend
+        self._int8 = int8
         self._cuts = cuts(catalog.spec, share)
         self.total_bytes = sum(
             cut.elements * ITEM_SIZES[catalog.tensors[cut.tensor].dtype] for cut in self._cuts.values()
         )
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._cuts
+    def linear(self, keys: Sequence[str], loaded: Tensor | None = None) -> Linear:
+        """The matrices and biases of these modules. `loaded` is the one matrix, if it has been read already."""
+        weights, scales = [], []
+        for key in keys:
+            weight = self[f"{key}.weight"] if loaded is None else loaded
+            if self._int8:
+                weight, scale = quantize(weight)
+                scales.append(scale)
+                stored = self._tensors[self._cuts[f"{key}.weight"].tensor]
+                self._files.release(stored, self._files.view(stored))
+            weights.append(weight)
+        return Linear(weights, [self[f"{key}.bias"] for key in keys if f"{key}.bias" in self._cuts], scales=scales)
 
     def __getitem__(self, key: str) -> Tensor:
         """A matrix as the back end wants it, which on the CPU is the mapped file itself; a vector as stored."""

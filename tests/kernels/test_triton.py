@@ -57,6 +57,7 @@ def launches(monkeypatch, dtype, attention):
     x, ones = torch.zeros(2, 4096, dtype=dtype), torch.ones(4096)
     backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
     backend.linear(Linear([x, x], (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
+    backend.linear(Linear([x.to(torch.int8)], scales=[ones[:2]]))(x.repeat(20 if attention.softcap else 1, 1))
     op = backend.attention(attention)
     op.allocate(1)
     for span in (Span(0, 100, [0] * 7), Span(4000, 1, [0] * 251)):
@@ -97,7 +98,7 @@ def test_the_kernels_compile_within_shared_memory(monkeypatch, capability):
             names.add(kernel.__name__)
             assert compiled.asm["cubin"]
             assert compiled.metadata.shared <= SHARED_MEMORY[capability]
-            assert "mma" in compiled.asm["ptx"] or kernel.__name__ != "paged_attention", (
+            assert "mma" in compiled.asm["ptx"] or kernel.__name__ not in ("paged_attention", "int8_product"), (
                 "it should use the tensor cores"
             )
-    assert names == {"paged_attention", "merge_splits", "add_and_normalize", "admit", "gate"}
+    assert names == {"paged_attention", "merge_splits", "add_and_normalize", "admit", "gate", "int8_product"}

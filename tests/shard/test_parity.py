@@ -28,10 +28,10 @@ def test_alone_and_among_sixteen(smol, backend):
 def test_with_a_cache_that_forces_preemption(smol, backend):
     local = Local(smol, {"shards.attention": backend, "shards.cache_tokens": 192})
     check(local, smol, oracle.text_prompts(smol, [14, 15, 16, 30]), 48)
-    assert local.preemptions > 0
+    assert local.totals["preemptions"] > 0
 
 
 def test_a_long_prompt_is_preempted_and_computed_again(tiny):
     local = Local(tiny, {"shards.cache_tokens": 1300})
     check(local, tiny, oracle.random_prompts([20, 1000]), 200)
-    assert local.preemptions > 0
+    assert local.totals["preemptions"] > 0

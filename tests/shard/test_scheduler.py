@@ -17,9 +17,16 @@ def new_sequence(request, prompt, max_tokens):
 
 
 class Scheduling(RuleBasedStateMachine):
-    @initialize(pages=st.integers(1, 14), batch=st.integers(1, 6), budget=st.integers(1, 24))
-    def create(self, pages, batch, budget):
-        self.scheduler, self.batch, self.budget = Scheduler(PagePool(pages, PAGE), batch, budget), batch, budget
+    @initialize(
+        pages=st.integers(1, 14),
+        batch=st.integers(1, 6),
+        budget=st.integers(1, 24),
+        idle=st.integers(0, 14),
+        draft=st.integers(0, 6),
+    )
+    def create(self, pages, batch, budget, idle, draft):
+        self.scheduler = Scheduler(PagePool(pages, PAGE, idle), batch, budget, draft)
+        self.batch, self.budget = batch, budget
         self.live, self.slots, self.count = {}, {}, 0
 
     @rule(data=st.data())
@@ -41,22 +48,27 @@ class Scheduling(RuleBasedStateMachine):
     def step(self):
         oldest = self.live[min(self.live)]
         before = oldest.cached
-        batch, sampled, _ = self.scheduler.schedule()
+        batch, sampled, *_ = self.scheduler.schedule()
+        drafts = dict(sampled)
         assert 0 < len(batch.tokens) <= self.budget
         assert len(batch.spans) <= self.batch
         assert oldest.cached > before, "the oldest request starves"
         row, written = 0, {}
         for sequence, span in zip(self.scheduler.running, batch.spans, strict=True):
             assert span.length > 0
+            tokens = sequence.tokens + drafts.get(sequence, [])
             for at in range(span.start, span.start + span.length):
-                assert batch.tokens[row] == sequence.tokens[at]
+                assert batch.tokens[row] == tokens[at]
                 slot = span.pages[at // PAGE], at % PAGE
                 assert slot not in written
-                written[slot], row = sequence.tokens[: at + 1], row + 1
-            assert (row - 1 in batch.wanted) == (sequence in sampled) == (sequence.cached == len(sequence.tokens))
+                written[slot], row = tokens[: at + 1], row + 1
+            assert (row - 1 in batch.wanted) == (sequence in drafts) == (sequence.cached == len(sequence.tokens))
         self.slots |= written
-        for sequence in sampled:
-            sequence.tokens.append(sum(sequence.tokens) % 2)
+        assert len(batch.wanted) == sum(1 + len(draft) for draft in drafts.values())
+        for sequence, draft in sampled:
+            for drafted in [*draft, None]:
+                if not sequence.extend(int(len(sequence.tokens) % 7 == 0), drafted):
+                    break
             if sequence.finish_reason:
                 self.scheduler.remove(self.live.pop(sequence.request).request)
 
@@ -89,6 +101,6 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():
     scheduler.add(stream := new_sequence(1, [1], 500))
     scheduler.add(long := new_sequence(2, [2] * 900, 1))
     while long.uncached:
-        assert stream in scheduler.schedule().sampled
+        assert (stream, []) in scheduler.schedule().sampled
         stream.tokens.append(0)
     assert stream.generated == 30  # 900 tokens, 31 at a time

@@ -6,6 +6,7 @@ import torch
 
 from shard.engine.batch import Span
 from shard_kernels.interface import Attention, Linear, Norm
+from shard_kernels.quantize import quantize
 from shard_kernels.reference import ReferenceBackend
 
 ATTENTION_CASES = {
@@ -41,6 +42,8 @@ def check_linear(backend, stored, shapes=((1, 576, 64), (2, 37, 5), (7, 2100, 33
         specs = [Linear([weights[0], weights[1][:3], weights[2]], [biases[0], biases[1][:3], biases[2]])]
         specs += [Linear(weights[:1], biases[:1], name) for name in ("gelu", "relu")]
         specs += [Linear(weights[:2], (), name, gated=True) for name in ("silu", "gelu_tanh")]
+        whole, scales = zip(*map(quantize, weights[:2]), strict=True)
+        specs += [Linear(whole[:1], biases[:1], scales=scales[:1]), Linear(whole, (), "silu", True, scales)]
         for spec in specs:
             _assert_close(backend.linear(spec)(x), reference.linear(spec)(x.float()))
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -55,8 +56,8 @@ class Local:
         )
         with torch.inference_mode():
             self.runner = start(assignment, WeightFiles(self.plan.model.weights, self.progress), self.progress)
-        self.engine = build_engine(self.plan, self.runner, self.runner.run)
-        self.preemptions = self.steps = 0
+        self.engine = build_engine(assignment, self.runner, self.runner.run)
+        self.totals = Counter()
 
     @torch.inference_mode()
     def run(self, batch):
@@ -71,7 +72,9 @@ class Local:
             self.engine.scheduler.add(Sequence(submit))
         while self.engine.scheduler:
             step = self.engine.step()
-            self.preemptions, self.steps = self.preemptions + step.preemptions, self.steps + 1
+            self.totals.update(
+                steps=1, preemptions=step.preemptions, reused=step.reused_tokens, drafted=step.drafted_tokens
+            )
             for token in step.tokens:
                 output = outputs[token.request]
                 assert token.position == len(generated) + len(output.tokens)

@@ -22,7 +22,7 @@ from shard_kernels.interface import (
     lazy_zeros,
 )
 
-_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 
 
 class _Output:
@@ -95,8 +95,9 @@ class CpuBackend(Backend):
         )
         for index, weight in enumerate(weights):
             bias = self.hold(spec.biases[index]) if spec.biases else None
+            scales = self.hold(spec.scales[index]) if spec.scales else None
             kind = _WEIGHT_TYPES.index(weight.dtype)
-            described.parts[index] = native.Matrix(weight.data_ptr(), bias, kind, len(weight), weight.stride(0))
+            described.parts[index] = native.Matrix(weight.data_ptr(), bias, scales, kind, len(weight), weight.stride(0))
         op = self.hold(described)
         out = self.output(spec.activation or "linear", described.outputs)
 

@@ -23,7 +23,7 @@ class Norm(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields("data bias", "type rows stride")
+    _fields_ = _fields("data bias scales", "type rows stride")
 
 
 class Linear(Structure):

@@ -1,4 +1,4 @@
-"""The small steps between matrix products, each as one launch."""
+"""The small steps between matrix products, and the int8 product, each as one launch."""
 
 import torch
 import triton
@@ -10,6 +10,7 @@ from shard_kernels.paged import PagedStep
 from shard_kernels.triton import kernels
 
 _GATE_BLOCK = 1024
+_MOST_INT8_ROWS = 256
 
 
 class FusedSteps(SmallSteps):
@@ -28,6 +29,24 @@ class FusedSteps(SmallSteps):
         out = x.new_empty(len(x), width := x.shape[1] // 2)
         grid = (len(x), triton.cdiv(width, _GATE_BLOCK))
         kernels.gate[grid](x, out, WIDTH=width, GELU=activation == "gelu_tanh", BLOCK=_GATE_BLOCK)
+        return out
+
+    def widening_product(self, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+        if scales is None or len(x) > _MOST_INT8_ROWS:  # with more rows, cuBLAS repays a widened copy
+            return super().widening_product(x, weight, scales)
+        out, tile = x.new_empty(len(x), len(weight)), 16 if len(x) <= 16 else 64
+        kernels.int8_product[(triton.cdiv(len(weight), 32), triton.cdiv(len(x), tile))](
+            x,
+            weight,
+            scales,
+            out,
+            len(x),
+            INPUTS=x.shape[1],
+            OUTPUTS=len(weight),
+            BLOCK_M=tile,
+            BLOCK_N=32,
+            BLOCK_K=128,
+        )
         return out
 
     def admit(self, op: EagerAttention, qkv: Tensor, step: PagedStep) -> Tensor:

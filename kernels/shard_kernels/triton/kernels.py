@@ -136,3 +136,24 @@ def gate(x, out, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
     second = tl.load(x + (row * 2 + 1) * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
     steepness = 1.59576912 * (first + 0.044715 * first * first * first) if GELU else first
     tl.store(out + row * WIDTH + columns, first * tl.sigmoid(steepness) * second, mask=columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def int8_product(
+    x, weight, scales, out, rows, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """For a few rows, where reading the weights is the cost: they are widened in registers."""
+    row = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        at = (start + tl.arange(0, BLOCK_K))[None, :]
+        left = tl.load(x + row[:, None] * INPUTS + at, mask=(row < rows)[:, None] & (at < INPUTS), other=0.0)
+        right = tl.load(
+            weight + column[:, None] * INPUTS + at, mask=(column < OUTPUTS)[:, None] & (at < INPUTS), other=0
+        )
+        sums += tl.dot(left, tl.trans(right.to(left.dtype)))
+    sums *= tl.load(scales + column, mask=column < OUTPUTS, other=0.0)[None, :]
+    inside = (row < rows)[:, None] & (column < OUTPUTS)[None, :]
+    tl.store(out + row[:, None] * OUTPUTS + column[None, :], sums, mask=inside)

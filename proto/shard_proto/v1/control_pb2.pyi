@@ -35,7 +35,6 @@ class Plan(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     QUANTIZE_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
-    PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     GPU_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
@@ -48,7 +47,6 @@ class Plan(_message.Message):
     max_step_tokens: _builtins.int
     quantize: _builtins.str
     draft_tokens: _builtins.int
-    prefix_cache: _builtins.bool
     gpu_memory_fraction: _builtins.float
     cuda_graphs: _builtins.bool
     @_builtins.property
@@ -76,7 +74,6 @@ class Plan(_message.Message):
         max_step_tokens: _builtins.int = ...,
         quantize: _builtins.str = ...,
         draft_tokens: _builtins.int = ...,
-        prefix_cache: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         gpu_memory_fraction: _builtins.float = ...,
@@ -84,7 +81,7 @@ class Plan(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "prefix_cache", b"prefix_cache", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,6 +127,7 @@ class Group(_message.Message):
     STANDBY_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     TRITON_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """what model.dtype came to"""
     compute_dtype: _builtins.str
@@ -148,6 +146,8 @@ class Group(_message.Message):
     """with another tenant"""
     triton: _builtins.bool
     """whether its fused kernels may be used"""
+    prefix_cache_tokens: _builtins.int
+    """the most that is kept for finished requests"""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """by rank"""
@@ -179,10 +179,11 @@ class Group(_message.Message):
         standby: _abc.Iterable[_builtins.str] | None = ...,
         shared: _builtins.bool = ...,
         triton: _builtins.bool = ...,
+        prefix_cache_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "rejected", b"rejected", "shared", b"shared", "standby", b"standby", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "prefix_cache_tokens", b"prefix_cache_tokens", "rejected", b"rejected", "shared", b"shared", "standby", b"standby", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -589,21 +590,25 @@ class Route(_message.Message):
     REPLICA_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
     REQUESTS_SUSPECTED_FIELD_NUMBER: _builtins.int
+    PREFIX_TOKENS_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     endpoint: _builtins.str
     """new for each start; empty unless the replica serves"""
     requests_suspected: _builtins.bool
     """whether a request may have caused the replica's latest failure"""
+    prefix_tokens: _builtins.int
+    """about how many it remembers"""
     def __init__(
         self,
         *,
         replica: _builtins.int = ...,
         endpoint: _builtins.str = ...,
         requests_suspected: _builtins.bool = ...,
+        prefix_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "prefix_tokens", b"prefix_tokens", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -208,11 +208,17 @@ class StepOutput(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     CACHE_USAGE_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    REUSED_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     cache_usage: _builtins.float
     preemptions: _builtins.int
-    """in this step"""
+    """In this step:"""
+    reused_tokens: _builtins.int
+    drafted_tokens: _builtins.int
+    accepted_tokens: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     def __init__(
@@ -223,10 +229,13 @@ class StepOutput(_message.Message):
         waiting: _builtins.int = ...,
         cache_usage: _builtins.float = ...,
         preemptions: _builtins.int = ...,
+        reused_tokens: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_usage", b"cache_usage", "preemptions", b"preemptions", "running", b"running", "tokens", b"tokens", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cache_usage", b"cache_usage", "drafted_tokens", b"drafted_tokens", "preemptions", b"preemptions", "reused_tokens", b"reused_tokens", "running", b"running", "tokens", b"tokens", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,11 +8,12 @@
 #include "simd.h"
 #include "team.h"
 
-enum WeightType : int64_t { kFloat32, kBfloat16, kFloat16 };
+enum WeightType : int64_t { kFloat32, kBfloat16, kFloat16, kInt8 };
 
 struct Matrix {
   const void* data;
-  const float* bias;  // may be null
+  const float* bias;    // may be null
+  const float* scales;  // null unless the type is int8
   int64_t type, rows, stride;
 };
 
@@ -111,14 +112,18 @@ void multiply_task(const Matrix& matrix, int64_t col, const float* x, int64_t in
 
 inline void multiply(const Matrix& matrix, int64_t col, const float* x, int64_t inputs, int64_t rows, float* sums) {
   std::fill_n(sums, rows * kTaskCols, 0.0f);
-  if (matrix.bias) {
-    for (int64_t row = 0; row < rows; row++)
-      std::copy_n(matrix.bias + col, std::min<int64_t>(kTaskCols, matrix.rows - col), sums + row * kTaskCols);
-  }
   auto typed = matrix.type == kBfloat16  ? multiply_task<Bf16>
                : matrix.type == kFloat16 ? multiply_task<Fp16>
+               : matrix.type == kInt8    ? multiply_task<int8_t>
                                          : multiply_task<float>;
   typed(matrix, col, x, inputs, rows, sums);
+  const int64_t cols = std::min<int64_t>(kTaskCols, matrix.rows - col);
+  for (float* row = sums; row < sums + rows * kTaskCols; row += kTaskCols) {
+    if (matrix.scales)
+      for (int64_t n = 0; n < cols; n++) row[n] *= matrix.scales[col + n];
+    if (matrix.bias)
+      for (int64_t n = 0; n < cols; n++) row[n] += matrix.bias[col + n];
+  }
 }
 
 // Computes the `group`th run of kTaskCols outputs for up to kTaskRows rows.

@@ -64,6 +64,7 @@ INLINE Vec4 sum_each(__m256 a, __m256 b, __m256 c, __m256 d) {
 #if defined(ISA_AVX512)
 INLINE Vec load(const Bf16* from) { return (Vec)((BitVec)_mm512_cvtepu16_epi32(load_as<__m256i>(from)) << 16); }
 INLINE Vec load(const Fp16* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
+INLINE Vec load(const int8_t* from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_as<__m128i>(from))); }
 INLINE Vec mul_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE __m256 fold(Vec v) { return _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1); }
 INLINE Vec4 sum_each(Vec a, Vec b, Vec c, Vec d) { return sum_each(fold(a), fold(b), fold(c), fold(d)); }
@@ -75,10 +76,16 @@ INLINE Vec load(const Bf16* from) {
   return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(from)), spread);
 }
 INLINE Vec load(const Fp16* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
+INLINE Vec load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
 INLINE Vec mul_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 #elif defined(ISA_NEON)
 INLINE Vec load(const Bf16* from) { return (Vec)vshll_n_u16(load_as<uint16x4_t>(from), 16); }
 INLINE Vec load(const Fp16* from) { return vcvt_f32_f16(load_as<float16x4_t>(from)); }
+INLINE Vec load(const int8_t* from) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load_as<uint32_t>(from))))));
+}
 INLINE Vec mul_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec4 sum_each(Vec a, Vec b, Vec c, Vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
 #else
@@ -94,6 +101,7 @@ INLINE Vec load(const Fp16* from) {
   BitVec not_finite = (BitVec)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
   return (Vec)(magnitude | not_finite | (bits & 0x8000) << 16);
 }
+INLINE Vec load(const int8_t* from) { return __builtin_convertvector(IntVec{from[0], from[1], from[2], from[3]}, Vec); }
 INLINE Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec4 sum_each(Vec a, Vec b, Vec c, Vec d) {
   return (Vec4{a[0], b[0], c[0], d[0]} + Vec4{a[1], b[1], c[1], d[1]}) +
