@@ -61,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, content, headers)
         if self.command == "HEAD":
             return self._answer(200, content, headers | {"X-Linked-Size": hub.claimed_size or len(content)})
-        content = content[:-1] + b"?" if hub.corrupt else content
+        content = content[:-1] + bytes([content[-1] ^ 1]) if hub.corrupt else content
         stop, hub.cut_at, hub.hold_at, holding = hub.cut_at or hub.hold_at, None, None, hub.hold_at
         self._answer(206, content[start:stop], headers | {"Content-Length": len(content) - start})
         if holding:

@@ -72,13 +72,13 @@ inline void admit_token(const Attention& op, float* row, int64_t kv_head, int64_
 }
 
 // acc[r] += sum over i < count of factors[i * along + r * across] * block[i][kPage]
-template <int R>
+template <int R, class... Lines>
 INLINE void accumulate(Vec (&acc)[R][kPageVecs], const float* factors, int64_t along, int64_t across,
-                       const float* block, int64_t count, const float* needed_next) {
+                       const float* block, int64_t count, Lines... needed_next) {
   for (int64_t i = 0; i < count; i++) {
-    __builtin_prefetch(needed_next + i * kPage);
+    (__builtin_prefetch(needed_next + i * kPage, 0, 2), ...);
     Vec line[kPageVecs];
-    UNROLL for (int v = 0; v < kPageVecs; v++) line[v] = load(block + i * kPage + v * kLanes);
+    UNROLL for (int v = 0; v < kPageVecs; v++) line[v] = in_register(load(block + i * kPage + v * kLanes));
     UNROLL for (int r = 0; r < R; r++) {
       Vec factor = splat(factors[i * along + r * across]);
       UNROLL for (int v = 0; v < kPageVecs; v++) acc[r][v] = mul_add(factor, line[v], acc[r][v]);
@@ -127,9 +127,9 @@ void attend_tile(const Attention& op, const Span& span, const int32_t* pages, in
   }
 
   for (int64_t page = 0; page < page_count; page++) {
-    const float* next = page + 1 < page_count ? op.keys(pages[page + 1], kv_head) : op.values(pages[0], kv_head);
+    const float* next = op.keys(pages[std::min(page + 1, page_count - 1)], kv_head);
     Vec acc[R][kPageVecs] = {};
-    accumulate<R>(acc, queries, R, 1, op.keys(pages[page], kv_head), dim, next);
+    accumulate<R>(acc, queries, R, 1, op.keys(pages[page], kv_head), dim, next, op.values(pages[page], kv_head));
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int v = 0; v < kPageVecs; v++) store(scores + r * length + page * kPage + v * kLanes, acc[r][v]);
   }

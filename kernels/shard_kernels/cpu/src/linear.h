@@ -25,9 +25,11 @@ struct Linear {
 
 constexpr int kPanel = 4;        // weight rows read at once
 constexpr int kDepth = 1024;     // inputs per block: a widened panel stays in the L1 cache
-constexpr int kTaskCols = 32;    // outputs per task
+constexpr int kTaskPanels = 8;
+constexpr int kTaskCols = kTaskPanels * kPanel;
 constexpr int kTaskRows = 60;    // rows of x per task: a block of them stays in the L2 cache
 constexpr int kRun = 32;         // inputs between prefetches: a cache line of 16-bit weights
+constexpr int kAhead = 768;     // bytes between a stream's reading and its prefetching
 
 // With many rows of x, the first tile keeps the widened weights and the others reuse them.
 enum class Source { kWeights, kWeightsKept, kKept };
@@ -36,33 +38,39 @@ template <class W>
 struct Panel {
   const W* rows[kPanel];
   int64_t depth;
-  int64_t ahead;  // distance in elements to the weights that are needed next
   float* kept;
 };
 
-// Adds the products of M rows of x with a panel to sums[M][kTaskCols], prefetching for rows [first, last).
+// Adds the products of M rows of x with a panel to sums[M][kTaskCols], and prefetches from `next` on.
 template <class W, int M, Source source>
-INLINE void multiply_tile(const Panel<W>& panel, const float* x, int64_t stride, float* sums, int first, int last) {
+INLINE void multiply_tile(const Panel<W>& panel, const float* x, int64_t stride, float* sums, const W* next) {
   Vec acc[M][kPanel] = {};
   const W* rows[kPanel] = {panel.rows[0], panel.rows[1], panel.rows[2], panel.rows[3]};
   float* const kept = panel.kept;
-  const int64_t depth = panel.depth, ahead = panel.ahead;
+  const int64_t depth = panel.depth;
   auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
     Vec in[M];
-    UNROLL for (int m = 0; m < M; m++) {
-      in[m] = load_some(x + m * stride + k, count);
-    }
+    UNROLL for (int m = 0; m < M; m++) in[m] = in_register(load_some(x + m * stride + k, count));
     UNROLL for (int n = 0; n < kPanel; n++) {
       float* slot = kept + k * kPanel + n * kLanes;
-      Vec weight = source == Source::kKept ? load(slot) : load_some(rows[n] + k, count);
+      Vec weight = in_register(source == Source::kKept ? load(slot) : load_some(rows[n] + k, count));
       if (source == Source::kWeightsKept) store(slot, weight);
       UNROLL for (int m = 0; m < M; m++) acc[m][n] = mul_add(in[m], weight, acc[m][n]);
     }
   };
   int64_t k = 0;
-  for (; k + kRun <= depth; k += kRun) {
-    for (int n = first; n < last; n++) __builtin_prefetch(panel.rows[n] + ahead + k, 0, 2);
-    UNROLL for (int i = 0; i < kRun; i += kLanes) step(k + i, kLanes);
+  if (source == Source::kWeights) {
+    for (const int64_t whole = depth / kRun * kRun; k < whole; k += kRun) {
+      // Non-temporal: each weight is read once, and would only push the interpreter out of the cache.
+      UNROLL for (int n = 0; n < kPanel; n++) __builtin_prefetch(rows[n] + k + kAhead / sizeof(W), 0, 0);
+      UNROLL for (int i = 0; i < kRun; i += kLanes) step(k + i, kLanes);
+    }
+  } else {
+    // Not unrolled: this tile takes every register, and GCC then spills.
+    _Pragma("GCC unroll 1") for (const int64_t whole = depth / kLanes * kLanes; k < whole; k += kLanes) {
+      __builtin_prefetch(next + k);
+      step(k, kLanes);
+    }
   }
   for (; k < depth; k += kLanes) step(k, depth - k);
   UNROLL for (int m = 0; m < M; m++) {
@@ -71,78 +79,93 @@ INLINE void multiply_tile(const Panel<W>& panel, const float* x, int64_t stride,
   }
 }
 
-template <class W>
-void multiply_panel(const Panel<W>& panel, const float* x, int64_t stride, int64_t rows, float* sums) {
-  if (rows <= kTileRows) {
-    return with_constant<kTileRows>(rows, [&](auto m) {
-      multiply_tile<W, m(), Source::kWeights>(panel, x, stride, sums, 0, kPanel);
-    });
-  }
-  // The first few tiles share the prefetching, so that memory is read while the arithmetic goes on.
-  const int sharing = std::min<int64_t>(kPanel, ceil_div(rows, kTileRows));
-  auto share = [&](int tile) { return std::min(kPanel, tile * kPanel / sharing); };
-  multiply_tile<W, kTileRows, Source::kWeightsKept>(panel, x, stride, sums, 0, share(1));
-  for (int tile = 1, row = kTileRows; row < rows; tile++, row += kTileRows) {
-    with_constant<kTileRows>(rows - row, [&](auto m) {
-      multiply_tile<W, m(), Source::kKept>(panel, x + row * stride, stride, sums + row * kTaskCols, share(tile),
-                                           share(tile + 1));
-    });
-  }
-}
+// Which outputs a task computes: sum number n * kPanel + i is output first + n * along + i * across.
+struct Columns {
+  int64_t first, along, across;
 
-// sums[rows][kTaskCols] = x times the weight rows from `col` on.
+  int64_t operator[](int sum) const { return first + sum / kPanel * along + sum % kPanel * across; }
+};
+
 template <class W>
-void multiply_task(const Matrix& matrix, int64_t col, const float* x, int64_t inputs, int64_t rows, float* sums) {
+void multiply_task(const Matrix& matrix, Columns columns, const float* x, int64_t inputs, int64_t rows, float* sums) {
   alignas(64) float kept[kPanel * kDepth];
-  const int64_t cols = std::min<int64_t>(kTaskCols, matrix.rows - col);
-  auto run = [&](int64_t n, int64_t k) {
-    Panel<W> panel{{}, std::min<int64_t>(kDepth, inputs - k), kPanel * matrix.stride, kept};
+  auto panel_at = [&](int n, int64_t k) {
+    Panel<W> panel{{}, std::min<int64_t>(kDepth, inputs - k), kept};
     for (int i = 0; i < kPanel; i++)  // past the last row it is read again, and the result ignored
-      panel.rows[i] = static_cast<const W*>(matrix.data) + (col + std::min(n + i, cols - 1)) * matrix.stride + k;
-    multiply_panel(panel, x + k, inputs, rows, sums + n);
+      panel.rows[i] = static_cast<const W*>(matrix.data) + std::min(columns[n + i], matrix.rows - 1) * matrix.stride + k;
+    return panel;
   };
-  if (rows <= kTileRows) {  // bound by memory: read the weights in order
-    for (int64_t n = 0; n < cols; n += kPanel)
-      for (int64_t k = 0; k < inputs; k += kDepth) run(n, k);
-  } else {  // bound by arithmetic: stay on one block of x
-    for (int64_t k = 0; k < inputs; k += kDepth)
-      for (int64_t n = 0; n < cols; n += kPanel) run(n, k);
+  if (rows <= kTileRows) {  // bound by memory: read each weight row from end to end
+    for (int n = 0; n < kTaskCols; n += kPanel)
+      for (int64_t k = 0; k < inputs; k += kDepth)
+        with_constant<kTileRows>(rows, [&](auto m) {
+          multiply_tile<W, m(), Source::kWeights>(panel_at(n, k), x + k, inputs, sums + n, nullptr);
+        });
+    return;
+  }
+  // Bound by arithmetic: stay on one block of x. Each tile prefetches a row of the next panel meanwhile.
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  for (int64_t k = 0; k < inputs; k += kDepth) {
+    for (int n = 0; n < kTaskCols; n += kPanel) {
+      const Panel<W> panel = panel_at(n, k);
+      const Panel<W> next = n + kPanel < kTaskCols ? panel_at(n + kPanel, k)
+                            : k + kDepth < inputs  ? panel_at(0, k + kDepth)
+                                                   : panel_at(kTaskCols, 0);
+      for (int64_t i = tiles; i < kPanel; i++)
+        for (int64_t at = 0; at < next.depth; at += kRun) __builtin_prefetch(next.rows[i] + at);
+      multiply_tile<W, kTileRows, Source::kWeightsKept>(panel, x + k, inputs, sums + n, next.rows[0]);
+      for (int64_t tile = 1, row = kTileRows; row < rows; tile++) {
+        const int64_t count = ceil_div(rows - row, tiles - tile);  // a last tile of one row would be as slow as two
+        with_constant<kTileRows>(count, [&](auto m) {
+          multiply_tile<W, m(), Source::kKept>(panel, x + row * inputs + k, inputs, sums + row * kTaskCols + n,
+                                               next.rows[std::min<int64_t>(tile, kPanel - 1)]);
+        });
+        row += count;
+      }
+    }
   }
 }
 
-inline void multiply(const Matrix& matrix, int64_t col, const float* x, int64_t inputs, int64_t rows, float* sums) {
+inline void multiply(const Matrix& matrix, Columns columns, const float* x, int64_t inputs, int64_t rows, float* sums) {
   std::fill_n(sums, rows * kTaskCols, 0.0f);
   auto typed = matrix.type == kBfloat16  ? multiply_task<Bf16>
                : matrix.type == kFloat16 ? multiply_task<Fp16>
                : matrix.type == kInt8    ? multiply_task<int8_t>
                                          : multiply_task<float>;
-  typed(matrix, col, x, inputs, rows, sums);
-  const int64_t cols = std::min<int64_t>(kTaskCols, matrix.rows - col);
-  for (float* row = sums; row < sums + rows * kTaskCols; row += kTaskCols) {
-    if (matrix.scales)
-      for (int64_t n = 0; n < cols; n++) row[n] *= matrix.scales[col + n];
-    if (matrix.bias)
-      for (int64_t n = 0; n < cols; n++) row[n] += matrix.bias[col + n];
+  typed(matrix, columns, x, inputs, rows, sums);
+  if (!matrix.scales && !matrix.bias) return;
+  for (int n = 0; n < kTaskCols; n++) {
+    const int64_t column = std::min(columns[n], matrix.rows - 1);
+    const float scale = matrix.scales ? matrix.scales[column] : 1, bias = matrix.bias ? matrix.bias[column] : 0;
+    for (int64_t row = 0; row < rows; row++) sums[row * kTaskCols + n] = sums[row * kTaskCols + n] * scale + bias;
   }
 }
 
-// Computes the `group`th run of kTaskCols outputs for up to kTaskRows rows.
+// Computes the `group`th set of kTaskCols outputs for up to kTaskRows rows.
 inline void linear_task(const Linear& op, int64_t group, const float* x, float* out, int64_t rows) {
   const Matrix* part = op.parts;
   for (; group >= ceil_div(part->rows, kTaskCols); part++) {
     group -= ceil_div(part->rows, kTaskCols);
     out += part->rows;
   }
-  const int64_t col = group * kTaskCols, cols = std::min<int64_t>(kTaskCols, part->rows - col);
+  // Memory delivers several long streams faster than one, so few rows of x read each quarter of a matrix in step.
+  const bool in_quarters = rows <= 3 * kTileRows;
+  const Columns columns = in_quarters ? Columns{group * kTaskPanels, 1, ceil_div(part->rows, kTaskCols) * kTaskPanels}
+                                      : Columns{group * kTaskCols, kPanel, 1};
   alignas(64) float sums[kTaskRows * kTaskCols], factors[kTaskRows * kTaskCols];
-  multiply(*part, col, x, op.inputs, rows, sums);
-  if (op.gated) multiply(op.parts[1], col, x, op.inputs, rows, factors);
-  for (int64_t row = 0; row < rows; row++) {
-    for (int64_t n = 0; n < cols; n += kLanes) {
-      Vec value = activate(load(sums + row * kTaskCols + n), op.activation);
-      if (op.gated) value *= load(factors + row * kTaskCols + n);
-      store_some(out + row * op.outputs + col + n, value, cols - n);
+  multiply(*part, columns, x, op.inputs, rows, sums);
+  if (op.gated) multiply(op.parts[1], columns, x, op.inputs, rows, factors);
+  for (int64_t at = 0; op.activation && at < rows * kTaskCols; at += kLanes) {
+    Vec value = activate(load(sums + at), op.activation);
+    store(sums + at, op.gated ? value * load(factors + at) : value);
+  }
+  for (const float* row = sums; row < sums + rows * kTaskCols; row += kTaskCols, out += op.outputs) {
+    if (!in_quarters) {
+      std::copy_n(row, std::min<int64_t>(kTaskCols, part->rows - columns.first), out + columns.first);
+      continue;
     }
+    UNROLL for (int n = 0; n < kTaskCols; n++)
+      if (columns[n] < part->rows) out[columns[n]] = row[n];
   }
 }
 

@@ -109,6 +109,14 @@ INLINE Vec4 sum_each(Vec a, Vec b, Vec c, Vec d) {
 }
 #endif
 
+// Without this, the compiler may load a value again for each of its uses, and loads are as scarce as arithmetic.
+INLINE Vec in_register(Vec value) {
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 INLINE float sum(Vec v) { return sum_each(v, v, v, v)[0]; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
