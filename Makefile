@@ -7,10 +7,13 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/shard_kernels/cpu/src/*)
 PROTO_OUT ?= proto
 
-# Empty for torch's default build; cu126 or cu129 where the driver or the cards need one.
-TORCH_BUILD ?= $(shell $(PYTHON) -I launcher/host/builds.py)
+# "default", or cu126 or cu129 where the driver or the cards need one. If nvidia-smi cannot tell, what is there stays.
+INSTALLED_BUILD := $(patsubst $(VENV)/.torch-%,%,$(wildcard $(VENV)/.torch-*))
+ifndef TORCH_BUILD
+TORCH_BUILD := $(or $(shell $(PYTHON) -I launcher/host/builds.py),$(INSTALLED_BUILD),default)
+endif
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
-TORCH := $(VENV)/.torch-$(or $(TORCH_BUILD),default)
+TORCH := $(VENV)/.torch-$(TORCH_BUILD)
 
 .PHONY: run test test-gpu lint soak proto constraints clean
 
@@ -54,8 +57,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV)/bin; exit 1; }
 
 $(TORCH): | $(BIN)/python
-	$(if $(wildcard $(VENV)/.torch-*),$(BIN)/python -m pip uninstall --yes torch && rm $(VENV)/.torch-*)
-	$(if $(TORCH_BUILD),$(BIN)/python -m pip install --index-url $(TORCH_INDEX_URL) $(shell grep ^torch== constraints.txt))
+	$(if $(INSTALLED_BUILD),$(BIN)/python -m pip uninstall --yes torch && rm $(VENV)/.torch-*)
+	$(if $(filter-out default,$(TORCH_BUILD)),$(BIN)/python -m pip install --index-url $(TORCH_INDEX_URL) $(shell grep ^torch== constraints.txt))
 	@touch $@
 
 $(VENV)/.installed: $(BUILD_INPUTS) $(TORCH)

@@ -56,8 +56,7 @@ class EagerStep:
 
 def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
     """Which key positions each query position may attend to."""
-    age = queries - keys
-    return (age >= 0) & (age < window) if window else age >= 0
+    return (keys <= queries) & (keys > queries - window) if window else keys <= queries
 
 
 class SmallSteps:

@@ -23,6 +23,11 @@ class FlashBackend(EagerBackend):
 class _FlashAttention(EagerAttention):
     def attend(self, queries: Tensor, step: PagedStep) -> Tensor:
         spec = self.spec
+        if self.settings.triton and max(step.lengths) == 1:
+            # Unsplit, FlashAttention walks a long context in one block per head, and leaves most of the GPU idle.
+            from shard_kernels.triton.backend import attend
+
+            return attend(self, queries, step)
         pages = (-1, self.settings.page_size, spec.kv_heads, spec.head_dim)
         out = varlen.varlen_attn(
             queries,

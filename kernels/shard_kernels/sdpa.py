@@ -40,19 +40,23 @@ class _Call:
 
     rows: Tensor  # [pieces, queries]
     slots: Tensor  # [pieces, keys]
-    mask: Tensor  # [pieces, 1, queries * group, keys], to be added
+    allowed: Tensor  # [pieces, queries, keys]
+
+    def mask(self, group: int, dtype: torch.dtype) -> Tensor:
+        """To be added to the scores. Made anew for each layer, since all of a step's at once can take gigabytes."""
+        added = torch.full_like(self.allowed, -torch.inf, dtype=dtype).masked_fill_(self.allowed, 0)
+        return added[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3).contiguous()
 
 
 class _SdpaStep(EagerStep):
     def __init__(self, spans: Sequence[Span], settings: Settings) -> None:
         super().__init__(spans, settings)
-        self._dtype = settings.dtype
-        self._calls: dict[tuple[int, int], list[_Call]] = {}
+        self._calls: dict[int, list[_Call]] = {}
 
-    def calls(self, window: int, group: int) -> list[_Call]:
-        if (window, group) not in self._calls:
-            self._calls[window, group] = [self._call(each, window, group) for each in self._buckets(window)]
-        return self._calls[window, group]
+    def calls(self, window: int) -> list[_Call]:
+        if window not in self._calls:
+            self._calls[window] = [self._call(each, window) for each in self._buckets(window)]
+        return self._calls[window]
 
     def _buckets(self, window: int) -> Iterator[list[_Piece]]:
         """Batches pieces of similar length, so that padding at most doubles the work."""
@@ -74,15 +78,14 @@ class _SdpaStep(EagerStep):
             bucket.append(piece)
         yield bucket
 
-    def _call(self, pieces: list[_Piece], window: int, group: int) -> _Call:
+    def _call(self, pieces: list[_Piece], window: int) -> _Call:
         facts = self.integers([[each.sequence, each.row, each.start, each.oldest] for each in pieces])
         sequence, row, start, oldest = facts[:, :, None].unbind(1)
         offsets = torch.arange(pieces[0].length, device=facts.device)
         queries = start + offsets
         keys = oldest + torch.arange(pieces[0].keys + -pieces[0].keys % _ALIGN, device=facts.device)
-        allowed = visible(queries.repeat_interleave(group, dim=1)[:, None, :, None], keys[:, None, None], window)
-        mask = torch.zeros_like(allowed, dtype=self._dtype).masked_fill_(~allowed, -torch.inf)
-        return _Call(row + offsets, self.slots_of(sequence, keys.minimum(queries[:, -1:])), mask)
+        allowed = visible(queries[:, :, None], keys[:, None], window)
+        return _Call(row + offsets, self.slots_of(sequence, keys.minimum(queries[:, -1:])), allowed)
 
 
 class SdpaBackend(EagerBackend):
@@ -98,13 +101,14 @@ class _SdpaAttention(EagerAttention):
         spec = self.spec
         group = spec.heads // spec.kv_heads
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
-        for call in step.calls(spec.window, group):
+        for call in step.calls(spec.window):
+            mask = call.mask(group, queries.dtype)
             folded = torch.unflatten(queries[call.rows], 2, (spec.kv_heads, group)).transpose(1, 2).flatten(2, 3)
             keys, values = self.keys[call.slots].transpose(1, 2), self.values[call.slots].transpose(1, 2)
             if spec.softcap:
-                result = _softcapped(folded, keys, values, call.mask, spec)
+                result = _softcapped(folded, keys, values, mask, spec)
             else:
-                result = scaled_dot_product_attention(folded, keys, values, call.mask, scale=spec.scale)
+                result = scaled_dot_product_attention(folded, keys, values, mask, scale=spec.scale)
             out[call.rows] = torch.unflatten(result, 2, (-1, group)).transpose(1, 2).flatten(2, 3)
         return out
 

@@ -1,6 +1,5 @@
 """The `launcher` command. Each subcommand imports what it needs when it runs, so that `run` stays small."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -24,11 +23,3 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     """shardkeeper: an LLM inference server that never hangs, never dies silently and never drops a request."""
-
-
-def main() -> None:
-    # If a standard descriptor is closed, the next socket would take its number and receive the log.
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)
-    app(prog_name="launcher")

@@ -31,7 +31,7 @@ def generate(
     """Stream one answer from a running server."""
     from launcher.client import Client, ClientError
 
-    text = _valid(sys.stdin.read() if prompt == "-" else prompt)
+    text = _valid(sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt)
     with Client(address) as client:
         try:
             as_chat = text and not raw and client.info()["has_chat_template"]
@@ -79,6 +79,9 @@ def chat(
 def _ask() -> str | None:
     try:
         return _valid(input("> " if sys.stdin.isatty() else "")).strip()
+    except UnicodeDecodeError:
+        print("error: that line is not valid text in this locale", file=sys.stderr)
+        return ""
     except (EOFError, KeyboardInterrupt):
         print()
         return None

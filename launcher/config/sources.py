@@ -25,7 +25,7 @@ Override = tuple[str, Any, str]
 def load_config(
     path: Path | None, overrides: Sequence[Override] = (), environment: Mapping[str, str] = os.environ
 ) -> Config:
-    file = ConfigFile(path.expanduser()) if path else None
+    file = ConfigFile(Path(os.path.expanduser(path))) if path else None
     values: dict[str, Any] = {"model": {}, **(file.values if file else {})}
     origins: dict[tuple[str, ...], str] = {}
     for name, value, origin in [*_from_environment(environment), *overrides]:

@@ -1,7 +1,7 @@
 """Which build of torch fits a driver and its cards.
 
 `make` runs this file before anything is installed, so it uses only the standard library. It prints the build to
-install in place of the default one, or nothing.
+install, or nothing if it cannot tell.
 """
 
 import subprocess
@@ -54,8 +54,8 @@ def main() -> None:
     except (OSError, ValueError, subprocess.SubprocessError):
         return  # no GPU, or a broken one, which preflight will explain
     build = cards and (fitting(rows[0][0], cards) or fitting(rows[0][0], [max(cards)]))
-    if build and build != BUILDS[0]:
-        print(build.name)
+    if build:
+        print("default" if build == BUILDS[0] else build.name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a machine offers, as plain data: `launcher check --hardware` can put another machine's in its place."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -58,7 +59,8 @@ class Hardware(BaseModel):
     host_memory_available: int = 0
     cgroup_memory_limit: int | None = None
     shm_free: int | None = None
-    c_compiler: bool = True
+    c_compiler: bool = True  # with Python's headers, as Triton needs
+    mps_daemon: bool = False
     torch_version: str = ""
     torch_cuda: str | None = None
     torch_arch_list: list[str] = []
@@ -76,7 +78,7 @@ class Hardware(BaseModel):
 def read_overrides(path: Path) -> str:
     """The facts in a file, as JSON: a `hardware` object, or the whole output of `launcher check --json`."""
     try:
-        facts = json.loads(path.expanduser().read_bytes())
+        facts = json.loads(Path(os.path.expanduser(path)).read_bytes())
         if isinstance(facts, dict) and "hardware" in facts:
             facts = facts["hardware"]
         return Hardware.model_validate(facts).model_dump_json(exclude_unset=True)

@@ -76,7 +76,7 @@ class Screen(AbstractContextManager["Screen"]):
             (f" {event['level']:7} ", _COLOURS[event["level"]]),
             (f"[{who(event)}] ", "cyan"),
         )
-        if event["event"] == "incident":
+        if event["event"] == "incident" and "summary" in event:
             line.append(printable(event["summary"].removeprefix(f"{who(event)} ")), "bold").append(
                 incident_block(event, self._console.width)
             )

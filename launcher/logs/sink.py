@@ -83,7 +83,10 @@ class Sink:
             return
         with Screen(stderr) as screen:
             while (item := self._queue.get()) is not None:
-                if isinstance(item, dict):
-                    screen.write(item)
-                else:
-                    screen.show(item)
+                try:
+                    if isinstance(item, dict):
+                        screen.write(item)
+                    else:
+                        screen.show(item)
+                except Exception:  # whatever is wrong with this event, the later ones must get out
+                    stderr.write(json.dumps(item, default=str) + "\n")

@@ -102,6 +102,7 @@ def _flaw(gpu: Gpu, hardware: Hardware) -> str | None:
         )
     if gpu.compute_mode == "prohibited":
         return "is in the compute mode Prohibited; change it with nvidia-smi -c DEFAULT"
-    if gpu.compute_mode == "exclusive_process" and gpu.tenants and not any(each.mps for each in gpu.tenants):
+    shared_by_mps = hardware.mps_daemon or any(each.mps for each in gpu.tenants)
+    if gpu.compute_mode == "exclusive_process" and gpu.tenants and not shared_by_mps:
         return f"is in the compute mode Exclusive Process, and process {gpu.tenants[0].pid} holds it"
     return None

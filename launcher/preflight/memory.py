@@ -10,7 +10,9 @@ from shard.checkpoint.stored import ITEM_SIZES
 
 _CUDA_CONTEXT = 700 << 20
 _NCCL_BUFFERS = 500 << 20
-_SAMPLER_BYTES_PER_LOGIT = 36
+_GRAPHS = 256 << 20
+_BYTES_PER_LOGIT = 26  # the logits, their log-probabilities, and the copies that graphs keep
+_SORT_BYTES_PER_WORD = 32 * 60
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def footprint(
     parts = shares(spec, ranks)
     share = max(parts, key=lambda each: len(each.heads))
     widths = 6 * spec.hidden_size + 4 * len(share.mlp) + 4 * len(share.heads) * spec.head_dim
-    workspace = step_tokens * widths * size + batch_size * spec.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+    workspace = step_tokens * widths * size + spec.vocab_size * (batch_size * _BYTES_PER_LOGIT + _SORT_BYTES_PER_WORD)
     if spec.foreign:
         elements = sum(prod(stored.shape) for stored in catalog.tensors.values())
     else:
@@ -57,5 +59,5 @@ def footprint(
         if int8
         else elements * ITEM_SIZES[weight_dtype],
         per_token=2 * spec.layers * len(parts[0].kv_heads) * spec.head_dim * size,
-        workspace=workspace + gpu * (_CUDA_CONTEXT + (ranks > 1) * _NCCL_BUFFERS),
+        workspace=workspace + gpu * (_CUDA_CONTEXT + _GRAPHS + (ranks > 1) * _NCCL_BUFFERS),
     )

@@ -80,4 +80,4 @@ class Planning:
 def _triton_problem(hardware: Hardware) -> str | None:
     if not hardware.triton:
         return "needs the triton package; install the extra `triton`"
-    return None if hardware.c_compiler else "needs a C compiler at run time; install gcc"
+    return None if hardware.c_compiler else "needs a C compiler and Python.h; install gcc and python3-dev"

@@ -4,7 +4,9 @@ import importlib.util
 import os
 import platform
 import shutil
+import sysconfig
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -29,7 +31,7 @@ def probe(given: dict[str, Any], helper: Helper) -> Hardware:
 
 def _host() -> dict[str, Any]:
     cgroups, memory, (model, flags) = Cgroups(), psutil.virtual_memory(), cpu.describe()
-    shm_free = None
+    compiler, shm_free = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"), None
     with suppress(OSError):
         shm_free = shutil.disk_usage("/dev/shm").free
     return {
@@ -42,7 +44,8 @@ def _host() -> dict[str, Any]:
         "host_memory_available": memory.available,
         "cgroup_memory_limit": cgroups.memory_limit(),
         "shm_free": shm_free,
-        "c_compiler": bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")),
+        "c_compiler": bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "mps_daemon": os.path.exists(Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control")),
         "triton": importlib.util.find_spec("triton") is not None,
     }
 

@@ -18,7 +18,12 @@ def inspect_tokenizer(
     settings = read_json(folder / "tokenizer_config.json", required=False)
     special = _special_tokens(read_json(folder / "special_tokens_map.json", required=False)) | _special_tokens(settings)
     tokenizer = load_tokenizer(folder, settings, special)
-    if (needed := max(tokenizer.get_vocab().values()) + 1) > vocab_size:
+    # A few added tokens may lie past the embedding, as in Gemma 3. The router refuses a prompt that holds one.
+    essential = [
+        *tokenizer.get_vocab(with_added_tokens=False).values(),
+        *map(tokenizer.token_to_id, [special.get("eos_token", "")]),
+    ]
+    if (needed := max(token or 0 for token in essential) + 1) > vocab_size:
         raise CheckpointError(
             f"the tokenizer has {needed:,} tokens but the model only {vocab_size:,}; "
             "they come from different models, or tokens were added without resizing the embedding"

@@ -16,7 +16,7 @@ from launcher.router.errors import Kind, RequestError
 from launcher.router.job import Job
 from launcher.router.link import Link
 from launcher.router.metrics import Metrics
-from launcher.router.suspicion import Suspicion
+from launcher.router.suspicion import Suspicions
 from shard_proto.v1.control_pb2 import Conviction, Report, Route
 from shard_proto.v1.engine_pb2 import Command, StepOutput, Token
 
@@ -31,7 +31,8 @@ class _Replica:
     seen: SeenPrefixes
     link: Link = field(init=False)
     jobs: dict[int, Job] = field(default_factory=dict)
-    isolating: bool = False
+    leaving: set[int] = field(default_factory=set)  # fingerprints cancelled since its last step, which they may hang
+    isolating: int | None = None  # the fingerprint of the suspect that has it to itself
     finished_one: bool = False
 
 
@@ -41,7 +42,7 @@ class Dispatcher:
         self._replicas: dict[int, _Replica] = {}
         self._held: dict[int, Job] = {}
         self._deadlines: dict[int, asyncio.TimerHandle] = {}
-        self._suspicions: dict[int, Suspicion] = {}
+        self._suspicions = Suspicions()
         self._lost_at: dict[int, float] = {}
         self._why_down = ""
         metrics.held.set_function(lambda: len(self._held))
@@ -57,12 +58,11 @@ class Dispatcher:
     def withdraw(self, job: Job) -> None:
         """Forgets a job, wherever it is, and frees what it holds in a shard."""
         self._held.pop(job.number, None)
-        self._suspicions.pop(job.number, None)
         self._stop_waiting(job)
         for replica in self._replicas.values():
             if replica.jobs.pop(job.number, None):
                 replica.link.send(Command(cancel=job.number))
-                self._end_isolation(replica)
+                replica.leaving.add(job.fingerprint)
 
     def update(self, routes: Iterable[Route], why_down: str) -> None:
         self._why_down = why_down
@@ -84,25 +84,24 @@ class Dispatcher:
         replica.link.close()
         self._lost_at[replica.index] = time.monotonic()
         self._metrics.observe_step(replica.index, StepOutput())
+        on_board = {job.fingerprint for job in replica.jobs.values()} | replica.leaving
+        guilty = {each: self._charge(each, replica) for each in on_board} if suspected else {}
         for job in replica.jobs.values():
-            if suspected:
-                suspicion = self._suspicions.setdefault(job.number, Suspicion())
-                suspicion.note_crash(replica.index)
-                if suspicion.convicted:
-                    self._convict(job, suspicion)
-                    continue
-            self._held[job.number] = job
-            self._metrics.migrated.inc()
+            if crashes := guilty.get(job.fingerprint):
+                message = f"this request crashed {crashes} shards, the last two while running alone; do not resend it"
+                job.fail(RequestError(Kind.FAILED, message))
+            else:
+                self._held[job.number] = job
+                self._metrics.migrated.inc()
         if resumed := sum(not job.over for job in replica.jobs.values()):
             log.info("requests will resume", extra={"replica": replica.index, "count": resumed})
 
-    def _convict(self, job: Job, suspicion: Suspicion) -> None:
-        del self._suspicions[job.number]
-        self._report(Report(conviction=Conviction(replicas=suspicion.crashed)))
-        message = (
-            f"this request crashed {len(suspicion.crashed)} shards, the last two while running alone; do not resend it"
-        )
-        job.fail(RequestError(Kind.FAILED, message))
+    def _charge(self, fingerprint: int, replica: _Replica) -> int:
+        """How many crashes the request is convicted of, if it is."""
+        crashed = self._suspicions.note_crash(fingerprint, replica.index, alone=replica.isolating == fingerprint)
+        if crashed:
+            self._report(Report(conviction=Conviction(replicas=crashed)))
+        return len(crashed)
 
     def _place(self) -> None:
         for job in sorted(self._held.values(), key=lambda job: (not self._is_suspect(job), job.number)):
@@ -110,13 +109,13 @@ class Dispatcher:
                 self._start_waiting(job)
                 continue
             self._stop_waiting(job)
-            free = [replica for replica in self._replicas.values() if not replica.isolating]
+            free = [replica for replica in self._replicas.values() if replica.isolating is None]
             # Suspects take turns on one replica, and the others serve on.
             if not free or (self._is_suspect(job) and len(free) < len(self._replicas)):
                 continue
             replica = min(free, key=lambda each: len(each.jobs) * _TOKENS_WORTH_A_REQUEST - each.seen.match(job.prompt))
             replica.seen.add(job.prompt)
-            evicted = self._isolate(replica) if self._is_suspect(job) else False
+            evicted = self._isolate(replica, job) if self._is_suspect(job) else False
             replica.jobs[job.number] = self._held.pop(job.number)
             replica.link.send(Command(submit=job.next_attempt()))
             if evicted:
@@ -124,20 +123,15 @@ class Dispatcher:
                 return
 
     def _is_suspect(self, job: Job) -> bool:
-        return job.number in self._suspicions and self._suspicions[job.number].must_run_alone
+        return self._suspicions.must_run_alone(job.fingerprint)
 
-    def _isolate(self, replica: _Replica) -> bool:
+    def _isolate(self, replica: _Replica, suspect: Job) -> bool:
         """Empties a replica for a suspect. Returns whether that displaced anyone."""
-        displaced, replica.jobs, replica.isolating = replica.jobs, {}, True
+        displaced, replica.jobs, replica.isolating = replica.jobs, {}, suspect.fingerprint
         for number in displaced:
             replica.link.send(Command(cancel=number))
         self._held |= displaced
         return bool(displaced)
-
-    def _end_isolation(self, replica: _Replica) -> None:
-        if replica.isolating:
-            replica.isolating = False
-            self._place()
 
     def _start_waiting(self, job: Job) -> None:
         def give_up() -> None:
@@ -154,27 +148,36 @@ class Dispatcher:
 
     def _receive(self, replica: _Replica, output: StepOutput) -> None:
         self._metrics.observe_step(replica.index, output)
+        replica.leaving.clear()
+        moved = set()
         for token in output.tokens:
             job = replica.jobs.get(token.request)
-            if job is None or token.attempt != job.attempt:
+            if job is None or job.over or token.attempt != job.attempt:
                 continue
             if token.position == len(job.generated):
-                self._deliver(replica, job, token)
+                self._deliver(job, token)
+                moved.add(job)
             elif token.position > len(job.generated):
                 replica.link.send(Command(submit=job.next_attempt()))
+        cleared = {job.fingerprint for job in moved if self._suspicions.note_step(job.fingerprint, finished=job.over)}
+        for job in moved:
+            if job.over:
+                self._finish(replica, job)
+        if replica.isolating is not None and (replica.isolating in cleared or not replica.jobs):
+            replica.isolating = None
+            self._place()
 
-    def _deliver(self, replica: _Replica, job: Job, token: Token) -> None:
+    def _deliver(self, job: Job, token: Token) -> None:
         if token.error:
             job.fail(RequestError(Kind.FAILED, token.error))
         else:
             self._metrics.observe_token(job)
             job.accept(token)
-        if job.over:
-            replica.seen.add(job.prompt + job.generated)
-            self.withdraw(job)
-            if not (replica.finished_one or token.error):
-                replica.finished_one = True
-                self._report(Report(request_finished=replica.index))
-        elif job.number in self._suspicions and self._suspicions[job.number].note_token():
-            del self._suspicions[job.number]
-            self._end_isolation(replica)
+
+    def _finish(self, replica: _Replica, job: Job) -> None:
+        del replica.jobs[job.number]
+        replica.link.send(Command(cancel=job.number))  # after a stop string, the shard does not know
+        replica.seen.add(job.prompt + job.generated)
+        if not replica.finished_one:
+            replica.finished_one = True
+            self._report(Report(request_finished=replica.index))

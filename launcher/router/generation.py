@@ -71,12 +71,13 @@ class Generation:
         )
 
     def _encode(self, prompt: str | Chat) -> list[int]:
-        if isinstance(prompt, str):
-            return self.codec.encode(prompt)
         try:
-            return self.codec.encode_chat(prompt.messages)
+            tokens = self.codec.encode(prompt) if isinstance(prompt, str) else self.codec.encode_chat(prompt.messages)
         except ChatError as error:
             raise invalid("messages", str(error)) from None
+        if (largest := max(tokens, default=0)) >= self.plan.model.vocab_size:
+            raise invalid("prompt", f"holds {self.codec.spell(largest)!r}, for which the model has no embedding")
+        return tokens
 
     def _check_length(self, tokens: int) -> None:
         if tokens >= self.plan.max_context:

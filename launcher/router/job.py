@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from launcher.router.errors import RequestError
 from launcher.router.generation import Generation
-from launcher.router.request import Chat, Request
+from launcher.router.request import Chat, Parameters, Request
 from launcher.text.stream import Detokenizer, StopFilter
 from shard_proto.v1.engine_pb2 import Sampling, Submit, Token
 from shard_proto.v1.inference_pb2 import TokenLogprobs
@@ -32,6 +32,8 @@ class Job:
             sampling,
             generation.codec,
         )
+        # Without a seed of the server's choosing, so that it is the same when a client sends the request again.
+        self.fingerprint = hash((*prompt, request.parameters.model_dump_json(include=set(Parameters.model_fields))))
         self.generated: list[int] = []
         self.attempt = 0
         self.began = self.last_token_at = time.monotonic()

@@ -1,11 +1,15 @@
 """The connection to one start of one replica."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import zmq
 
 from shard_proto.v1.engine_pb2 import Command, StepOutput
+
+# Greater than any earlier router's, whose last messages a shard may yet have to read.
+_IDENTITY = b"%020d" % time.monotonic_ns()
 
 
 class Link:
@@ -15,6 +19,7 @@ class Link:
         # At a high-water mark ZeroMQ would block or drop. server.max_queue is the bound.
         self._socket.set_hwm(0)
         self._socket.set(zmq.LINGER, 0)
+        self._socket.set(zmq.ROUTING_ID, _IDENTITY)
         self._socket.connect(endpoint)
         self._descriptor = int(self._socket.get(zmq.FD))
         self._loop.add_reader(self._descriptor, self._drain)

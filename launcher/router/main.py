@@ -15,7 +15,7 @@ from launcher.router.service import Service
 from shard_proto.boot import Descriptor
 from shard_proto.child import Supervisor
 from shard_proto.progress import IDLE_TICK, Phase
-from shard_proto.v1.control_pb2 import Report
+from shard_proto.v1.control_pb2 import Order, Report
 
 _KEEP_ALIVE = 2.0
 _GOODBYE = 2.0  # for finished responses to leave
@@ -41,7 +41,9 @@ class _Router:
         http = HttpServer(self._service, socket.socket(fileno=Descriptor.LISTENER))
         await self._grpc.start()
         supervisor.progress.enter(Phase.WAITING)
-        self._obey()  # before HTTP starts: clients in the backlog of a restarted router must find it ready
+        while not self._service.view.status.launcher_pid:  # clients in a restarted router's backlog must find it ready
+            self._obey(supervisor.wait_for_order())
+        self._obey()
         loop.add_reader(supervisor.channel.socket, self._obey)
         serving = asyncio.create_task(http.run_until_stopped())
         gc.freeze()
@@ -54,8 +56,8 @@ class _Router:
         http.should_exit = True
         await asyncio.wait([serving, asyncio.create_task(self._grpc.stop(_GOODBYE))], timeout=_GOODBYE)
 
-    def _obey(self) -> None:
-        for order in self._supervisor.orders():
+    def _obey(self, *first: Order) -> None:
+        for order in (*first, *self._supervisor.orders()):
             if order.HasField("plan"):
                 self._service.loaded = Generation(order.plan)
                 self._supervisor.progress.enter(Phase.SERVING)
@@ -75,6 +77,7 @@ class _Router:
     async def _tick(self) -> None:
         while True:  # the event loop is the router's working thread, so its turning is progress
             self._supervisor.progress.advance()
+            self._supervisor.flush()
             await asyncio.sleep(IDLE_TICK)
 
     async def _keep_alive(self) -> None:

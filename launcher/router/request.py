@@ -11,11 +11,24 @@ from launcher.router.errors import Kind, RequestError, invalid
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 32
+MAX_BIASES = 2048
+MAX_MESSAGES = 4096
 MAX_STOP_LENGTH = 256
 
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _few(value: Any, limit: int) -> Any:
+    if isinstance(value, list | dict) and len(value) > limit:
+        raise ValueError(f"should have at most {limit} entries, not {len(value)}")
+    return value
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Checked before the entries are, since validating a million of them would hold up every stream."""
+    return BeforeValidator(lambda value: _few(value, limit))
 
 
 Whole = BeforeValidator(_whole)
@@ -33,7 +46,11 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        return (
+            {key: value for key, value in _few(data, 100).items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -43,7 +60,7 @@ class Body(BaseModel):
             return cls.model_validate(data)
         except ValidationError as errors:
             error = errors.errors(include_url=False)[0]
-        field = ".".join(str(part)[:64] for part in error["loc"])
+        field = ".".join(str(part)[:64] for part in error["loc"]) or "body"
         if error["type"] in ("missing", "extra_forbidden"):
             raise invalid(field, "is required" if error["type"] == "missing" else "is not supported")
         reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -61,10 +78,10 @@ class Parameters(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: Annotated[
-        list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
-    ] = []
+    logit_bias: Annotated[
+        dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]], at_most(MAX_BIASES)
+    ] = {}
+    stop: Annotated[list[Stop], at_most(MAX_STOPS), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
     ignore_eos: bool = False
 
 

@@ -1,5 +1,6 @@
 """One of our own processes (shard, router or preflight job), with its channel, progress page and stack file."""
 
+import ctypes
 import json
 import logging
 import os
@@ -25,6 +26,13 @@ from shard_proto.v1.control_pb2 import Assignment, Failure, Order, Report
 _MAX_STACK = 16_000
 
 
+def _memory_file(name: str) -> int:
+    # Through libc, because portable builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
+    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class Child:
     def __init__(
         self, reactor: Reactor, role: str, entry: str, environment: Mapping[str, str], listener: int | None = None
@@ -41,11 +49,11 @@ class Child:
             near, far = socket.socketpair()
             ours.enter_context(near)
             theirs.enter_context(far)
-            page = os.memfd_create("progress")
+            page = _memory_file("progress")
             theirs.callback(os.close, page)
             os.ftruncate(page, PAGE_BYTES)
             self.progress = Progress.map(page)
-            self._stacks = os.memfd_create("stacks")
+            self._stacks = _memory_file("stacks")
             ours.callback(os.close, self._stacks)
             inherited = {Descriptor.CONTROL: far.fileno(), Descriptor.PROGRESS: page, Descriptor.STACKS: self._stacks}
             if listener is not None:

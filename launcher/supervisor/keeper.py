@@ -36,8 +36,6 @@ def _start(command: list[str]) -> int:
     try:
         os.close(LINK)
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGPIPE):
-            signal.signal(number, signal.SIG_DFL)
         if os.getppid() == keeper:
             os.execvp(command[0], command)
     except OSError as error:

@@ -15,6 +15,7 @@ from launcher.supervisor.output import LineSplitter
 from launcher.supervisor.reactor import Reactor
 
 _TAIL_LINES = 30
+_LINES_PER_READ = 250
 _READ = 1 << 14  # small, so that a flood of output leaves time for everything else
 
 
@@ -87,7 +88,7 @@ class Process:
 
     def read_all_output(self) -> None:
         if not self.gone:
-            for _ in range(64):  # more than a pipe holds, yet an end if a descendant keeps writing
+            for _ in range(8):  # more than a pipe holds, yet an end if a descendant keeps writing
                 if not self._read_output():
                     break
             self._emit(self._lines.flush())
@@ -104,6 +105,8 @@ class Process:
 
     def _emit(self, lines: list[str]) -> None:
         self.tail.extend(lines)
+        if len(lines) > _LINES_PER_READ:  # logging a line costs far more than printing it
+            lines = [*lines[:_LINES_PER_READ], f"[{len(lines) - _LINES_PER_READ} more lines]"]
         for line in lines:
             self._on_line(line)
 

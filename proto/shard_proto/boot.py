@@ -36,16 +36,19 @@ class _ImportWatcher:
             self._progress.advance()
 
 
-def _decline(*_: object) -> None:
+def _decline(number: int, _: object) -> None:
     # An init system may signal every process of the service at once, and the drain needs this one.
-    os.write(2, b"SIGTERM ignored: send it to the launcher to stop the server, or SIGKILL to replace this process\n")
+    os.write(
+        2, f"{signal.Signals(number).name} ignored: signal the launcher, or replace this one with SIGKILL\n".encode()
+    )
 
 
 def main(entry: str) -> None:
     # These handlers are written in C and take no lock, so they answer while the GIL is held.
     faulthandler.enable(Descriptor.STACKS, all_threads=True)
     faulthandler.register(DUMP_SIGNAL, Descriptor.STACKS, all_threads=True)
-    signal.signal(signal.SIGTERM, _decline)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, _decline)
     progress = Progress.map(Descriptor.PROGRESS)
     progress.enter(Phase.IMPORTING)
     sys.meta_path.insert(0, _ImportWatcher(progress))

@@ -15,6 +15,7 @@ from shard_proto.v1.control_pb2 import Failure, Log, Order, Report
 
 EXIT_TEMPORARY = 75
 EXIT_CONFIG = 78
+_MAX_BACKLOG = 1 << 20
 _OWN_PACKAGES = ("launcher", "shard", "shard_kernels")
 _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
@@ -41,7 +42,13 @@ class Supervisor:
 
     def report(self, report: Report) -> None:
         with self._lock:
-            self.channel.send(report)
+            if not report.HasField("log") or self.channel.backlog < _MAX_BACKLOG:
+                self.channel.send(report)
+
+    def flush(self) -> None:
+        """For a child whose event loop has made the socket non-blocking."""
+        with self._lock:
+            self.channel.flush()
 
     def report_failure(self, error: BaseException) -> None:
         failure = Failure(traceback=_encodable("".join(traceback.format_exception(error))))
@@ -49,6 +56,7 @@ class Supervisor:
             failure.cause, failure.summary, failure.exit_code = (error.cause, _encodable(error), error.exit_code)
         else:
             failure.cause, failure.summary = "exception", _encodable(f"{type(error).__name__}: {error}")
+        self.channel.socket.setblocking(True)
         self.report(Report(failure=failure))
 
     def orders(self) -> list[Order]:

@@ -102,7 +102,7 @@ def _llama(config: Settings) -> ModelSpec:
 
 def _mistral(config: Settings) -> ModelSpec:
     spec = _llama_like(config, max_position_embeddings=131072, num_key_value_heads=8)
-    return replace(spec, windows=_windows(config, 4096))
+    return replace(spec, windows=_windows(config, 4096, lambda _: True))
 
 
 def _qwen2(config: Settings, **defaults: Any) -> ModelSpec:

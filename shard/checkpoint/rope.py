@@ -97,4 +97,7 @@ def read_rope(config: Settings, head_dim: int, max_positions: int) -> Rope:
     frequencies, magnitude = _SCALINGS[kind](parameters, theta, [theta ** (-i / dim) for i in range(0, dim, 2)])
     if _SCALINGS[kind] is _longrope:  # past this length it switches factors, which would void all that is cached
         max_positions = parameters.count("original_max_position_embeddings")
+    if kind == "yarn":  # Qwen's recipe leaves max_position_embeddings at the original length
+        stretched = parameters.count("original_max_position_embeddings") * parameters.number("factor", 1)
+        max_positions = max(max_positions, int(stretched))
     return Rope(tuple(frequencies), magnitude, max_positions)

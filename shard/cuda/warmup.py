@@ -2,6 +2,7 @@
 
 import logging
 
+import psutil
 import torch
 
 from shard.cuda.graphs import DecodeGraphs, cuda_recorder
@@ -30,18 +31,19 @@ def warm_up(runner: Runner, group: Group, assignment: Assignment, bytes_per_toke
     transient = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     free, total = torch.cuda.mem_get_info()
     for_graphs = graphs * (_GRAPH_ALLOWANCE + 12 * plan.max_batch_size * plan.model.vocab_size)
-    room = free - transient - for_graphs - int(total * (1 - plan.gpu_memory_fraction))
+    if torch.cuda.get_device_properties().is_integrated:  # CUDA counts the page cache that the load filled as used
+        free = psutil.virtual_memory().available
+    room, reserve = free - transient - for_graphs, int(total * (1 - plan.gpu_memory_fraction))
 
-    affordable = group.least(max(0, room) // bytes_per_token)
+    affordable = group.least(max(0, room - reserve) // bytes_per_token)
     tokens = (
         planned.cache_tokens
         if planned.cache_is_fixed
         else max(plan.max_context, int(affordable * assignment.cache_scale))
     )
-    if affordable < tokens:
-        raise Fault(
-            "gpu_oom", f"after the weights, the GPU has room to cache {affordable} tokens, but {tokens} are needed"
-        )
+    # The plan promised this context on an estimate. Keeping the promise is worth most of the reserve.
+    if (most := group.least(max(0, room - reserve // 4) // bytes_per_token)) < tokens:
+        raise Fault("gpu_oom", f"after the weights, the GPU has room to cache {most} tokens, but {tokens} are needed")
     runner.allocate(-(-tokens // page_size))
     if graphs:
         runner.graphs = _record_graphs(runner, group, plan)

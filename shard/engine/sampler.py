@@ -21,6 +21,7 @@ from shard_proto.v1.inference_pb2 import TokenLogprobs
 
 _GREEDY_BELOW = 1e-5
 _FIRST_CANDIDATES = 128
+_ROWS_AT_ONCE = 32  # sorting takes some 60 bytes for each logit
 
 
 class Draw(NamedTuple):
@@ -48,9 +49,10 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
     # NumPy's argmax is vectorised and torch's is not. Both take a NaN as the largest.
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if device.type == "cpu" else logits.argmax(-1)
     peaks = logits.gather(1, tokens[:, None])
-    if random := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]:
-        rows = upload(random, torch.int64, device)
-        tokens[rows] = _draw(logits[rows] - peaks[rows], [draws[row] for row in random])
+    random = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
+    for start in range(0, len(random), _ROWS_AT_ONCE):
+        rows = upload(some := random[start : start + _ROWS_AT_ONCE], torch.int64, device)
+        tokens[rows] = _draw(logits[rows] - peaks[rows], [draws[row] for row in some])
 
     results = [tokens, peaks]
     widest = min(logits.shape[1], max((draws[row].sampling.logprobs for row in reported), default=0))

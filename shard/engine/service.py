@@ -44,7 +44,9 @@ class Service:
 
     def _obey(self, router: bytes, message: bytes) -> None:
         scheduler, command = self._engine.scheduler, Command.FromString(message)
-        if router != self._router:
+        if router < self._router:  # from a dead one, queued behind its successor
+            return
+        if router > self._router:
             self._router = router
             scheduler.clear()
         if command.HasField("submit"):

@@ -39,7 +39,7 @@ def load(
     stored = {
         name: found[key]
         for name, key in unwrapped(found).items()
-        if found[key].dtype in ITEM_SIZES and found[key].shape
+        if found[key].dtype in ITEM_SIZES and all(found[key].shape)
     }
     state = {name: files.view(each) for name, each in stored.items()}
     progress.enter(Phase.LOADING, sum(tensor.nbytes for tensor in state.values()))

@@ -30,7 +30,10 @@ def interpreted_checks():
         patch.setattr("shard_kernels.triton.backend._KEYS_PER_SPLIT", 8)
         kernels.check_attention(backend, "no groups, no rotary", long=150)
         kernels.check_attention(backend, "window, partial rotary", long=30)
-    proof.self_test("triton", SETTINGS, Attention(4, 2, 16, 0.25), "silu")
+        patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
+        flash = proof.create("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
+        kernels.check_attention(flash, "no groups, no rotary", long=70)
+    proof.self_test("triton", SETTINGS, Attention(4, 2, 16, 0.25), "silu", int8=True)
 
 
 def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig):

@@ -1,5 +1,6 @@
 """Checkpoints in the states that people have them: a whole one loads, a broken one is refused by name."""
 
+import asyncio
 import json
 import math
 import os
@@ -10,6 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from launcher.router.errors import RequestError
+from launcher.router.generation import Generation
 from tests.support import checkpoints, hardware, oracle
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.local import Local, preflight
@@ -199,6 +202,22 @@ def test_other_kinds_of_folder_are_told_what_they_are(tmp_path, names, message):
 def test_a_config_is_refused_rather_than_defaulted(folder, change, message):
     edit_json(folder / "config.json", **change)
     assert message in refusal(folder)
+
+
+def test_an_added_token_past_the_embedding_is_refused_in_a_prompt_not_at_the_start(folder):
+    added = {str(index): {"content": f"<{index}>", "special": True} for index in range(1024, 1032)}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    generation = Generation(preflight(folder).plan)
+    assert asyncio.run(generation.tokenize("<1030>")) == [1030]
+    with pytest.raises(RequestError, match="holds '<1031>', for which the model has no embedding"):
+        asyncio.run(generation.tokenize("<1031>"))
+
+
+def test_yarn_lengthens_the_context_as_qwen_documents_it(folder):
+    edit_json(
+        folder / "config.json", rope_scaling={"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    )
+    assert preflight(folder).plan.max_context == 16384
 
 
 def test_stop_ids_are_the_union_of_all_three_places(folder):

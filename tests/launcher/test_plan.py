@@ -136,7 +136,7 @@ def test_cuda_visible_devices_is_honoured(visible, gpus, expected):
         (
             machine("T4"),
             {},
-            "each needs 16.1 GB of weights + 1.7 GB of workspace + 67 MB to cache 512 tokens = 17.9 GB",
+            "each needs 16.1 GB of weights + 2.1 GB of workspace + 67 MB to cache 512 tokens = 18.2 GB",
         ),
         (machine(("T4", {"uuid": "MIG-a"}), ("T4", {"uuid": "MIG-b"})), {"shards.tensor_parallel": 2}, "MIG instances"),
         (machine(cgroup_memory_limit=8 * GIB), {}, "but the cgroup limit is 8.6 GB"),
@@ -172,7 +172,7 @@ def test_a_small_dev_shm_is_named():
 @pytest.mark.parametrize(
     ("output", "build"),
     [
-        ("580.1, 9.0", ""),
+        ("580.1, 9.0", "default\n"),
         ("580.1, 6.1", "cu126\n"),
         ("550.1, 8.9", "cu126\n"),
         ("575.1, 12.0", "cu129\n"),

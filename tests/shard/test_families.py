@@ -79,7 +79,12 @@ def test_no_family_goes_untested():
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [*NATIVE.items(), ("gpt_bigcode", {"multi_query": False, "num_key_value_heads": 6})]
+    ("family", "options"),
+    [
+        *NATIVE.items(),
+        ("mistral", {**WINDOW, "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("gpt_bigcode", {"multi_query": False, "num_key_value_heads": 6}),
+    ],
 )
 def test_native_families(tmp_path, monkeypatch, family, options):
     folder = checkpoints.make(tmp_path, family, **options)

@@ -18,6 +18,7 @@ MODELS = {
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 40, "head_dim": 16, **EXPERTS},
     "gpt_neox": {"num_key_value_heads": 6},
     "olmo2": {},
+    "apertus": {},  # it has scalar buffers
     # It rounds the root of its width to the stored type, so only a square width can match float32.
     "gemma3_text": {
         "hidden_size": 144,

@@ -1,6 +1,7 @@
 """The GPU code, as far as it can go without a GPU. tests/gpu has the rest."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,24 +31,6 @@ SMALL = {
 }
 
 
-def varlen_as_documented(query, key, value, first_rows, first_keys, max_q, max_k, *, scale, window_size, **options):
-    assert (options["enable_gqa"], options["num_splits"], key.shape[1] % 256, window_size[1]) == (True, 1, 0, 0)
-    assert {each.dtype for each in (first_rows, first_keys, options["seqused_k"], options["block_table"])} == {
-        torch.int32
-    }
-    results = []
-    for index, count in enumerate(options["seqused_k"].tolist()):
-        own = query[first_rows[index] : first_rows[index + 1]]
-        assert len(own) <= max_q
-        assert count <= max_k
-        cached = [each[options["block_table"][index]].flatten(0, 1)[:count].transpose(0, 1) for each in (key, value)]
-        mask = torch.ones(len(own), count, dtype=torch.bool).tril(count - len(own))
-        mask = mask.triu(count - len(own) - window_size[0]) if window_size[0] >= 0 else mask
-        attend = torch.nn.functional.scaled_dot_product_attention
-        results.append(attend(own.transpose(0, 1), *cached, mask, scale=scale, enable_gqa=True).transpose(0, 1))
-    return torch.cat(results)
-
-
 @pytest.fixture
 def planned_for_a_gpu(tiny, monkeypatch):
     """Builds what a GPU's plan calls for, on another device."""
@@ -60,7 +43,7 @@ def planned_for_a_gpu(tiny, monkeypatch):
             monkeypatch.setattr(startup.proof, "self_test", lambda *_: None)
             monkeypatch.setattr(startup, "sample", lambda *_: None)
         else:
-            monkeypatch.setattr(varlen, "varlen_attn", varlen_as_documented)
+            monkeypatch.setattr(varlen, "varlen_attn", kernels.varlen_as_documented)
         return Local(tiny, SMALL | (settings or {}), machine(card))
 
     return build
@@ -73,7 +56,7 @@ def flash_on_the_cpu(planned_for_a_gpu):
 
 @pytest.mark.parametrize("case", [name for name in kernels.ATTENTION_CASES if "softcap" not in name])
 def test_flash_calls_varlen_as_its_documentation_says(monkeypatch, case):
-    monkeypatch.setattr(varlen, "varlen_attn", varlen_as_documented)
+    monkeypatch.setattr(varlen, "varlen_attn", kernels.varlen_as_documented)
     kernels.check_attention(
         proof.create("flash", Settings(torch.device("cpu"), torch.float32, torch.float32, 256)), case
     )
@@ -164,7 +147,11 @@ def test_the_cache_gets_what_the_worst_case_leaves_and_a_failed_capture_means_ea
         "max_memory_reserved": 3 * GIB,
         "memory_reserved": 2 * GIB,
     }
-    for name, value in {**readings, "mem_get_info": (4 * GIB, 10 * GIB)}.items():
+    for name, value in {
+        **readings,
+        "mem_get_info": (4 * GIB, 10 * GIB),
+        "get_device_properties": SimpleNamespace(is_integrated=False),
+    }.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setattr(warmup, "cuda_recorder", lambda: refuse)
     runner, plan = flash_on_the_cpu.runner, flash_on_the_cpu.plan
@@ -173,5 +160,5 @@ def test_the_cache_gets_what_the_worst_case_leaves_and_a_failed_capture_means_ea
         for scale, pages in ((1, 16), (0.5, 8)):  # 4 free - 1 transient - 0.75 reserved - 0.25 for graphs = 2 GiB
             warmup.warm_up(runner, Group(), Assignment(plan=plan, cache_scale=scale), GIB // 2048)
             assert (runner.pages, runner.graphs) == (pages, None)
-        with pytest.raises(Fault, match="room to cache 511 tokens, but 1024 are needed"):
+        with pytest.raises(Fault, match="room to cache 655 tokens, but 1024 are needed"):
             warmup.warm_up(runner, Group(), Assignment(plan=plan, cache_scale=1), GIB // 256)

@@ -90,3 +90,21 @@ def check_stale_nan(backend):
     op(random(16, 64) * torch.nan, backend.begin([Span(0, 16, [0])]))
     assert op(random(4, 64), backend.begin([Span(0, 3, [0]), Span(0, 1, [1])])).isfinite().all()
     assert op(random(2, 64), backend.begin([Span(3, 1, [0]), Span(1, 1, [1])])).isfinite().all()
+
+
+def varlen_as_documented(query, key, value, first_rows, first_keys, max_q, max_k, *, scale, window_size, **options):
+    assert (options["enable_gqa"], options["num_splits"], key.shape[1] % 256, window_size[1]) == (True, 1, 0, 0)
+    assert {each.dtype for each in (first_rows, first_keys, options["seqused_k"], options["block_table"])} == {
+        torch.int32
+    }
+    results = []
+    for index, count in enumerate(options["seqused_k"].tolist()):
+        own = query[first_rows[index] : first_rows[index + 1]]
+        assert len(own) <= max_q
+        assert count <= max_k
+        cached = [each[options["block_table"][index]].flatten(0, 1)[:count].transpose(0, 1) for each in (key, value)]
+        mask = torch.ones(len(own), count, dtype=torch.bool).tril(count - len(own))
+        mask = mask.triu(count - len(own) - window_size[0]) if window_size[0] >= 0 else mask
+        attend = torch.nn.functional.scaled_dot_product_attention
+        results.append(attend(own.transpose(0, 1), *cached, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+    return torch.cat(results)

@@ -115,6 +115,12 @@ def test_a_request_may_fill_the_context_exactly(server):
         ({"top_p": 1.5}, 400, "top_p: should be less than or equal to 1, got 1.5"),
         ({"logit_bias": {"5000": 1}}, 400, "logit_bias: token ids should be from 0 to 1030, got 5000"),
         ({"min_tokens": 9, "max_tokens": 3}, 400, "min_tokens: should be at most max_tokens (3), got 9"),
+        (
+            {"logit_bias": dict.fromkeys(range(3000), "x")},
+            400,
+            "logit_bias: should have at most 2048 entries, not 3000",
+        ),
+        (dict.fromkeys(map(str, range(200)), 1), 400, "body: should have at most 100 entries"),
         ({"stop": [""]}, 400, "stop.0:"),
         ({"typical_p": 0.5}, 400, "typical_p: is not supported"),
         ({"model": "gpt-4"}, 404, "model 'gpt-4' is not served here; 'tiny' is"),
@@ -240,3 +246,15 @@ def test_bench_measures_and_pairs(server):
         assert 0 < figures["ttft_ms_p50"] <= figures["ttft_ms_p99"]
     assert 0 < report["ratio"]["min"] <= report["ratio"]["median"] <= report["ratio"]["max"]
     assert "output tokens/s" in command("bench", "--url", server.url, *sizes, "--text-prompts").stdout
+
+
+def test_a_conversation_returns_to_the_replica_that_holds_its_history(server):
+    history = list(range(3, 1003))
+    server.trigger("closed")
+    busy = held_stream(server, "a")  # takes replica 0, so that the conversation starts on the other
+    history += server.client.generate(history, max_tokens=4, ignore_eos=True).token_ids
+    release(server)
+    busy.result()
+    before = server.metric("launcher_reused_tokens_total")
+    server.client.generate([*history, 5, 6], max_tokens=1)
+    assert server.metric("launcher_reused_tokens_total") - before == 992

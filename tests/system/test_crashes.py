@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from launcher import ClientError
 from tests.support.server import alive, command, wait_until
 from tests.support.streams import GATE, Stream, held_stream, release
 
@@ -209,3 +210,28 @@ def test_lost_and_repeated_tokens_on_the_link_never_reach_the_client(launch):
     server.trigger("repeat")
     assert Stream(server, "a", **SAMPLED).result() == expected
     assert server.wait_event("request finished", 2)["attempts"] == 2
+
+
+def test_a_dead_routers_last_words_do_not_displace_its_successor(launch):
+    server = launch()
+    shard = server.kill_shard(signal.SIGSTOP)
+    doomed = [Stream(server, "a", "http") for _ in range(6)]
+    server.wait(lambda: server.metric("launcher_requests_live") == 6)
+    os.kill(server.status()["router_pid"], signal.SIGKILL)
+    assert all(stream.result().error for stream in doomed)
+    stream = Stream(server, "a", "http")
+    server.wait(lambda: server.metric("launcher_requests_live") == 1)
+    os.kill(shard, signal.SIGCONT)
+    assert stream.result().usage == (1, 60)
+
+
+def test_a_request_that_hangs_shards_is_convicted_although_its_client_gives_up_each_time(launch):
+    fault = POISON.replace("crash(signal.SIGSEGV)", "hang_holding_the_gil()")
+    server = launch({"supervisor.stall_timeout": 2, "supervisor.max_restarts": 1, "supervisor.spares": 1}, fault=fault)
+    for count in range(1, 4):
+        with pytest.raises(ClientError, match="Deadline"):
+            server.client.generate([666] * 3, timeout=0.5)
+        server.wait_restarts(count)
+    with pytest.raises(ClientError, match="crashed 4 shards"):
+        server.client.generate([666] * 3)
+    assert Stream(server, "a").result().usage == (1, 60)

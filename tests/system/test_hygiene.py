@@ -86,7 +86,9 @@ def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(launch):
     assert server.wait_exit() == 0
 
 
-@pytest.mark.parametrize("way", ["SIGTERM to the pid", "SIGINT to the group", "SIGTERM to every process"])
+@pytest.mark.parametrize(
+    "way", ["SIGTERM to the pid", "SIGINT to the group", "SIGTERM to every process", "SIGINT to every process"]
+)
 def test_a_drain_lets_streams_finish(launch, way):
     server = launch(fault=GATE)
     expected = Stream(server, "a", "http").result()
@@ -94,7 +96,7 @@ def test_a_drain_lets_streams_finish(launch, way):
     if "group" in way:
         os.killpg(server.process.pid, signal.SIGINT)
     for process in server.processes() if "every" in way else [server.process] * ("pid" in way):
-        process.terminate()
+        process.send_signal(signal.Signals[way.split()[0]])
     server.wait(lambda: server.get("/health").status_code == 503)
     assert (server.status()["state"], server.post("/v1/completions", prompt="a").status_code) == ("draining", 503)
     assert alive(shard)
@@ -133,6 +135,11 @@ def test_sigterm_during_a_start_that_hangs_stops_cleanly(launch, where):
     server.wait_event("stuck")
     server.process.terminate()
     assert (server.wait_exit(), server.processes(), server.events("incident")) == (0, [], [])
+
+
+def test_sigterm_while_the_launcher_is_still_importing_stops_cleanly(launch):
+    server = launch(fault="if role == 'other': on_import('pydantic')(lambda: crash(signal.SIGTERM))", wait=False)
+    assert server.wait_exit() == 0
 
 
 def test_a_process_that_cannot_be_killed_is_reported_not_awaited(launch):

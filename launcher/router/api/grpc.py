@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 
 from launcher.router.errors import RequestError, invalid
 from launcher.router.job import Job, Piece
-from launcher.router.request import MAX_LOGPROBS, Chat, Parameters, Prompt, Request
+from launcher.router.request import MAX_LOGPROBS, MAX_MESSAGES, Chat, Parameters, Prompt, Request
 from launcher.router.service import Service
 from shard_proto import VERSION
 from shard_proto.child import EXIT_TEMPORARY, Fault
@@ -111,6 +111,8 @@ class _Inference(InferenceServicer):
 
 
 def _prompt(request: api.GenerateRequest | api.TokenizeRequest) -> Prompt:
+    if len(request.messages) > MAX_MESSAGES:
+        raise invalid("messages", f"should have at most {MAX_MESSAGES} entries, not {len(request.messages)}")
     messages = [{"role": message.role, "content": message.content} for message in request.messages]
     forms: list[Prompt] = [request.prompt, list(getattr(request, "token_ids", ())), Chat(messages) if messages else ""]
     if len(given := [form for form in forms if form]) != 1:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from launcher.router.errors import invalid
-from launcher.router.request import Body, Chat, Parameters, Request, TokenCount, TopCount
+from launcher.router.request import MAX_MESSAGES, Body, Chat, Parameters, Request, TokenCount, TopCount, at_most
 
 
 class _StreamOptions(Body):
@@ -63,7 +63,7 @@ class _Message(Body):
 
 
 class ChatBody(_Common):
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True), at_most(MAX_MESSAGES)]
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
