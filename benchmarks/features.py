@@ -15,7 +15,7 @@ from launcher.bench.load import Target, Workload
 from tests.support.checkpoints import SMOL
 from tests.support.server import Server
 
-_CODE = '''def summarize(orders):
+_CODE = """def summarize(orders):
     totals = {}
     for order in orders:
         if order.status != "paid":
@@ -27,7 +27,7 @@ _CODE = '''def summarize(orders):
     for position, (customer, amount) in enumerate(ranked, start=1):
         lines.append(f"{position:3}. {customer:30} {amount:10.2f}")
     return "\\n".join(lines)
-'''
+"""
 _TASKS = {
     "copy and edit": {"content": f"Rename the function to report. Reply with the whole code.\n\n```python\n{_CODE}```"},
     "essay, greedy": {"content": "Explain how the tides work."},
@@ -37,9 +37,9 @@ _TASKS = {
 
 @contextmanager
 def _serving(settings: dict[str, object]) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder:
-        with closing(Server(SMOL, Path(folder), {"shards.threads": None, **settings}, quiet=True)) as server:
-            yield server.wait_ready()
+    settings = {"shards.threads": None, **settings}
+    with tempfile.TemporaryDirectory() as folder, closing(Server(SMOL, Path(folder), settings, quiet=True)) as server:
+        yield server.wait_ready()
 
 
 def _timed(server: Server, prompt: object, **parameters: object) -> tuple[float, list[int]]:
@@ -67,7 +67,9 @@ def speculation() -> None:
             for index in range(8):
                 asked = {"max_tokens": 160, "temperature": task.get("temperature", 0), "seed": index}
                 order = (plain, drafting)[:: -1 if index % 2 else 1]
-                results = {each: _timed(each, [{"role": "user", "content": task["content"]}], **asked) for each in order}
+                results = {
+                    each: _timed(each, [{"role": "user", "content": task["content"]}], **asked) for each in order
+                }
                 if results[plain][1] != results[drafting][1]:
                     raise SystemExit("speculation changed the output")
                 ratios.append(results[plain][0] / results[drafting][0])
@@ -91,7 +93,9 @@ def scaling() -> None:
                 arrivals.append(time.perf_counter())
             stream.close()
             gap = max(later - earlier for earlier, later in pairwise(arrivals))
-            print(f"a prompt of {length} tokens: {arrivals[-1] - began:.1f} s; another stream's longest gap: {gap:.2f} s")
+            print(
+                f"a prompt of {length} tokens: {arrivals[-1] - began:.1f} s; another stream's longest gap: {gap:.2f} s"
+            )
 
 
 if __name__ == "__main__":

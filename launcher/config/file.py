@@ -11,6 +11,7 @@ from launcher.errors import StartError
 _HEADER = re.compile(r"\s*\[+([^\]]+)\]")
 _KEY = re.compile(r"\s*([^=#\[]+)=")
 _HINTS = (
+    (re.compile("^```"), "remove the Markdown code fence"),
     (re.compile("[\u201c\u201d\u2018\u2019]"), "use straight quotes"),
     (re.compile("[\u00a0\u200b\u3000]"), "the line holds an invisible or non-breaking space"),
     (re.compile(r'"[^"]*\\'), "put text with backslashes in single quotes"),

@@ -5,6 +5,7 @@ again later, so the oldest always moves, as long as the cache holds one sequence
 """
 
 from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
 from shard.engine.batch import Batch, Span
@@ -14,6 +15,7 @@ from shard.engine.sequence import Sequence
 # On a CPU, reading the weights takes about as long as computing this many rows.
 _ROWS_PER_STEP_COST = 5
 _MARGIN = 0.1
+_MUCH_LONGER = 4
 
 
 class Scheduled(NamedTuple):
@@ -50,17 +52,11 @@ class Scheduler:
 
     def schedule(self) -> Scheduled:
         """Plans a step, and counts its tokens as cached, but not its drafts. See `Sequence.extend`."""
-        preemptions, reused = self._make_room(), 0
-        # Every running sequence gets a token, so streams keep flowing while prompts share what is left.
-        budget = self._max_step_tokens - len(self.running)
-        lengths = []
+        preemptions = self._make_room()
         for sequence in self.running:
             self._publish(sequence)
-            lengths.append(1 + min(sequence.uncached - 1, budget))
-            budget -= lengths[-1] - 1
-        while budget and not preemptions and (admitted := self._admit()):
-            lengths.append(min(admitted.uncached, budget))
-            budget, reused = budget - lengths[-1], reused + admitted.cached
+        lengths, reused = self._share_budget(admitting=not preemptions)
+        budget = self._max_step_tokens - sum(lengths)
 
         tokens: list[int] = []
         wanted: list[int] = []
@@ -76,6 +72,26 @@ class Scheduler:
                 wanted += range(len(tokens) - len(draft) - 1, len(tokens))
                 sampled.append((sequence, draft))
         return Scheduled(Batch(tokens, spans, wanted), sampled, preemptions, reused)
+
+    def _share_budget(self, *, admitting: bool) -> tuple[list[int], int]:
+        """Each running sequence's tokens in this step, and how many tokens the newly admitted found cached."""
+        # Every running sequence gets a token, so streams keep flowing while prompts share what is left.
+        budget, reused = self._max_step_tokens - len(self.running), 0
+        prompts = [each.uncached for each in self.running if each.uncached > 1]
+        shortest = min([*prompts, *(each.uncached for each in islice(self.waiting, 1))], default=0)
+        lengths = []
+        for sequence in self.running:
+            # A long prompt leaves half of the step to a much shorter one, which would otherwise wait for all of it.
+            yields = sequence.uncached > max(budget, _MUCH_LONGER * shortest)
+            lengths.append(1 + min(sequence.uncached - 1, budget // 2 if yields else budget))
+            budget -= lengths[-1] - 1
+        while budget and admitting and (admitted := self._admit()):
+            lengths.append(min(admitted.uncached, budget))
+            budget, reused = budget - lengths[-1], reused + admitted.cached
+        for index, sequence in enumerate(self.running):
+            more = min(sequence.uncached - lengths[index], budget)
+            lengths[index], budget = lengths[index] + more, budget - more
+        return lengths, reused
 
     def _draft(self, sequence: Sequence, budget: int) -> list[int]:
         limit = min(self._max_draft, budget, sequence.sampling.max_tokens - sequence.generated - 1)

@@ -40,7 +40,7 @@ def planned_for_a_gpu(tiny, monkeypatch):
         monkeypatch.setattr(startup.cuda, "open_device", lambda *_: torch.device(device))
         monkeypatch.setattr(startup, "_open", lambda *arguments: replace(opened(*arguments), **changes))
         if device == "meta":  # there are no values to check
-            monkeypatch.setattr(startup.proof, "self_test", lambda *_: None)
+            monkeypatch.setattr(startup.proof, "self_test", lambda *_, **__: None)
             monkeypatch.setattr(startup, "sample", lambda *_: None)
         else:
             monkeypatch.setattr(varlen, "varlen_attn", kernels.varlen_as_documented)

@@ -104,3 +104,11 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():
         assert (stream, []) in scheduler.schedule().sampled
         stream.tokens.append(0)
     assert stream.generated == 30  # 900 tokens, 31 at a time
+
+
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
+    scheduler = Scheduler(PagePool(1000, PAGE), 8, 32)
+    scheduler.add(long := new_sequence(1, [2] * 900, 1))
+    scheduler.add(short := new_sequence(2, [1] * 40, 1))
+    assert [len(scheduler.schedule().batch.tokens) for _ in range(4)] == [32] * 4
+    assert (short.uncached, long.cached) == (0, 4 * 32 - 40)

@@ -6,13 +6,12 @@ import signal
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.kernels.test_backends import ISAS
-from tests.support.server import alive, wait_until
+from tests.support.server import wait_until
 from tests.support.streams import Stream
 
 FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGSTOP)
@@ -85,14 +84,14 @@ def inject(server, rng):
         status = server.status()
         targets = [("spare", each) for each in status["spares"]]
         targets += [("shard", each) for replica in status["replicas"] for each in replica["shards"]] * 3
-        targets = [(role, each) for role, each in targets if alive(each["pid"])]
+        doomed = {each["pid"] for each in server.events("incident")}  # the status can lag behind the log
+        targets = [(role, each) for role, each in targets if each["pid"] not in doomed]
         starting = [(role, each) for role, each in targets if (role, each["phase"]) == ("shard", phase)]
         if targets and (starting or not wants_starting or time.monotonic() > patience or status["state"] == "ready"):
             break
         time.sleep(0.005)
     role, target = rng.choice(starting if wants_starting and starting else targets)
-    with suppress(ProcessLookupError):
-        os.kill(target["pid"], number := rng.choice(FAULTS))
+    os.kill(target["pid"], number := rng.choice(FAULTS))
     server.wait(lambda: any(each["pid"] == target["pid"] for each in server.events("incident")), "the fault's incident")
     return role, target["phase"], number.name
 
@@ -116,10 +115,10 @@ def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, replicas):
     asked = list(requests(rng))
     cases = [(each, stream.result()) for each, stream in [(each, Stream(server, **each)) for each in asked]]
     assert not any(expected.error for _, expected in cases)
-    before, clients, hits = settle(server), Clients(server, cases), Counter()
+    before, clients, hits = settle(server), Clients(server, cases), []
     try:
         for index in range(count):
-            hits[inject(server, rng)] += 1
+            hits.append(inject(server, rng))
             if index % 3 == 2:  # faults come in bursts; between them a request ends, which resets the back-off
                 server.wait_healthy()
                 server.wait(lambda mark=clients.finished: clients.finished > mark + 2, "requests to finish")
@@ -130,7 +129,7 @@ def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, replicas):
     after = settle(server)
     print(f"\n{replicas} replicas: {count} faults, {clients.finished} requests, {len(clients.wrong)} failed or wrong")
     print(f"(bytes, descriptors) of launcher and router: {before} before, {after} after")
-    print({kind: dict(sum((Counter({hit[kind]: n}) for hit, n in hits.items()), Counter())) for kind in range(3)})
+    print(*(dict(Counter(column)) for column in zip(*hits, strict=True)), sep="\n")
     assert clients.wrong == []
     assert server.metric("launcher_incidents_total") == count
     for (memory, descriptors), (memory_after, descriptors_after) in zip(before, after, strict=True):

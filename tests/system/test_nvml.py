@@ -109,6 +109,20 @@ def test_check_plans_for_another_machine(tiny, driver, tmp_path):
     )
 
 
+def test_torchs_architectures_are_asked_for_once_and_a_build_without_the_cards_is_refused(tiny, driver, tmp_path):
+    (torch := tmp_path / "site/torch").mkdir(parents=True)
+    (torch / "version.py").write_text("__version__, cuda = '2.13.0+cu130', '13.0'")
+    (torch / "__init__.py").write_text("class _C: _cuda_getArchFlags = lambda: 'sm_75 sm_120 compute_120'")
+    driver.env |= {"PYTHONPATH": str(torch.parent), "XDG_CACHE_HOME": str(tmp_path)}
+    driver.install({})
+    code, report = check(tiny, driver)
+    assert (code, report["hardware"]["torch_arch_list"]) == (78, ["sm_75", "sm_120", "compute_120"])
+    assert "has compute capability 6.1" in report["problems"][0]
+    assert "TORCH_BUILD=cu126" in report["problems"][0]
+    (torch / "__init__.py").write_text("raise SystemExit('imported again')")
+    assert check(tiny, driver)[1]["problems"] == report["problems"]
+
+
 def test_xids_restart_or_retire_and_a_free_gpu_takes_over(launch, driver):
     driver.install({"tenant": 99}, {}, {})
     server = launch(ON_GPUS, fault=AS_IF_ON_GPUS + GATE, env=driver.env)
