@@ -21,7 +21,7 @@ run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/gpu --timeout 1800 -s $(ARGS)

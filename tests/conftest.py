@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Before torch is imported. Its threads would otherwise spin while the other lane has their core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import checkpoints  # noqa: E402
@@ -20,6 +22,23 @@ for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=12, help="faults to inject in the chaos test, over all its runs")
     parser.addoption("--chaos-seed", type=int, default=1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two lanes: tests of real processes mostly wait, and the others compute in the time that this leaves."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group(
+                "processes" if "launch" in item.fixturenames or item.path.parent.name == "system" else "computing"
+            )
+        )
+
+
+@pytest.fixture(autouse=True)
+def _give_way_to_real_processes(request):
+    if "PYTEST_XDIST_WORKER" in os.environ and request.node.get_closest_marker("xdist_group").args == ("computing",):
+        os.setpriority(os.PRIO_PROCESS, 0, max(10, os.nice(0)))
 
 
 @pytest.fixture(scope="session")

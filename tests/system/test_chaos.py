@@ -18,7 +18,7 @@ FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGSTOP)
 # The tiny model passes through its phases, and through a request, too quickly to be hit.
 SLOWLY = """
 def slowly(seconds):
-    return lambda original, *arguments: (time.sleep(seconds), original(*arguments))[1]
+    return lambda original, *arguments, **options: (time.sleep(seconds), original(*arguments, **options))[1]
 
 around("shard.engine.runner:Runner.run")(slowly(0.02))
 around("shard.models.files:WeightFiles.read_in")(slowly(0.004))

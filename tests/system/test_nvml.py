@@ -156,7 +156,7 @@ def misbehave(obey, *arguments):
     print("scale", callers_variable("assignment").cache_scale)
     obey(*arguments)
 """
-    driver.install({"tenant": 4321, "free": GIB})
+    driver.install({"tenant": 4321, "total": 2 * GIB, "free": 2 * GIB - GIB // 4})
     server = launch({**ON_GPUS, "supervisor.stall_timeout": 2}, fault=AS_IF_ON_GPUS + fault, env=driver.env)
     for trigger in ("hang", "oom"):
         server.trigger(trigger)
