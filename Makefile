@@ -67,4 +67,5 @@ $(VENV)/.installed: $(BUILD_INPUTS) $(TORCH)
 
 $(VENV)/.installed-dev: $(BUILD_INPUTS) $(TORCH)
 	$(INSTALL) --editable '.[all,dev]'
+	$(INSTALL) --no-deps text-generation
 	@touch $@ $(VENV)/.installed

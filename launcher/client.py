@@ -1,8 +1,11 @@
 """A Python client for the gRPC API."""
 
+import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -39,18 +42,26 @@ class Result:
 class Client(AbstractContextManager["Client"]):
     """Safe to share among threads. `parameters` are the fields of GenerateRequest, such as max_tokens."""
 
-    def __init__(self, address: str = "127.0.0.1:8001") -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+    def __init__(
+        self, address: str = "127.0.0.1:8001", *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
+    ) -> None:
+        """`tls` is True to trust the usual authorities, or the file of the certificate to trust."""
+        self._address, options = address, [("grpc.max_receive_message_length", -1)]
+        self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
+        if tls:
+            trusted = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
+            self._channel = grpc.secure_channel(address, trusted, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
         self._stub = InferenceStub(self._channel)
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Any) -> Result:
         with self._errors():
-            return _result(self._stub.Generate(_request(prompt, parameters), timeout=timeout))
+            return _result(self._stub.Generate(_request(prompt, parameters), timeout=timeout, metadata=self._metadata))
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Any) -> Iterator[Result]:
         """Closing the iterator cancels the request."""
-        call = self._stub.GenerateStream(_request(prompt, parameters), timeout=timeout)
+        call = self._stub.GenerateStream(_request(prompt, parameters), timeout=timeout, metadata=self._metadata)
         try:
             with self._errors():
                 yield from map(_result, call)
@@ -59,16 +70,20 @@ class Client(AbstractContextManager["Client"]):
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, str]], *, timeout: float | None = 30) -> list[int]:
         with self._errors():
-            return list(self._stub.Tokenize(api.TokenizeRequest(**_prompt_field(prompt)), timeout=timeout).token_ids)
+            return list(
+                self._stub.Tokenize(
+                    api.TokenizeRequest(**_prompt_field(prompt)), timeout=timeout, metadata=self._metadata
+                ).token_ids
+            )
 
     def info(self, *, timeout: float | None = 30) -> dict[str, Any]:
         with self._errors():
-            return as_dict(self._stub.GetInfo(api.GetInfoRequest(), timeout=timeout))
+            return as_dict(self._stub.GetInfo(api.GetInfoRequest(), timeout=timeout, metadata=self._metadata))
 
     def status(self, *, timeout: float | None = 30) -> dict[str, Any]:
         """The same as the /status route."""
         with self._errors():
-            return as_dict(self._stub.GetStatus(api.GetStatusRequest(), timeout=timeout))
+            return as_dict(self._stub.GetStatus(api.GetStatusRequest(), timeout=timeout, metadata=self._metadata))
 
     def close(self) -> None:
         self._channel.close()
@@ -98,6 +113,8 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
 def _request(prompt: Prompt, parameters: dict[str, Any]) -> api.GenerateRequest:
     if isinstance(parameters.get("stop"), str):
         parameters["stop"] = [parameters["stop"]]
+    if isinstance(parameters.get("json_schema"), Mapping):
+        parameters["json_schema"] = json.dumps(parameters["json_schema"])
     return api.GenerateRequest(**_prompt_field(prompt), **parameters)
 
 

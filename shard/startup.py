@@ -15,6 +15,7 @@ from shard.cuda.pacer import CudaPacer
 from shard.cuda.warmup import warm_up
 from shard.engine.batch import Batch, Span
 from shard.engine.engine import Engine
+from shard.engine.grammar import Compiler
 from shard.engine.pacer import Pacer
 from shard.engine.pages import PagePool
 from shard.engine.runner import Runner
@@ -82,7 +83,9 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
 def build_engine(assignment: Assignment, runner: Runner, run: Callable[[Batch], torch.Tensor | None]) -> Engine:
     plan, page_size = assignment.plan, runner.backend.settings.page_size
     pool = PagePool(runner.pages, page_size, plan.replicas[assignment.replica].prefix_cache_tokens // page_size)
-    return Engine(Scheduler(pool, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens), run)
+    return Engine(
+        Scheduler(pool, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens), run, Compiler(plan.model)
+    )
 
 
 def _open(assignment: Assignment, progress: Progress) -> Settings:

@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import bench, check, generate, run, status
+from launcher.cli import bench, check, generate, options, run, status, tgi
 from shard_proto import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run.run, check.check, status.status, generate.generate, generate.chat, bench.bench):
+for starter in (run.run, check.check):
+    app.command(context_settings=options.TAKES_TGI_FLAGS, epilog=tgi.HELP)(starter)
+for command in (status.status, generate.generate, generate.chat, bench.bench):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import AsJson, fail, http_url
+from launcher.cli.options import ApiKey, AsJson, fail, http_url
 
 _LABELS = {
     "output_tokens_per_second": "output tokens/s",
@@ -32,7 +32,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Figures are medians over these.")] = 5,
     model: Annotated[str | None, typer.Option(help="By default the first that each server lists.")] = None,
     text_prompts: Annotated[bool, typer.Option("--text-prompts", help="Send words, not token ids.")] = False,
-    api_key: Annotated[str | None, typer.Option(envvar="LAUNCHER_API_KEY", help="Sent to both servers.")] = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Load-test any OpenAI-compatible server."""

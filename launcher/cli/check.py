@@ -1,16 +1,17 @@
 """`launcher check`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import AsJson, ConfigPath, Model, Settings, overrides
+from launcher.cli.options import Arguments, AsJson, Model, Settings, config_source
 from launcher.wording import printable, size
 
 if TYPE_CHECKING:
+    from launcher.config import Config
     from shard_proto.v1.control_pb2 import Checked, Plan
 
 _OF_PLAN = ("device", "quantize", "threads", "max_context", "max_batch_size", "max_step_tokens")
@@ -23,14 +24,14 @@ HardwareFile = Annotated[
 
 
 def check(
-    config: ConfigPath = None,
+    arguments: Arguments = None,
     model: Model = None,
     settings: Settings = None,
     hardware: HardwareFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the hardware, the plan and every problem, without loading the model."""
-    checked = _preflight(config, model, settings, hardware)
+    checked = _preflight(config_source(arguments, model, settings)[0], hardware)
     report = {
         "ok": not checked.problems,
         "problems": list(checked.problems),
@@ -41,16 +42,15 @@ def check(
     raise typer.Exit(checked.exit_code)
 
 
-def _preflight(config: Path | None, model: str | None, settings: list[str] | None, hardware: Path | None) -> "Checked":
+def _preflight(load: Callable[[], "Config"], hardware: Path | None) -> "Checked":
     from launcher import logs
-    from launcher.config import load_config
     from launcher.errors import StartError
     from launcher.host.hardware import read_overrides
     from launcher.supervisor import main
     from shard_proto.v1.control_pb2 import Checked
 
     try:
-        loaded, facts = (load_config(config, overrides(model, settings)), read_overrides(hardware) if hardware else "")
+        loaded, facts = load(), read_overrides(hardware) if hardware else ""
         sink = logs.configure(loaded.log)
         try:
             return main.check(loaded, facts, sink)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import fail
+from launcher.cli.options import ApiKey, CaCert, fail
 from launcher.wording import printable
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ Address = Annotated[str, typer.Option(help="The server's gRPC address.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="By default, until the answer ends.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
+Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the usual authorities.")]
 _DEFAULT_ADDRESS = "127.0.0.1:8001"
 _EXIT_USAGE = 2
 
@@ -27,12 +28,15 @@ def generate(
     temperature: Temperature = 0.0,
     seed: Seed = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    ca_cert: CaCert = None,
 ) -> None:
     """Stream one answer from a running server."""
     from launcher.client import Client, ClientError
 
     text = _valid(sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt)
-    with Client(address) as client:
+    with Client(address, api_key=api_key, tls=ca_cert or tls) as client:
         try:
             as_chat = text and not raw and client.info()["has_chat_template"]
             asked: Prompt = [{"role": "user", "content": text}] if as_chat else text
@@ -47,13 +51,16 @@ def chat(
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.7,
     seed: Seed = None,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    ca_cert: CaCert = None,
 ) -> None:
     """Talk with a running server."""
     from launcher.client import Client, ClientError
 
     opening = [{"role": "system", "content": _valid(system)}] if system else []
     history = opening
-    with Client(address) as client:
+    with Client(address, api_key=api_key, tls=ca_cert or tls) as client:
         try:
             model = client.info()["model"]
         except ClientError as error:

@@ -5,25 +5,27 @@ from contextlib import suppress
 
 import typer
 
-from launcher.cli.options import ConfigPath, Model, Settings, overrides
+from launcher.cli.options import Arguments, Model, Settings, config_source
 
 _TERMINATION_LOG = "/dev/termination-log"
 
 
-def run(config: ConfigPath = None, model: Model = None, settings: Settings = None) -> None:
+def run(arguments: Arguments = None, model: Model = None, settings: Settings = None) -> None:
     """Serve a model in the foreground."""
     import structlog
 
     from launcher import logs
-    from launcher.config import load_config
     from launcher.config.schema import LogConfig
     from launcher.errors import StartError
     from launcher.supervisor.main import serve
 
-    given, sink, log = overrides(model, settings), None, structlog.get_logger()
+    (load, remarks), sink, log = config_source(arguments, model, settings), None, structlog.get_logger()
     try:
-        loaded = load_config(config, given)
-        serve(loaded, sink := logs.configure(loaded.log))
+        config = load()
+        sink = logs.configure(config.log)
+        for remark in remarks:
+            log.warning(remark)
+        serve(config, load, sink)
         log.info("stopped")
     except StartError as error:
         sink = sink or logs.configure(LogConfig())

@@ -3,11 +3,14 @@
 import json
 import os
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import AsJson, fail, http_url
+from launcher.cli.options import ApiKey, AsJson, CaCert, fail, http_url
 from launcher.wording import printable
 
 if TYPE_CHECKING:
@@ -25,15 +28,18 @@ def status(
     url: Annotated[str, typer.Option(help="The server's HTTP address.")] = "http://127.0.0.1:8000",
     watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date until Ctrl-C.")] = False,
     as_json: AsJson = False,
+    api_key: ApiKey = None,
+    ca_cert: CaCert = None,
 ) -> None:
     """Show replicas, shards, phases and recent incidents."""
     from rich.console import Console
 
     console = Console(highlight=False)
+    fetch = partial(_fetch, http_url(url, "https" if ca_cert else "http"), api_key, ca_cert)
     if watch:
-        _watch(http_url(url), as_json=as_json)
+        _watch(fetch, as_json=as_json)
     try:
-        report = _fetch(http_url(url))
+        report = fetch()
     except _Unreachable as error:
         fail(error, os.EX_TEMPFAIL)
     if as_json:
@@ -42,7 +48,7 @@ def status(
         console.print(_render(report, console.width, in_full=True))
 
 
-def _watch(url: str, *, as_json: bool) -> None:
+def _watch(fetch: Callable[[], dict[str, Any]], *, as_json: bool) -> None:
     from rich.live import Live
     from rich.text import Text
 
@@ -50,7 +56,7 @@ def _watch(url: str, *, as_json: bool) -> None:
         with Live(auto_refresh=False, redirect_stdout=False) as live:
             while True:
                 try:
-                    report = _fetch(url)
+                    report = fetch()
                 except _Unreachable as error:
                     report = {"error": str(error)}
                 if as_json:
@@ -58,7 +64,9 @@ def _watch(url: str, *, as_json: bool) -> None:
                 else:
                     failed = "error" in report
                     view = (
-                        Text(report["error"], "red") if failed else _render(report, live.console.width, in_full=False)
+                        Text(printable(report["error"]), "red")
+                        if failed
+                        else _render(report, live.console.width, in_full=False)
                     )
                     live.update(view, refresh=True) if live.console.is_terminal else live.console.print(view)
                 time.sleep(1)
@@ -66,16 +74,22 @@ def _watch(url: str, *, as_json: bool) -> None:
         raise typer.Exit from None
 
 
-def _fetch(url: str) -> dict[str, Any]:
+def _fetch(url: str, api_key: str | None, ca_cert: Path | None) -> dict[str, Any]:
     import http.client
+    import ssl
     import urllib.request
 
     try:
-        with urllib.request.urlopen(f"{url.removesuffix('/status')}/status", timeout=10) as response:
+        headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        request = urllib.request.Request(f"{url.removesuffix('/status')}/status", headers=headers)
+        trusted = ssl.create_default_context(cafile=ca_cert) if ca_cert else None
+        with urllib.request.urlopen(request, timeout=10, context=trusted) as response:
             report = json.load(response)
         if not isinstance(report, dict) or "launcher_pid" not in report:
             raise ValueError("the answer is not shardkeeper's")
     except (OSError, ValueError, http.client.HTTPException) as error:
+        if getattr(error, "code", None) == 401:
+            raise _Unreachable(f"{url} needs its API key; set LAUNCHER_API_KEY") from None
         reason = getattr(error, "reason", error)
         raise _Unreachable(
             f"no status from {url} ({reason}); is the server running, and is --url its HTTP address?"
@@ -109,6 +123,8 @@ def _render(report: dict[str, Any], width: int, *, in_full: bool) -> "Renderable
             cells = (*group, shard.get("rank"), shard.get("pid"), shard.get("device"), phase, backend)
             table.add_row(*(line("" if cell is None else str(cell)) for cell in cells))
     parts += ["", table]
+    if reload := report["reload"]:
+        parts.append(line(f"\nreload {reload['state']}: {reload['detail']}".removesuffix(": ")))
     for remedy in report["remedies"]:
         parts.append(line(f"\nremedy: {remedy['setting']} = {remedy['value']}, after {remedy['reason']}", "yellow"))
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from launcher.config.values import (
     AnyCase,
+    ApiKey,
     AutoAmount,
     AutoCount,
     Count,
@@ -16,6 +17,7 @@ from launcher.config.values import (
     Seconds,
     StallSeconds,
     Text,
+    Url,
 )
 
 
@@ -54,8 +56,14 @@ class ServerConfig(Section):
     host: Text = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port | None = None
+    api_key: Annotated[ApiKey | None, Field(repr=False)] = None
+    api_key_file: Text | None = None
+    tls_cert: Text | None = None
+    tls_key: Text | None = None
     max_queue: Count = 1024
     max_request_bytes: Count = 16 << 20
+    max_input_tokens: AutoCount = "auto"
+    max_stop_sequences: Annotated[NonNegative, Field(le=256)] = 32
 
 
 class SupervisorConfig(Section):
@@ -71,6 +79,7 @@ class SupervisorConfig(Section):
 class LogConfig(Section):
     format: Annotated[Literal["auto", "console", "json"], AnyCase] = "auto"
     level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    otlp_endpoint: Url | None = None
 
 
 class Config(Section):

@@ -10,21 +10,26 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from launcher.config.credentials import with_credentials
 from launcher.config.file import ConfigFile
 from launcher.config.schema import Config
 from launcher.errors import StartError
 
 _ENVIRONMENT_PREFIX = "LAUNCHER_"
 _KEYS = {name: list(field.annotation.model_fields) for name, field in Config.model_fields.items()}  # type: ignore[union-attr]
-_PATHS = {("model", "id"), ("model", "chat_template")}
+_PATHS = {"model": ("id", "chat_template"), "server": ("api_key_file", "tls_cert", "tls_key")}
 
 Override = tuple[str, Any, str]
 """section.key, the value, and where it was given."""
 
 
 def load_config(
-    path: Path | None, overrides: Sequence[Override] = (), environment: Mapping[str, str] = os.environ
+    path: Path | None,
+    overrides: Sequence[Override] = (),
+    environment: Mapping[str, str] = os.environ,
+    fallbacks: Sequence[Override] = (),
 ) -> Config:
+    """`overrides` beat the environment and the file; `fallbacks` count only where all three are silent."""
     file = ConfigFile(Path(os.path.expanduser(path))) if path else None
     values: dict[str, Any] = {"model": {}, **(file.values if file else {})}
     origins: dict[tuple[str, ...], str] = {}
@@ -34,15 +39,19 @@ def load_config(
             values[section][key], origins[section, key] = value, origin
         if section not in _KEYS:
             origins[section,] = origin
+    for name, value, origin in fallbacks:
+        section, _, key = name.partition(".")
+        if isinstance(values.setdefault(section, {}), dict) and key not in values[section]:
+            values[section][key], origins[section, key] = value, origin
 
     if isinstance(values["model"], dict) and isinstance(given := values["model"].get("id"), str) and given.strip():
         values["model"].setdefault("served_name", given)
-    for section, key in _PATHS:
+    for section, key in ((section, key) for section, keys in _PATHS.items() for key in keys):
         if isinstance(values.get(section), dict) and isinstance(values[section].get(key), str):
             base = file.path.parent if file and (section, key) not in origins else Path()
             values[section][key] = _resolve(values[section][key].strip(), base, may_be_hub_id=key == "id")
     try:
-        return Config.model_validate(values)
+        return with_credentials(Config.model_validate(values))
     except ValidationError as invalid:
         problems = []
         for error in invalid.errors():
@@ -79,6 +88,8 @@ def _describe(keys: tuple[str, ...], error: ErrorDetails) -> str:
     if error["type"] == "model_type":
         return f"{name} should be a table: write [{name}] above its keys"
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
+    if "api_key" in keys:
+        return f"{name}: {reason}"
     return f"{name} = {json.dumps(error['input'], default=str, ensure_ascii=False)}: {reason}"
 
 

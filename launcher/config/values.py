@@ -42,6 +42,18 @@ def _gpus(value: Any) -> Any:
     return names
 
 
+def _api_key(value: Any) -> Any:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
+        raise ValueError("should be up to 1,024 printable ASCII characters without spaces, as a header can carry")
+    return value.strip()
+
+
+def _url(value: Any) -> Any:
+    if not isinstance(value, str) or not re.fullmatch(r"(?i:https?)://[^\s/]+\S*", value.strip()):
+        raise ValueError("should be a URL that starts with http:// or https://")
+    return value.strip()
+
+
 def expecting(description: str) -> WrapValidator:
     """One message for a union, in place of one for each of its members."""
 
@@ -57,6 +69,8 @@ def expecting(description: str) -> WrapValidator:
 AnyCase = BeforeValidator(_folded)
 Number = BeforeValidator(_number)
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: v.strip() if isinstance(v, str) else v)]
+ApiKey = Annotated[str, BeforeValidator(_api_key)]
+Url = Annotated[str, BeforeValidator(_url)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1), Number]
 NonNegative = Annotated[int, Field(ge=0, le=2**31 - 1), Number]
 AutoCount = Annotated[Literal["auto"] | Count, expecting('"auto" or a positive whole number')]

@@ -18,7 +18,12 @@ def configure(config: LogConfig) -> Sink:
 
     structlog.configure(
         processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper(fmt="iso"), hand_over],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[config.level.upper()]),
         logger_factory=lambda *_: sink,
     )
+    set_level(config)
     return sink
+
+
+def set_level(config: LogConfig) -> None:
+    level = logging.getLevelNamesMapping()[config.level.upper()]
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(level))

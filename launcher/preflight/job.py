@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from launcher.config import Config
 from launcher.errors import StartError
-from launcher.preflight import foreign
+from launcher.preflight import foreign, overlap
 from launcher.preflight.devices import choose_devices
 from launcher.preflight.download import locate
+from launcher.preflight.extras import require_extra
 from launcher.preflight.helper import Helper
 from launcher.preflight.plan import make_plan
 from launcher.preflight.probe import probe
@@ -68,10 +69,14 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
     config = Config.model_validate_json(setup.config_json)
     helper = Helper(progress, config.supervisor.startup_stall_timeout)
     progress.enter(Phase.PROBING)
-    hardware = probe(json.loads(setup.hardware_json or "{}"), helper)
+    now = probe(json.loads(setup.hardware_json or "{}"), helper)
+    hardware = overlap.without_running(now, setup.running) if setup.HasField("running") else now
     checked.hardware_json = hardware.model_dump_json()
 
     progress.enter(Phase.CHECKING)
+    if config.log.otlp_endpoint:
+        with _noting(checked):
+            require_extra("tracing", "opentelemetry.exporter.otlp.proto.http", "log.otlp_endpoint")
     with _noting(checked):
         choose_devices(config.shards, hardware)  # its problems should not wait for a download
     if checked.problems and not setup.check_only:
@@ -83,11 +88,13 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
     model = ModelPlan(
         name=config.model.served_name or config.model.id,
         folder=str(folder),
+        commit="" if Path(config.model.id).is_absolute() else folder.name,
         family=spec.family,
         config_json=json.dumps(settings),
         vocab_size=spec.vocab_size,
     )
     with _noting(checked):
+        Path(setup.run_directory).mkdir(exist_ok=True)
         copy = Path(setup.run_directory, "tokenizer.json")
         model.MergeFrom(inspect_tokenizer(folder, settings, spec.vocab_size, config.model.chat_template, copy))
     catalog = find_catalog(read, folder, names)
@@ -98,5 +105,8 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
         )
     plan = make_plan(config, hardware, catalog)
     plan.model.CopyFrom(model)
+    plan.generation = setup.generation
+    if setup.HasField("running"):
+        checked.crowded.extend(overlap.crowded(now, setup.running.plan, plan))
     if not checked.problems:
         checked.plan.CopyFrom(plan)

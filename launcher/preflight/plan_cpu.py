@@ -7,7 +7,7 @@ from launcher.wording import size
 from shard_kernels.selection import Target
 from shard_proto.v1.control_pb2 import Group
 
-_PROCESS = 160 << 20  # a shard with torch imported; about the launcher and the router together
+PROCESS_BYTES = 160 << 20  # a shard with torch imported; about the launcher and the router together
 _DEFAULT_CACHE = 4 << 30
 _PREFIX_CACHE = 256 << 20
 _LEAST_PREFIX_TOKENS = 4096
@@ -25,7 +25,7 @@ def plan_cpu(planning: Planning) -> None:
     if not native and config.shards.attention == "auto":
         plan.warnings.append(f"serving on the slower PyTorch path: the cpu back end {group.rejected['cpu']}")
 
-    available = hardware.usable_memory - _PROCESS * (shards + ranks * config.supervisor.spares + 1)
+    available = hardware.usable_memory - PROCESS_BYTES * (shards + ranks * config.supervisor.spares + 1)
     if wanted in ("float16", "bfloat16") and native:
         plan.notes.append(f"model.dtype = {wanted} changes nothing: the cpu back end reads weights as stored")
     elif wanted in ("float16", "bfloat16"):

@@ -17,7 +17,7 @@ from launcher.router.job import Job
 from launcher.router.link import Link
 from launcher.router.metrics import Metrics
 from launcher.router.suspicion import Suspicions
-from shard_proto.v1.control_pb2 import Conviction, Report, Route
+from shard_proto.v1.control_pb2 import Conviction, ReplicaId, Report, Route
 from shard_proto.v1.engine_pb2 import Command, StepOutput, Token
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _TOKENS_WORTH_A_REQUEST = 256  # a replica may have one more request than anothe
 
 @dataclass
 class _Replica:
-    index: int
+    id: ReplicaId
     endpoint: str
     seen: SeenPrefixes
     link: Link = field(init=False)
@@ -35,9 +35,17 @@ class _Replica:
     isolating: int | None = None  # the fingerprint of the suspect that has it to itself
     finished_one: bool = False
 
+    @property
+    def index(self) -> int:
+        return self.id.index
+
 
 class Dispatcher:
-    def __init__(self, recovery_timeout: float, metrics: Metrics, report: Callable[[Report], None]) -> None:
+    """Of one generation."""
+
+    def __init__(
+        self, recovery_timeout: Callable[[], float], metrics: Metrics, report: Callable[[Report], None]
+    ) -> None:
         self._recovery_timeout, self._metrics, self._report = recovery_timeout, metrics, report
         self._replicas: dict[int, _Replica] = {}
         self._held: dict[int, Job] = {}
@@ -45,11 +53,14 @@ class Dispatcher:
         self._suspicions = Suspicions()
         self._lost_at: dict[int, float] = {}
         self._why_down = ""
-        metrics.held.set_function(lambda: len(self._held))
 
     @property
     def can_generate(self) -> bool:
         return bool(self._replicas)
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
 
     def submit(self, job: Job) -> None:
         self._held[job.number] = job
@@ -66,16 +77,15 @@ class Dispatcher:
 
     def update(self, routes: Iterable[Route], why_down: str) -> None:
         self._why_down = why_down
-        for route in routes:
-            known = self._replicas.get(route.replica)
-            if known and known.endpoint != route.endpoint:
+        wanted = {route.replica.index: route for route in routes}
+        for index, known in list(self._replicas.items()):
+            if (route := wanted.get(index, Route())).endpoint != known.endpoint:
                 self._lose(known, suspected=route.requests_suspected)
-            if route.endpoint and route.replica not in self._replicas:
-                replica = self._replicas[route.replica] = _Replica(
-                    route.replica, route.endpoint, SeenPrefixes(route.prefix_tokens)
-                )
-                replica.link = Link(route.endpoint, partial(self._receive, replica))
-                if lost_at := self._lost_at.pop(route.replica, None):
+        for index, route in wanted.items():
+            if route.endpoint and index not in self._replicas:
+                replica = _Replica(route.replica, route.endpoint, SeenPrefixes(route.prefix_tokens))
+                replica.link, self._replicas[index] = Link(route.endpoint, partial(self._receive, replica)), replica
+                if lost_at := self._lost_at.pop(index, None):
                     self._metrics.recovery.observe(time.monotonic() - lost_at)
         self._place()
 
@@ -83,7 +93,7 @@ class Dispatcher:
         del self._replicas[replica.index]
         replica.link.close()
         self._lost_at[replica.index] = time.monotonic()
-        self._metrics.observe_step(replica.index, StepOutput())
+        self._metrics.forget(replica.id)
         on_board = {job.fingerprint for job in replica.jobs.values()} | replica.leaving
         guilty = {each: self._charge(each, replica) for each in on_board} if suspected else {}
         for job in replica.jobs.values():
@@ -100,7 +110,8 @@ class Dispatcher:
         """How many crashes the request is convicted of, if it is."""
         crashed = self._suspicions.note_crash(fingerprint, replica.index, alone=replica.isolating == fingerprint)
         if crashed:
-            self._report(Report(conviction=Conviction(replicas=crashed)))
+            ids = [ReplicaId(generation=replica.id.generation, index=index) for index in crashed]
+            self._report(Report(conviction=Conviction(replicas=ids)))
         return len(crashed)
 
     def _place(self) -> None:
@@ -136,18 +147,18 @@ class Dispatcher:
     def _start_waiting(self, job: Job) -> None:
         def give_up() -> None:
             self.withdraw(job)
-            message = f"no replica returned within supervisor.recovery_timeout ({self._recovery_timeout:g} s)"
+            message = f"no replica returned within supervisor.recovery_timeout ({self._recovery_timeout():g} s)"
             job.fail(RequestError(Kind.UNAVAILABLE, f"{message}: {self._why_down}"))
 
         if job.number not in self._deadlines:
-            self._deadlines[job.number] = asyncio.get_running_loop().call_later(self._recovery_timeout, give_up)
+            self._deadlines[job.number] = asyncio.get_running_loop().call_later(self._recovery_timeout(), give_up)
 
     def _stop_waiting(self, job: Job) -> None:
         if deadline := self._deadlines.pop(job.number, None):
             deadline.cancel()
 
     def _receive(self, replica: _Replica, output: StepOutput) -> None:
-        self._metrics.observe_step(replica.index, output)
+        self._metrics.observe_step(replica.id, output)
         replica.leaving.clear()
         moved = set()
         for token in output.tokens:
@@ -169,7 +180,7 @@ class Dispatcher:
 
     def _deliver(self, job: Job, token: Token) -> None:
         if token.error:
-            job.fail(RequestError(Kind.FAILED, token.error))
+            job.fail(RequestError(Kind.INVALID if token.error_is_the_requests else Kind.FAILED, token.error))
         else:
             self._metrics.observe_token(job)
             job.accept(token)
@@ -180,4 +191,4 @@ class Dispatcher:
         replica.seen.add(job.prompt + job.generated)
         if not replica.finished_one:
             replica.finished_one = True
-            self._report(Report(request_finished=replica.index))
+            self._report(Report(request_finished=replica.id))

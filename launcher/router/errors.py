@@ -10,15 +10,18 @@ class Codes(NamedTuple):
     http: int
     grpc: StatusCode
     openai_type: str
+    tgi_http: int
+    tgi_type: str
 
 
 class Kind(Enum):
-    INVALID = Codes(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error")
-    NOT_FOUND = Codes(404, StatusCode.NOT_FOUND, "invalid_request_error")
-    TOO_LARGE = Codes(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error")
-    OVERLOADED = Codes(429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error")
-    FAILED = Codes(500, StatusCode.INTERNAL, "server_error")
-    UNAVAILABLE = Codes(503, StatusCode.UNAVAILABLE, "server_error")
+    INVALID = Codes(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error", 422, "validation")
+    UNAUTHORIZED = Codes(401, StatusCode.UNAUTHENTICATED, "authentication_error", 401, "unauthorized")
+    NOT_FOUND = Codes(404, StatusCode.NOT_FOUND, "invalid_request_error", 404, "not_found")
+    TOO_LARGE = Codes(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error", 413, "validation")
+    OVERLOADED = Codes(429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", 429, "overloaded")
+    FAILED = Codes(500, StatusCode.INTERNAL, "server_error", 424, "generation")
+    UNAVAILABLE = Codes(503, StatusCode.UNAVAILABLE, "server_error", 503, "overloaded")
 
 
 class RequestError(Exception):

@@ -3,8 +3,11 @@
 import asyncio
 import reprlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
+from launcher.config.schema import ServerConfig
 from launcher.router.errors import Kind, RequestError, invalid
 from launcher.router.request import Chat, Prompt, Request
 from launcher.text.codec import Codec
@@ -14,36 +17,52 @@ from shard_proto.v1.engine_pb2 import Sampling
 
 _INLINE_CHARACTERS = 2000  # anything longer is tokenized off the event loop
 _CHARACTERS_PER_TOKEN = 128  # a bound that refuses a hopeless prompt before tokenizing takes gigabytes
+_ANY_MODEL = ("tgi", "dummy")  # what TGI's and Hugging Face's clients send to a server that they know by its URL
+_tokenizers = ThreadPoolExecutor(4, "tokenizer")
+T = TypeVar("T")
 
 
 class Generation:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.name = plan, plan.model.name
+        self.plan, self.name, self.number = plan, plan.model.name, plan.generation
         self.codec = Codec.from_plan(plan.model)
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
+    async def tokenize(self, prompt: Prompt, truncate: int | None = None) -> list[int]:
         if not isinstance(prompt, str | Chat):
             self._check_length(len(prompt))
             self._check_ids("prompt", prompt)
             return list(prompt)
-        parts = [prompt] if isinstance(prompt, str) else [str(message) for message in prompt.messages]
-        if (length := sum(map(len, parts))) > (limit := self.plan.max_context * _CHARACTERS_PER_TOKEN):
+        tokens = await self._on_text(self._encode, prompt)
+        return tokens[-truncate:] if truncate else tokens
+
+    async def locate(self, text: str) -> list[tuple[int, int, int]]:
+        return await self._on_text(self.codec.locate, text)
+
+    async def _on_text(self, work: Callable[[Any], T], prompt: str | Chat) -> T:
+        length = len(prompt if isinstance(prompt, str) else repr(prompt))
+        if length > (limit := self.plan.max_context * _CHARACTERS_PER_TOKEN):
             field = "prompt" if isinstance(prompt, str) else "messages"
             raise invalid(
                 field, f"has {length} characters; the limit for a context of {self.plan.max_context} tokens is {limit}"
             )
-        return self._encode(prompt) if length <= _INLINE_CHARACTERS else await asyncio.to_thread(self._encode, prompt)
+        if length <= _INLINE_CHARACTERS:
+            return work(prompt)
+        return await asyncio.get_running_loop().run_in_executor(_tokenizers, work, prompt)
 
     def check_name(self, model: str | None) -> None:
-        if model is not None and model != self.name:
+        if model not in (None, self.name, *_ANY_MODEL):
             message = f"model {reprlib.repr(model)} is not served here; {self.name!r} is"
             raise RequestError(Kind.NOT_FOUND, message, "model")
 
-    def sampling(self, request: Request, prompt_tokens: int) -> Sampling:
+    def sampling(self, request: Request, prompt_tokens: int, grammar: str, limits: ServerConfig) -> Sampling:
         given, context = request.parameters, self.plan.max_context
         if not prompt_tokens or request.prompt == "":
             raise invalid("prompt", "is empty")
         self._check_length(prompt_tokens)
+        if limits.max_input_tokens != "auto" and prompt_tokens > limits.max_input_tokens:
+            raise invalid("prompt", f"has {prompt_tokens} tokens; server.max_input_tokens is {limits.max_input_tokens}")
+        if len(given.stop) > limits.max_stop_sequences:
+            raise invalid("stop", f"should have at most {limits.max_stop_sequences} entries, not {len(given.stop)}")
         room = context - prompt_tokens
         max_tokens = given.max_tokens or min(room, max(request.default_max_tokens or room, given.min_tokens))
         if max_tokens > room:
@@ -68,11 +87,17 @@ class Generation:
             max_tokens=max_tokens,
             min_tokens=given.min_tokens,
             stop_token_ids=[] if given.ignore_eos else self.plan.model.stop_token_ids,
+            grammar=grammar,
+            score_prompt=request.score_prompt,
         )
 
     def _encode(self, prompt: str | Chat) -> list[int]:
         try:
-            tokens = self.codec.encode(prompt) if isinstance(prompt, str) else self.codec.encode_chat(prompt.messages)
+            tokens = (
+                self.codec.encode(prompt)
+                if isinstance(prompt, str)
+                else self.codec.encode_chat(prompt.messages, prompt.tools)
+            )
         except ChatError as error:
             raise invalid("messages", str(error)) from None
         if (largest := max(tokens, default=0)) >= self.plan.model.vocab_size:

@@ -2,21 +2,25 @@
 
 import asyncio
 import gc
+import logging
 import socket
 from typing import Any
 
 import uvloop
 
 from launcher.config import Config
+from launcher.errors import StartError
 from launcher.router.api.grpc import GrpcServer
 from launcher.router.api.http import HttpServer
+from launcher.router.api.security import Certificate
 from launcher.router.generation import Generation
 from launcher.router.service import Service
 from shard_proto.boot import Descriptor
 from shard_proto.child import Supervisor
 from shard_proto.progress import IDLE_TICK, Phase
-from shard_proto.v1.control_pb2 import Order, Report
+from shard_proto.v1.control_pb2 import Order, Plan, Report
 
+log = logging.getLogger(__name__)
 _KEEP_ALIVE = 2.0
 _GOODBYE = 2.0  # for finished responses to leave
 
@@ -37,8 +41,10 @@ class _Router:
         loop.set_exception_handler(self._on_stray_error)
         config = Config.model_validate_json(self._setup.config_json)
         self._service = Service(config, supervisor.progress, supervisor.report)
-        self._grpc = GrpcServer(self._service, self._setup.grpc_address)
-        http = HttpServer(self._service, socket.socket(fileno=Descriptor.LISTENER))
+        self._service.tracing.send_to(config.log.otlp_endpoint)
+        self._certificate = Certificate(config.server) if config.server.tls_cert else None
+        self._grpc = GrpcServer(self._service, self._setup.grpc_address, self._certificate)
+        http = HttpServer(self._service, socket.socket(fileno=Descriptor.LISTENER), self._certificate)
         await self._grpc.start()
         supervisor.progress.enter(Phase.WAITING)
         while not self._service.view.status.launcher_pid:  # clients in a restarted router's backlog must find it ready
@@ -55,16 +61,38 @@ class _Router:
             each.result()
         http.should_exit = True
         await asyncio.wait([serving, asyncio.create_task(self._grpc.stop(_GOODBYE))], timeout=_GOODBYE)
+        self._service.tracing.close(_GOODBYE)
 
     def _obey(self, *first: Order) -> None:
         for order in (*first, *self._supervisor.orders()):
-            if order.HasField("plan"):
-                self._service.loaded = Generation(order.plan)
-                self._supervisor.progress.enter(Phase.SERVING)
-                self._supervisor.report(Report(ready=True))
+            if order.HasField("setup"):
+                self._reconfigure(Config.model_validate_json(order.setup.config_json))
+            elif order.HasField("plan"):
+                self._load(order.plan)
             else:
                 self._service.update(order.view)
         self._grpc.publish_health()
+
+    def _load(self, plan: Plan) -> None:
+        def finish(loading: asyncio.Future[Generation]) -> None:
+            if plan.generation in self._service.view.generations or not loading.exception():  # or it was abandoned
+                self._service.fleet.add(loading.result())
+
+        if self._service.fleet.loaded:  # streams are running
+            asyncio.get_running_loop().run_in_executor(None, Generation, plan).add_done_callback(finish)
+            return
+        self._service.fleet.add(Generation(plan))
+        self._supervisor.progress.enter(Phase.SERVING)
+        self._supervisor.report(Report(ready=True))
+
+    def _reconfigure(self, config: Config) -> None:
+        self._service.config = config
+        self._service.tracing.send_to(config.log.otlp_endpoint)
+        try:
+            if self._certificate:
+                self._certificate.renew(config.server)
+        except StartError as error:  # the files changed again after the reload had checked them
+            log.error("the old certificate stays", extra={"reason": str(error)})
 
     def _on_stray_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """An error in a callback may have lost a token, so its client would wait for ever. Better to be replaced."""

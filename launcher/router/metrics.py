@@ -10,12 +10,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from launcher.router.errors import Kind
 from launcher.router.job import Job
-from shard_proto.v1.control_pb2 import View
+from shard_proto.v1.control_pb2 import ReplicaId, View
 from shard_proto.v1.engine_pb2 import StepOutput
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
+_OUTCOMES = (Kind.INVALID, Kind.NOT_FOUND, Kind.OVERLOADED, Kind.FAILED, Kind.UNAVAILABLE)
 _GPU_GAUGES = {
     "memory_used": ("memory_used_bytes", "GPU memory in use, by any process"),
     "memory_total": ("memory_total_bytes", "GPU memory"),
@@ -41,6 +43,8 @@ class Metrics:
             return Histogram(f"launcher_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
 
         self.requests = counter("requests", "Generation requests, by how they ended", "outcome")
+        for outcome in ("finished", "cancelled", *(kind.name.lower() for kind in _OUTCOMES)):
+            self.requests.labels(outcome)  # or the first of each would not show as an increase
         self.prompt_tokens = counter("prompt_tokens", "Tokens in accepted prompts")
         self.migrated = counter("migrated_requests", "Requests submitted again after their replica was lost")
         self.live = gauge("requests_live", "Requests in the server, in any state")
@@ -56,18 +60,22 @@ class Metrics:
         }
         self._first_token = histogram("time_to_first_token", "From arrival to the first token")
         self._between_tokens = histogram("inter_token", "Between two tokens of a request")
-        self._steps: dict[int, StepOutput] = {}
+        self._steps: dict[int, dict[int, StepOutput]] = {}  # by replica and generation
         self._by_replica = {
             "running": gauge("requests_running", "Requests in a replica's batch", "replica"),
             "waiting": gauge("requests_waiting", "Requests queued in a replica", "replica"),
             "cache_usage": gauge("cache_usage_ratio", "Share of a replica's KV cache that requests hold", "replica"),
         }
 
-    def observe_step(self, replica: int, output: StepOutput) -> None:
-        if replica not in self._steps:
+    def forget(self, replica: ReplicaId) -> None:
+        self._steps.get(replica.index, {}).pop(replica.generation, None)
+
+    def observe_step(self, replica: ReplicaId, output: StepOutput) -> None:
+        if replica.index not in self._steps:
+            self._steps[replica.index] = {}
             for name, gauge in self._by_replica.items():
-                gauge.labels(replica).set_function(partial(self._latest, replica, name))
-        self._steps[replica] = output
+                gauge.labels(replica.index).set_function(partial(self._latest, replica.index, name))
+        self._steps[replica.index][replica.generation] = output
         for name, counter in self._per_step.items():
             if count := getattr(output, name):
                 counter.inc(count)
@@ -79,7 +87,8 @@ class Metrics:
         self._generated.inc()
 
     def _latest(self, replica: int, name: str) -> float:
-        return float(getattr(self._steps[replica], name))
+        values = [getattr(step, name) for step in self._steps[replica].values()]  # two during a reload
+        return float(max(values, default=0) if name == "cache_usage" else sum(values))
 
 
 class _Supervision(Collector):
@@ -105,7 +114,10 @@ class _Supervision(Collector):
             for shard in replica.shards:
                 with suppress(psutil.Error):
                     memory.add_metric([str(replica.id), str(shard.rank)], psutil.Process(shard.pid).memory_info().rss)
-        yield from (incidents, remedies, ready, restarts, memory)
+        reloads = CounterMetricFamily("launcher_reloads", "Reloads, by how they ended", labels=["outcome"])
+        for outcome in ("done", "failed"):
+            reloads.add_metric([outcome], view.reloads.get(outcome, 0))
+        yield from (incidents, remedies, ready, restarts, memory, reloads)
         yield from _gpu_metrics(view)
 
 

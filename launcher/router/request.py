@@ -1,19 +1,50 @@
 """The one request that every protocol translates onto, and the rules for its values."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
+import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError, model_validator
 
 from launcher.router.errors import Kind, RequestError, invalid
+from launcher.text.grammar import Format
+from launcher.text.tools import Tools
 
 MAX_LOGPROBS = 20
-MAX_STOPS = 32
+MAX_STOPS = 256  # server.max_stop_sequences may be at most this
+MAX_JSON_VALUES = 1_000_000
+MAX_CHOICES = 128
+MAX_TOOLS = 128
 MAX_BIASES = 2048
 MAX_MESSAGES = 4096
 MAX_STOP_LENGTH = 256
+
+
+def parse_json(data: bytes, field: str) -> Any:
+    """The parser holds the GIL, and takes its time per value. It refuses a nesting deeper than 200 itself."""
+    if len(data) > MAX_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise invalid(field, f"has more than {MAX_JSON_VALUES} commas and brackets")
+    try:
+        return pydantic_core.from_json(data)
+    except ValueError as error:
+        raise invalid(field, f"is not valid JSON: {error}") from None
+
+
+def schema_format(field: str, schema: Any) -> Format:
+    """From a JSON schema, or its text."""
+    schema = parse_json(schema.encode(), field) if isinstance(schema, str) else schema
+    if not isinstance(schema, dict):
+        raise invalid(field, f"needs a JSON schema, which is an object, got {reprlib.repr(schema)}")
+    return Format(field, schema)
+
+
+def regex_format(field: str, pattern: Any) -> Format:
+    if not isinstance(pattern, str):
+        raise invalid(field, f"needs a regular expression, which is a string, got {reprlib.repr(pattern)}")
+    return Format(field, pattern)
 
 
 def _whole(value: Any) -> Any:
@@ -36,6 +67,7 @@ TokenCount = Annotated[int, Field(ge=1, le=2**31 - 1), Whole]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), Whole]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[list[Stop], at_most(MAX_STOPS), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class Body(BaseModel):
@@ -81,16 +113,29 @@ class Parameters(Body):
     logit_bias: Annotated[
         dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]], at_most(MAX_BIASES)
     ] = {}
-    stop: Annotated[list[Stop], at_most(MAX_STOPS), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    stop: Stops = []
     ignore_eos: bool = False
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Mapping[str, Any]]
+    tools: Tools | None = None
 
 
 Prompt = str | Sequence[int] | Chat
+
+
+class Caller(NamedTuple):
+    """What a client's headers say about its request, for the log and the trace."""
+
+    request_id: str | None = None
+    traceparent: str | None = None
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[str, Any]) -> "Caller":
+        given = (str(headers.get(name, "")) for name in ("x-request-id", "traceparent"))
+        return cls(*(value if re.fullmatch(r"[\w.:=/+-]{1,128}", value, re.ASCII) else None for value in given))
 
 
 @dataclass(frozen=True)
@@ -101,3 +146,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report with each token's own
     model: str | None = None
     default_max_tokens: int | None = None  # for a protocol whose default is not the rest of the context
+    format: Format | None = None
+    score_prompt: bool = False
+    keeps_stop: bool = False  # the text runs to the end of the token that completes a stop string
+    truncate: int | None = None  # only so many of the prompt's last tokens count

@@ -1,19 +1,20 @@
 """What every protocol calls: admission, health, and a request's life from arrival to its end."""
 
 import asyncio
-import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from launcher.config import Config
-from launcher.router.dispatch import Dispatcher
-from launcher.router.errors import Kind, RequestError
+from launcher.router.constraints import grammar_for
+from launcher.router.errors import Kind, RequestError, invalid
+from launcher.router.fleet import Fleet
 from launcher.router.generation import Generation
 from launcher.router.job import Job
 from launcher.router.metrics import Metrics
-from launcher.router.request import Request
+from launcher.router.request import Caller, Request
+from launcher.router.tracing import Tracing
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Report, View
 from shard_proto.v1.inference_pb2 import Status
@@ -25,25 +26,24 @@ class Service:
     def __init__(self, config: Config, progress: Progress, report: Callable[[Report], None]) -> None:
         self.config, self._progress = config, progress
         self.view = View(status=Status(state="starting"))
-        self.loaded: Generation | None = None
-        self.metrics = Metrics(lambda: self.view)
+        self.metrics, self.tracing = Metrics(lambda: self.view), Tracing()
+        self.fleet = Fleet(self.metrics, report, lambda: self.config.supervisor.recovery_timeout)
         self.drained = asyncio.Event()
-        self._dispatcher = Dispatcher(config.supervisor.recovery_timeout, self.metrics, report)
-        self._numbers = itertools.count(1)
         self._live = 0  # counted from arrival, before there is a job
         self._jobs: set[Job] = set()
         self.metrics.live.set_function(lambda: self._live)
 
     @property
     def generation(self) -> Generation:
-        if self.loaded is None:
+        """For questions about the model. A request gets its own from `generate`."""
+        if self.view.status.generation not in self.fleet.loaded:
             raise self._unavailable()
-        return self.loaded
+        return self.fleet.loaded[self.view.status.generation]
 
     @property
     def healthy(self) -> bool:
         stopping = self.view.status.state in ("draining", "failed")
-        return self._dispatcher.can_generate and self.view.has_served and not stopping
+        return self.fleet.can_generate and self.view.has_served and not stopping
 
     @property
     def supervisor_silence(self) -> float:
@@ -51,64 +51,86 @@ class Service:
 
     def update(self, view: View) -> None:
         self.view = view
-        self._dispatcher.update(view.routes, view.status.detail)
-        if view.abort_reason:
-            for job in self._jobs:
-                if not job.over:
-                    job.fail(RequestError(Kind.UNAVAILABLE, view.abort_reason))
+        self.fleet.update(view)
+        for job in self._jobs:
+            if not job.over and (view.abort_reason or job.generation.number not in view.generations):
+                reason = view.abort_reason or "the model that began this answer has failed and cannot return"
+                job.fail(RequestError(Kind.UNAVAILABLE, reason))
         self._note_if_drained()
 
     def nudge_quiet_streams(self, seconds: float) -> None:
         """Lets those that have had no token for so long send a keep-alive."""
         for job in self._jobs:
             if time.monotonic() - job.last_token_at >= seconds:
-                job.wake()
+                job.news.set()
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Job]:
-        """Leaving the block, in any way, cancels what is left of the request."""
-        outcome, reason, job = "cancelled", None, None
-        self._live += 1
+    async def generate(self, requests: Sequence[Request], caller: Caller) -> AsyncIterator[list[Job]]:
+        """All are admitted, or none. Leaving the block, in any way, cancels what is left of them."""
+        outcome, reason = "cancelled", None
+        jobs: list[Job] = []
+        self._live += len(requests)
         try:
-            job = await self._admit(request)
-            yield job
-            outcome = "finished" if job.over else outcome
+            async with AsyncExitStack() as held:
+                await self._admit(requests, jobs, held)
+                yield jobs
+            outcome = "finished" if all(job.over for job in jobs) else outcome
         except RequestError as error:
             outcome, reason = error.kind.name.lower(), str(error)
             raise
         finally:
-            self._live -= 1
-            self.metrics.requests.labels(outcome).inc()
-            if job:
-                self._retire(job, outcome, reason)
+            self._live -= len(requests)
+            self.metrics.requests.labels(outcome).inc(len(requests))
+            for job in jobs:
+                self._retire(job, caller, outcome, reason)
             self._note_if_drained()
 
-    async def _admit(self, request: Request) -> Job:
-        began = time.monotonic()
+    async def _admit(self, requests: Sequence[Request], admitted: list[Job], held: AsyncExitStack) -> None:
+        began, limits = time.monotonic(), self.config.server
         if not self.view.has_served or self.view.refuse_requests:
             raise self._unavailable()
-        if self._live > (limit := self.config.server.max_queue):
-            raise RequestError(Kind.OVERLOADED, f"the server is full: server.max_queue is {limit}; retry shortly")
-        generation = self.generation
-        generation.check_name(request.model)
-        prompt = await generation.tokenize(request.prompt)
-        if self.view.abort_reason:
+        if len(requests) > limits.max_queue:
+            raise invalid("n", f"{len(requests)} choices are more than server.max_queue ({limits.max_queue})")
+        if self._live > limits.max_queue:
+            raise RequestError(
+                Kind.OVERLOADED, f"the server is full: server.max_queue is {limits.max_queue}; retry shortly"
+            )
+        if not (found := await held.enter_async_context(self.fleet.admitted(self.config.supervisor.recovery_timeout))):
             raise self._unavailable()
-        job = Job(next(self._numbers), request, prompt, generation.sampling(request, len(prompt)), generation)
-        job.began = job.last_token_at = began
-        self.metrics.prompt_tokens.inc(len(prompt))
-        self._jobs.add(job)
-        self._dispatcher.submit(job)
-        return job
+        generation, dispatcher = found
+        jobs = await self._prepare(requests, generation)
+        if self.view.abort_reason or generation.number not in self.view.generations:
+            raise self._unavailable()
+        for job in jobs:
+            job.began = job.last_token_at = began
+            self.metrics.prompt_tokens.inc(len(job.prompt))
+            self._jobs.add(job)
+            admitted.append(job)
+            held.callback(dispatcher.withdraw, job)
+            dispatcher.submit(job)
 
-    def _retire(self, job: Job, outcome: str, error: str | None) -> None:
+    async def _prepare(self, requests: Sequence[Request], generation: Generation) -> list[Job]:
+        """The requests of one call differ only in prompt and seed."""
+        generation.check_name(requests[0].model)
+        grammar = await grammar_for(requests[0], generation.codec, can_end=bool(generation.plan.model.stop_token_ids))
+        jobs: list[Job] = []
+        news = asyncio.Event()
+        for request in requests:
+            is_repeat = jobs and jobs[-1].request.prompt is request.prompt
+            prompt = jobs[-1].prompt if is_repeat else await generation.tokenize(request.prompt, request.truncate)
+            sampling = generation.sampling(request, len(prompt), grammar, self.config.server)
+            jobs.append(Job(request, prompt, sampling, generation, news))
+        return jobs
+
+    def _retire(self, job: Job, caller: Caller, outcome: str, error: str | None) -> None:
         self._jobs.remove(job)
-        self._dispatcher.withdraw(job)
         seconds = job.last_token_at - job.began
         if outcome == "finished":
             self.metrics.duration.observe(seconds)
         counts = {"prompt_tokens": len(job.prompt), "completion_tokens": len(job.generated), "attempts": job.attempt}
-        fields = {"request_id": job.request.id, **counts, "seconds": round(seconds, 3)}
+        ids = {"client_request_id": caller.request_id, "trace_id": self.tracing.record(job, caller, outcome)}
+        fields = {"request_id": job.request.id, **{name: each for name, each in ids.items() if each}, **counts}
+        fields["seconds"] = round(seconds, 3)
         if error:
             log.warning("request failed", extra={**fields, "error": error})
         else:

@@ -5,6 +5,7 @@ from collections import Counter, deque
 import structlog
 
 from launcher.records import as_dict
+from launcher.supervisor.advice import ADVICE
 from shard_proto.v1.inference_pb2 import Incident
 
 _KEPT = 50
@@ -13,7 +14,8 @@ _KEPT = 50
 class Ledger:
     def __init__(self) -> None:
         self.latest: deque[Incident] = deque(maxlen=_KEPT)
-        self.counts: Counter[tuple[str, str]] = Counter()  # by cause and process
+        # By cause and process. A series that starts at 0 shows its first incident as an increase.
+        self.counts = Counter({(cause, "shard"): 0 for cause in ADVICE})
 
     def record(self, incident: Incident) -> None:
         self.latest.append(incident)

@@ -1,7 +1,7 @@
 """Runs a server, or its preflight alone, and leaves no process behind however that ends."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,9 +17,9 @@ from launcher.supervisor.unit import Context
 from shard_proto.v1.control_pb2 import Checked, Setup
 
 
-def serve(config: Config, sink: Sink) -> None:
+def serve(config: Config, reread: Callable[[], Config], sink: Sink) -> None:
     with _supervision(config, sink) as (context, run):
-        Server(context, run, Narrator(sink)).run()
+        Server(context, reread, run, Narrator(sink)).run()
 
 
 def check(config: Config, hardware_json: str, sink: Sink) -> Checked:

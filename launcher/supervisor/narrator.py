@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import structlog
 
 from launcher import wording
+from launcher.config.schema import ServerConfig
 from launcher.logs.console import Activity
 from launcher.logs.sink import Sink
 from launcher.supervisor.child import Child
@@ -55,6 +56,13 @@ class Narrator:
         child.log.info(child.phase.label, **fields)
 
 
+def warn_if_exposed(ports: Ports, server: ServerConfig) -> None:
+    if ports.exposed and not server.api_key:
+        structlog.get_logger().warning(
+            f"anyone who can reach {ports.host} can use this server and read its status; set server.api_key_file"
+        )
+
+
 def announce_plan(plan: Plan) -> None:
     log = structlog.get_logger()
     for note in plan.notes:
@@ -75,19 +83,20 @@ def announce_plan(plan: Plan) -> None:
     )
 
 
-def announce_ready(plan: Plan, ports: Ports, seconds: float) -> None:
-    url = f"http://{ports.address(ports.http_port, for_clients=True)}"
+def announce_ready(plan: Plan, ports: Ports, server: ServerConfig, seconds: float) -> None:
+    url = f"{'https' if server.tls_cert else 'http'}://{ports.address(ports.http_port, for_clients=True)}"
     ask: dict[str, object]
     if plan.model.chat_template:
         route, ask = ("chat/completions", {"messages": [{"role": "user", "content": "What is the capital of France?"}]})
     else:
         route, ask = "completions", {"prompt": "The capital of France is"}
     body = json.dumps({"model": plan.model.name, **ask, "max_tokens": min(32, plan.max_context // 4), "temperature": 0})
+    key = ' -H "Authorization: Bearer $LAUNCHER_API_KEY"' if server.api_key else ""
     structlog.get_logger().info(
         "ready",
         model=plan.model.name,
         http=url,
         grpc=ports.address(ports.grpc_port, for_clients=True),
         seconds=round(seconds, 1),
-        example=f"curl {url}/v1/{route} -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+        example=f"curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}",
     )

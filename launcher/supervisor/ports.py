@@ -1,6 +1,7 @@
 """Claims the server's ports before anything loads."""
 
 import errno
+import ipaddress
 import socket
 
 from launcher.config.schema import ServerConfig
@@ -23,6 +24,10 @@ class Ports:
         self._grpc = _bind(host, grpc_port, "server.grpc_port", listen=False)
         self.host, self.http_port = self.http.getsockname()[:2]
         self.grpc_port: int = self._grpc.getsockname()[1]
+
+    @property
+    def exposed(self) -> bool:
+        return not ipaddress.ip_address(self.host).is_loopback
 
     def address(self, port: int, *, for_clients: bool = False) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host) if for_clients else self.host

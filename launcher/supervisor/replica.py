@@ -1,5 +1,6 @@
 """A tensor-parallel group of shards."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from launcher.supervisor.inquest import Finding
 from launcher.supervisor.remedies import Remedies
 from launcher.supervisor.spares import Spares
 from launcher.supervisor.unit import Context, Unit
-from shard_proto.v1.control_pb2 import Assignment, Order, Plan, Route
+from shard_proto.v1.control_pb2 import Assignment, Order, Plan, ReplicaId, Route
 from shard_proto.v1.inference_pb2 import Incident
 
 _NOT_A_REQUESTS_DOING = ("killed", "weights_changed", "version_mismatch")
@@ -25,12 +26,19 @@ class Replica(Unit):
         self._requests_suspected = False
 
     @property
+    def devices(self) -> Sequence[str]:
+        return self._plan.replicas[self.index].devices
+
+    @property
     def route(self) -> Route:
         endpoint = f"ipc://{self._run / self._prefix}.router" if self.ready else ""
         group = self._plan.replicas[self.index]
         remembered = min(group.cache_tokens, group.prefix_cache_tokens) if len(self._plan.replicas) > 1 else 0
         return Route(
-            replica=self.index, endpoint=endpoint, requests_suspected=self._requests_suspected, prefix_tokens=remembered
+            replica=ReplicaId(generation=self._plan.generation, index=self.index),
+            endpoint=endpoint,
+            requests_suspected=self._requests_suspected,
+            prefix_tokens=remembered,
         )
 
     @property
@@ -43,6 +51,10 @@ class Replica(Unit):
             child.failure = child.failure or self.context.gpus.verdict(group, rank, serving=self.ready)
         super().poll(may_start=may_start)
 
+    def hold(self) -> None:
+        super().hold()
+        self._requests_suspected = False
+
     def stop(self) -> None:
         super().stop()
         for path in self._run.glob(f"{self._prefix}.*"):
@@ -52,7 +64,7 @@ class Replica(Unit):
         plan = self._plan
         self.context.gpus.replace_retired(plan.replicas[self.index])
         for rank in range(len(plan.replicas[self.index].devices)):
-            self.children.append(child := self._spares.take())
+            self.children.append(child := self._spares.take(self._remedies.environment()))
             child.assignment = Assignment(
                 plan=plan,
                 replica=self.index,
@@ -66,7 +78,7 @@ class Replica(Unit):
             child.send(Order(assignment=child.assignment))
 
     def _assess(self, finding: Finding, incident: Incident) -> policy.Failed:
-        gpus, devices = self.context.gpus, self._plan.replicas[self.index].devices
+        gpus, devices = self.context.gpus, self.devices
         incident.evidence.extend(gpus.evidence(devices))
         from_outside = finding.stopped or incident.cause in _NOT_A_REQUESTS_DOING or gpus.any_retired(devices)
         suspected = self.ready and bool(self.children[0].progress.busy) and not from_outside

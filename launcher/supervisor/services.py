@@ -1,13 +1,14 @@
 """The children that are not shards: the preflight job, the router and the GPU monitor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from launcher.config import Config
 from launcher.supervisor import policy
 from launcher.supervisor.inquest import Finding
 from launcher.supervisor.unit import Context, Unit
 from shard_proto.child import EXIT_TEMPORARY
-from shard_proto.v1.control_pb2 import Checked, Order, Plan, Report, Setup, View
+from shard_proto.v1.control_pb2 import Admission, Checked, Holdings, Order, Plan, Report, Setup, View
 from shard_proto.v1.inference_pb2 import Incident
 
 
@@ -50,25 +51,49 @@ class Router(Unit):
     def __init__(self, context: Context, setup: Setup, listener: int, on_report: Callable[[Report], None]) -> None:
         super().__init__(context)
         self._setup, self._listener, self._on_report = setup, listener, on_report
-        self._sent_plan = False
+        self.admission = Admission(serial=1, generation=1)
+        self._holdings = Holdings()
+        self._sent_plans: set[int] = set()
         self._sent_view: View | None = None
 
-    def _launch(self) -> None:
-        child = self.context.family.spawn(self.role, "launcher.router.main:main", listener=self._listener)
-        self.children.append(child)
-        child.on_report = self._on_report
-        child.send(Order(setup=self._setup))
-        self._sent_plan, self._sent_view = False, None
+    def admit(self, generation: int) -> None:
+        if generation != self.admission.generation:
+            self.admission = Admission(serial=self.admission.serial + 1, generation=generation)
 
-    def inform(self, plan: Plan | None, view: View) -> None:
+    def has_loaded(self, generation: int) -> bool:
+        return generation in self._holdings.loaded
+
+    def is_done_with(self, generation: int) -> bool:
+        return self._holdings.serial == self.admission.serial and generation not in self._holdings.in_use
+
+    def configure(self, config: Config) -> None:
+        self._setup.config_json = config.model_dump_json()
         for child in self.children:
-            if plan is not None and not self._sent_plan:
-                self._sent_plan = True
-                child.send(Order(plan=plan))
+            child.send(Order(setup=self._setup))
+
+    def inform(self, plans: Sequence[Plan], view: View) -> None:
+        for child in self.children:
+            for plan in plans:
+                if plan.generation not in self._sent_plans:
+                    self._sent_plans.add(plan.generation)
+                    child.send(Order(plan=plan))
             # A router that is not reading gets only the latest view, once it does.
             if view != self._sent_view and not child.channel.backlog:
                 self._sent_view = view
                 child.send(Order(view=view))
+
+    def _launch(self) -> None:
+        self._holdings, self._sent_plans, self._sent_view = Holdings(), set(), None
+        child = self.context.family.spawn(self.role, "launcher.router.main:main", listener=self._listener)
+        self.children.append(child)
+        child.on_report = self._hear
+        child.send(Order(setup=self._setup))
+
+    def _hear(self, report: Report) -> None:
+        if report.HasField("holdings"):
+            self._holdings = report.holdings
+        else:
+            self._on_report(report)
 
 
 class Monitor(Unit):

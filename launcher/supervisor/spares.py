@@ -49,15 +49,15 @@ class Spares:
         for slot in self.slots:
             slot.poll(may_start=refill)
 
-    def take(self) -> Child:
-        """The best spare that fits the present settings, or a new process."""
-        current = self._context.family.environment(self._settings())
+    def take(self, settings: Mapping[str, str]) -> Child:
+        """The best spare that was started with these settings, or a new process."""
+        current = self._context.family.environment(settings)
         for slot in [slot for slot in self.slots if any(child.environment != current for child in slot.children)]:
             slot.stop()
             self.slots.remove(slot)
         usable = [slot for slot in self.slots if slot.children and _is_sound(slot.children[0])]
         if not usable:
-            return self._context.family.spawn("shard", _ENTRY, self._settings())
+            return self._context.family.spawn("shard", _ENTRY, settings)
         slot = max(usable, key=lambda slot: slot.warm)
         self.slots.remove(slot)
         (child,) = slot.release()

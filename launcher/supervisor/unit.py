@@ -44,9 +44,10 @@ class Unit(ABC):
         self.context = context
         self.children: list[Child] = []
         self.state = policy.State()
-        self.restarts = 0
+        self.starts = 0
         self.last_incident: Incident | None = None
         self.error: StartError | None = None  # set once it has given up
+        self.held = False  # stopped on purpose
         self._inquest: Inquest | None = None
         self._dying: list[Child] = []
 
@@ -61,6 +62,10 @@ class Unit(ABC):
         return policy.Failed(EXIT_CONFIG if hopeless else failure.exit_code if failure else 0)
 
     @property
+    def restarts(self) -> int:
+        return max(0, self.starts - 1)
+
+    @property
     def ready(self) -> bool:
         return self.state.stage == "ready"
 
@@ -69,6 +74,12 @@ class Unit(ABC):
         """Whether nothing is about to happen, so that the supervisor can look less often."""
         return self.state.stage in ("ready", "failed") and not (self._inquest and self._inquest.open)
 
+    @property
+    def dying(self) -> bool:
+        known = self.context.family.children
+        self._dying = [child for child in self._dying if child in known and not child.process.gone]
+        return bool(self._dying)
+
     def poll(self, *, may_start: bool = True) -> None:
         if self._inquest and (finding := self._inquest.poll(self.context.now)):
             incident = diagnose(finding, self.context.oom, self.context.now)
@@ -76,10 +87,7 @@ class Unit(ABC):
         if self.children and all(child.ready for child in self.children):
             self.tell(policy.BecameReady())
         # Their memory and devices are needed, so the next start waits until the last one's processes are gone.
-        self._dying = [
-            child for child in self._dying if child in self.context.family.children and not child.process.gone
-        ]
-        if may_start and not self._dying and self.tell(policy.Tick()):
+        if may_start and not (self.dying or self.held) and self.tell(policy.Tick()):
             self._start()
 
     def tell(self, event: policy.Event) -> policy.Start | policy.GiveUp | None:
@@ -97,8 +105,16 @@ class Unit(ABC):
             child.process.kill()
             self._dying.append(child)
 
+    def hold(self) -> None:
+        """Stops it until `resume`. That is no failure."""
+        self.stop()
+        self.held, self.state = True, self.state if self.error else policy.State()
+
+    def resume(self) -> None:
+        self.held = False
+
     def _start(self) -> None:
-        self.restarts += self.last_incident is not None
+        self.starts += 1
         try:
             self._launch()
         except OSError as error:

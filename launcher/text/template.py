@@ -39,14 +39,15 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
+        self.source = source
         helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         try:
             self._template = environment.from_string(source, {**special_tokens, **helpers})
         except TemplateError as error:
             raise ChatError(f"it is not a valid Jinja template: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
         except Exception as error:  # a template is a program, and can fail in any way
             raise ChatError(str(error)) from None

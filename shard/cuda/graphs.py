@@ -68,7 +68,7 @@ class DecodeGraphs:
         return capture
 
     def covers(self, batch: Batch) -> bool:
-        return len(batch.tokens) == len(batch.spans) == len(batch.wanted) <= self.sizes[-1]
+        return len(batch.tokens) == len(batch.spans) <= self.sizes[-1] and batch.wants_all_in_order
 
     def run(self, batch: Batch) -> Tensor | None:
         rows = len(batch.tokens)

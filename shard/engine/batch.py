@@ -13,4 +13,8 @@ class Span(NamedTuple):
 class Batch(NamedTuple):
     tokens: Sequence[int]
     spans: Sequence[Span]
-    wanted: Sequence[int]  # the rows whose logits are needed, ascending
+    wanted: Sequence[int]  # the rows whose logits are needed, each once
+
+    @property
+    def wants_all_in_order(self) -> bool:
+        return list(self.wanted) == list(range(len(self.tokens)))

@@ -30,7 +30,7 @@ class Runner:
         device = self.backend.settings.device
         positions = [at for span in batch.spans for at in range(span.start, span.start + span.length)]
         tokens, places = upload([batch.tokens, positions], torch.int64, device)
-        wanted = None if len(batch.wanted) == len(batch.tokens) else upload(batch.wanted, torch.int64, device)
+        wanted = None if batch.wants_all_in_order else upload(batch.wanted, torch.int64, device)
         logits = self.model.forward(tokens, places, self.backend.begin(batch.spans), wanted, self.pacer.layer_done)
         self.pacer.follow()
         return logits

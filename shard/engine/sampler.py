@@ -28,6 +28,7 @@ class Draw(NamedTuple):
     sampling: Sampling
     tokens: Sequence[int]  # the prompt, then what was generated
     prompt_length: int
+    forbidden: Tensor | None = None  # by a grammar
 
     @property
     def position(self) -> int:
@@ -71,6 +72,15 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Choice]:
     return [Choice(int(token) if finite[row] else None, details.get(row)) for row, token in enumerate(chosen)]
 
 
+def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenLogprobs]:
+    """Of tokens that are given, one per row."""
+    logprobs = logits.log_softmax(-1)
+    own = logprobs.gather(1, upload(tokens, torch.int64, logits.device)[:, None])[:, 0]
+    values, ids = logprobs.topk(min(alternatives, logits.shape[1]))
+    rows = zip(own.tolist(), values.tolist(), ids.tolist(), strict=True)
+    return [TokenLogprobs(logprob=logprob, top_logprobs=top, top_token_ids=top_ids) for logprob, top, top_ids in rows]
+
+
 def uniform(seed: int, position: int) -> float:
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 12) / (1 << 52)
@@ -82,6 +92,8 @@ def _adjust(logits: Tensor, row: int, draw: Draw) -> None:
         seen = upload(list(set(draw.tokens)), torch.int64, device)
         values = logits[row, seen]
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
+    if draw.forbidden is not None:
+        logits[row].masked_fill_(draw.forbidden[: logits.shape[1]].to(device, non_blocking=True), -torch.inf)
     shifts = dict(sampling.logit_bias)
     if sampling.presence_penalty or sampling.frequency_penalty:
         for token, count in Counter(draw.tokens[draw.prompt_length :]).items():

@@ -21,6 +21,7 @@ _MUCH_LONGER = 4
 class Scheduled(NamedTuple):
     batch: Batch
     sampled: list[tuple[Sequence, list[int]]]  # with its draft; each has a wanted row, and one per drafted token
+    scored: list[tuple[Sequence, range]]  # positions of prompt tokens, each with the wanted row before it
     preemptions: int
     reused_tokens: int
 
@@ -60,18 +61,26 @@ class Scheduler:
 
         tokens: list[int] = []
         wanted: list[int] = []
-        spans, sampled = [], []
+        scoring_rows: list[int] = []
+        spans, sampled, scored = [], [], []
+        scores_left = self._max_running  # memory is set aside for only so many logits
         for sequence, length in zip(self.running, lengths, strict=True):
+            if sequence.scoring:
+                length = min(length, 1 + scores_left)
+                scores_left -= length - 1
             start, sequence.cached = sequence.cached, sequence.cached + length
             draft = [] if sequence.uncached or not sequence.generated else self._draft(sequence, budget)
             budget -= len(draft)
             tokens += sequence.tokens[start : sequence.cached] + draft
             pages = sequence.pages[: self.pool.pages_for(sequence.cached + len(draft))]
             spans.append(Span(start, length + len(draft), pages))
+            if sequence.scoring and (positions := range(start + 1, min(sequence.cached + 1, sequence.prompt_length))):
+                scoring_rows += range(len(tokens) - length, len(tokens) - length + len(positions))
+                scored.append((sequence, positions))
             if not sequence.uncached:
                 wanted += range(len(tokens) - len(draft) - 1, len(tokens))
                 sampled.append((sequence, draft))
-        return Scheduled(Batch(tokens, spans, wanted), sampled, preemptions, reused)
+        return Scheduled(Batch(tokens, spans, wanted + scoring_rows), sampled, scored, preemptions, reused)
 
     def _share_budget(self, *, admitting: bool) -> tuple[list[int], int]:
         """Each running sequence's tokens in this step, and how many tokens the newly admitted found cached."""
@@ -95,7 +104,7 @@ class Scheduler:
 
     def _draft(self, sequence: Sequence, budget: int) -> list[int]:
         limit = min(self._max_draft, budget, sequence.sampling.max_tokens - sequence.generated - 1)
-        if limit <= 0:
+        if limit <= 0 or sequence.constraint:
             return []
         # A row must be likelier to yield a token than its share of what a token costs now, which a batch lowers.
         rows = len(self.running)
@@ -118,7 +127,8 @@ class Scheduler:
             return None
         sequence, pool = self.waiting[0], self.pool
         # The last token is always computed, for its logits.
-        keys = pool.keys(sequence.tokens, sequence.keys, (len(sequence.tokens) - 1) // pool.page_size)
+        reusable = 0 if sequence.scoring else (len(sequence.tokens) - 1) // pool.page_size
+        keys = pool.keys(sequence.tokens, sequence.keys, reusable)
         # A spare page for each running sequence keeps the newcomer from being pre-empted at once.
         if not (claimed := pool.claim(keys, len(sequence.tokens), spare=len(self.running))):
             return None

@@ -1,7 +1,9 @@
 """A request as a shard knows it. All of this can be rebuilt from what the router keeps."""
 
+from shard.engine.grammar import Constraint
 from shard.engine.lookup import Lookup
 from shard_proto.v1.engine_pb2 import Submit
+from shard_proto.v1.inference_pb2 import TokenLogprobs
 
 
 class Sequence:
@@ -14,10 +16,14 @@ class Sequence:
         self.keys: list[bytes] = []  # of its full pages
         self.published = 0  # pages offered to other sequences
         self.lookup = Lookup()
+        self.constraint: Constraint | None = None
+        self.prompt_logprobs: list[TokenLogprobs] = []
 
     def extend(self, token: int, drafted: int | None) -> bool:
         """Appends a sampled token. If the step had guessed it, it is cached already and the next row is valid too."""
         self.tokens.append(token)
+        if self.constraint:
+            self.constraint.advance(token)
         goes_on = token == drafted and not self.finish_reason
         self.cached += goes_on
         return goes_on
@@ -25,6 +31,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def scoring(self) -> bool:
+        """Whether the logits of its prompt's rows are needed, so that none of them may come from the prefix cache."""
+        return self.sampling.score_prompt and not self.generated
 
     @property
     def uncached(self) -> int:

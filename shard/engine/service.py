@@ -10,6 +10,8 @@ from shard.engine.sequence import Sequence
 from shard_proto.progress import IDLE_TICK, Progress
 from shard_proto.v1.engine_pb2 import Command
 
+_COMPILING_MS = 2
+
 
 class Service:
     def __init__(self, engine: Engine, endpoint: str, progress: Progress) -> None:
@@ -22,17 +24,18 @@ class Service:
         self._socket.bind(endpoint)
 
     def serve(self, verify_weights: Callable[[], None]) -> NoReturn:
-        scheduler, progress = self._engine.scheduler, self._progress
+        engine, scheduler, progress = self._engine, self._engine.scheduler, self._progress
         while True:
-            progress.busy = bool(scheduler)
-            if not scheduler and not self._socket.poll(int(IDLE_TICK * 1000)):
+            progress.busy = bool(scheduler or engine.compiling)
+            has_work = scheduler or any(compiled.done() for _, compiled in engine.compiling.values())
+            if not has_work and not self._socket.poll(_COMPILING_MS if engine.compiling else int(IDLE_TICK * 1000)):
                 verify_weights()
                 progress.advance()
                 continue
             progress.busy = True
             while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
                 self._obey(*self._socket.recv_multipart())
-            output = self._engine.step()
+            output = engine.step()
             progress.advance()
             verify_weights()  # before any token from changed weights gets out
             try:
@@ -40,17 +43,17 @@ class Service:
             except zmq.ZMQError as error:
                 if error.errno != zmq.EHOSTUNREACH:
                     raise
-                scheduler.clear()  # the router died, and its clients' connections with it
+                engine.clear()  # the router died, and its clients' connections with it
 
     def _obey(self, router: bytes, message: bytes) -> None:
-        scheduler, command = self._engine.scheduler, Command.FromString(message)
+        engine, command = self._engine, Command.FromString(message)
         if router < self._router:  # from a dead one, queued behind its successor
             return
         if router > self._router:
             self._router = router
-            scheduler.clear()
+            engine.clear()
         if command.HasField("submit"):
-            scheduler.add(Sequence(command.submit))
+            engine.add(Sequence(command.submit))
         else:
-            scheduler.remove(command.cancel)
+            engine.remove(command.cancel)
         self._progress.advance()

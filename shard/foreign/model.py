@@ -93,15 +93,16 @@ class ForeignModel(Model):
         self, tokens: Tensor, positions: Tensor, step: Any, wanted: Tensor | None, layer_done: Callable[[], None]
     ) -> Tensor | None:
         self._step, self._layer_done, self._calls = step, layer_done, 0
+        keeps_all = wanted is None or len(wanted) == len(tokens)
         with self._arithmetic:
             output = self._model(
                 tokens[None],
                 position_ids=positions[None],
                 use_cache=False,
-                logits_to_keep=0 if wanted is None else wanted,
+                logits_to_keep=0 if keeps_all else wanted,
             )
         logits: Tensor = output.logits[0]
-        if wanted is not None and len(logits) != len(wanted):  # a model that ignores logits_to_keep
+        if wanted is not None and len(logits) == len(tokens):  # some models ignore logits_to_keep
             logits = logits[wanted]
         return logits.float() if len(logits) else None
 

@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 import pydantic_core
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from launcher.router.errors import Kind, RequestError
+from launcher.router.request import Caller, parse_json
 
 ErrorFormat = Callable[[RequestError], tuple[int, Any]]
 """A protocol's status and body for an error."""
@@ -19,6 +21,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_SILENCE_IN_BODY = 60
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
@@ -34,6 +37,8 @@ def error_response(error: RequestError, describe: ErrorFormat) -> Response:
     status, body = describe(error)
     # Without x-should-retry, OpenAI's clients would resend a request that crashes shards.
     headers = {"retry-after": "1"} if error.kind in (Kind.OVERLOADED, Kind.UNAVAILABLE) else {"x-should-retry": "false"}
+    if error.kind is Kind.UNAUTHORIZED:
+        headers["www-authenticate"] = "Bearer"
     if error.kind is Kind.TOO_LARGE:
         headers["connection"] = "close"
     return Response(pydantic_core.to_json(body), status, headers, "application/json")
@@ -50,6 +55,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
+        self.caller = Caller.from_headers(Headers(scope=scope))
         try:
             with suppress(_ClientLeft):
                 await self._until_client_leaves(await self._read_json())
@@ -60,7 +66,7 @@ class Exchange(Response):
                 await error_response(error, self._errors)(scope, receive, send)
 
     def identify(self, request_id: str) -> None:
-        self._extra_headers = [(b"x-request-id", request_id.encode())]
+        self._extra_headers = [(b"x-request-id", (self.caller.request_id or request_id).encode())]
 
     async def reply(self, body: Any) -> None:
         response = Response(pydantic_core.to_json(body), media_type="application/json")
@@ -79,17 +85,18 @@ class Exchange(Response):
         declared = int(dict(self._scope["headers"]).get(b"content-length", 0))
         body, more = bytearray(), True
         while more and max(declared, len(body)) <= self._limit:
-            message = await self._receive()
+            try:
+                async with asyncio.timeout(_SILENCE_IN_BODY):
+                    message = await self._receive()
+            except TimeoutError:
+                raise RequestError(Kind.INVALID, f"the body stopped coming for {_SILENCE_IN_BODY} s") from None
             if message["type"] == "http.disconnect":
                 raise _ClientLeft
             body += message["body"]
             more = message["more_body"]
         if max(declared, len(body)) > self._limit:
             raise RequestError(Kind.TOO_LARGE, f"the body is larger than server.max_request_bytes ({self._limit})")
-        try:
-            return pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as error:
-            raise RequestError(Kind.INVALID, f"the body is not valid JSON: {error}") from None
+        return parse_json(bytes(body).removeprefix(b"\xef\xbb\xbf"), "body")
 
     async def _until_client_leaves(self, body: Any) -> None:
         handling = asyncio.ensure_future(self._handler(self, body))

@@ -2,17 +2,29 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from launcher.router.api.security import Certificate, check_key
 from launcher.router.errors import RequestError, invalid
-from launcher.router.job import Job, Piece
-from launcher.router.request import MAX_LOGPROBS, MAX_MESSAGES, Chat, Parameters, Prompt, Request
+from launcher.router.job import Job, Piece, collect, follow
+from launcher.router.request import (
+    MAX_LOGPROBS,
+    MAX_MESSAGES,
+    Caller,
+    Chat,
+    Parameters,
+    Prompt,
+    Request,
+    regex_format,
+    schema_format,
+)
 from launcher.router.service import Service
 from shard_proto import VERSION
 from shard_proto.child import EXIT_TEMPORARY, Fault
@@ -24,7 +36,7 @@ _Context = Any  # grpc.aio.ServicerContext, which is generic only in its stubs
 
 
 class GrpcServer:
-    def __init__(self, service: Service, address: str) -> None:
+    def __init__(self, service: Service, address: str, certificate: Certificate | None) -> None:
         self._service = service
         options = {
             "grpc.so_reuseport": 0,  # by default a second server would share the port in silence
@@ -33,7 +45,7 @@ class GrpcServer:
             "grpc.server.max_pending_requests": 1 << 20,
             "grpc.server.max_pending_requests_hard_limit": 1 << 20,
         }
-        self._server = grpc.aio.server(options=list(options.items()))
+        self._server = grpc.aio.server(options=list(options.items()), interceptors=[_Guard(service)])
         self._health = health.aio.HealthServicer()
         self._published: bool | None = None
         self._publishing: set[asyncio.Task[None]] = set()
@@ -41,7 +53,10 @@ class GrpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         try:
-            self._server.add_insecure_port(address)
+            if certificate:
+                self._server.add_secure_port(address, certificate.for_grpc)
+            else:
+                self._server.add_insecure_port(address)
         except RuntimeError:
             raise Fault("port_in_use", f"cannot listen for gRPC on {address}", EXIT_TEMPORARY) from None
 
@@ -63,12 +78,31 @@ class GrpcServer:
             await self._health.set(name, states.SERVING if self._published else states.NOT_SERVING)
 
 
+class _Guard(grpc.aio.ServerInterceptor):
+    """Everything but health needs the API key."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        try:
+            if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
+                check_key(self._service.config.server, dict(details.invocation_metadata).get("authorization", ""))
+        except RequestError as error:
+            return grpc.stream_stream_rpc_method_handler(partial(_abort, error))
+        return await continuation(details)
+
+
+async def _abort(error: RequestError, _: object, context: _Context) -> None:
+    await context.abort(error.kind.value.grpc, str(error)[:2000])
+
+
 @asynccontextmanager
 async def _errors_as_status(context: _Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
-        await context.abort(error.kind.value.grpc, str(error)[:2000])
+        await _abort(error, None, context)
 
 
 class _Inference(InferenceServicer):
@@ -78,16 +112,15 @@ class _Inference(InferenceServicer):
         self._service = service
 
     async def Generate(self, request: api.GenerateRequest, context: _Context) -> api.GenerateResponse:
-        async with _errors_as_status(context), self._service.generate(_translate(request)) as job:
-            return _response(job, await job.read_all())
+        async with self._generating(request, context) as job:
+            return _response(job, (await collect([job]))[job])
 
     async def GenerateStream(self, request: api.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
         # Writing, not yielding: a generator that is abandoned between yields is only closed when it is collected.
-        async with _errors_as_status(context), self._service.generate(_translate(request)) as job:
-            while not (pieces := await job.read()) or not pieces[-1].finish_reason:
-                if pieces:
-                    await context.write(_response(job, pieces))
-            await context.write(_response(job, pieces))
+        async with self._generating(request, context) as job:
+            async for found in follow([job]):
+                if found:
+                    await context.write(_response(job, found[job]))
 
     async def Tokenize(self, request: api.TokenizeRequest, context: _Context) -> api.TokenizeResponse:
         async with _errors_as_status(context):
@@ -109,6 +142,13 @@ class _Inference(InferenceServicer):
     async def GetStatus(self, request: api.GetStatusRequest, context: _Context) -> api.Status:
         return self._service.view.status
 
+    @asynccontextmanager
+    async def _generating(self, request: api.GenerateRequest, context: _Context) -> AsyncIterator[Job]:
+        caller = Caller.from_headers(dict(context.invocation_metadata()))
+        async with _errors_as_status(context), self._service.generate([_translate(request)], caller) as (job,):
+            context.set_trailing_metadata([("x-request-id", caller.request_id or job.request.id)])
+            yield job
+
 
 def _prompt(request: api.GenerateRequest | api.TokenizeRequest) -> Prompt:
     if len(request.messages) > MAX_MESSAGES:
@@ -126,7 +166,11 @@ def _translate(request: api.GenerateRequest) -> Request:
     if not 0 <= request.logprobs <= MAX_LOGPROBS:
         raise invalid("logprobs", f"should be from 0 to {MAX_LOGPROBS}, got {request.logprobs}")
     logprobs = request.logprobs if request.HasField("logprobs") else None
-    return Request(f"grpc-{uuid.uuid4().hex}", _prompt(request), parameters, logprobs, request.model or None)
+    kind = request.WhichOneof("constraint")
+    wanted = (regex_format if kind == "regex" else schema_format)(kind, getattr(request, kind)) if kind else None
+    return Request(
+        f"grpc-{uuid.uuid4().hex}", _prompt(request), parameters, logprobs, request.model or None, format=wanted
+    )
 
 
 def _response(job: Job, pieces: Sequence[Piece]) -> api.GenerateResponse:

@@ -7,6 +7,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from launcher.records import as_dict
 from launcher.router.service import Service
 
+OPEN = ("/livez", "/health", "/metrics")  # they need no API key
+
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()

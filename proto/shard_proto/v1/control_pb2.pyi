@@ -39,6 +39,7 @@ class Plan(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     GPU_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     CUDA_GRAPHS_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     threads: _builtins.int
     """per shard"""
@@ -49,6 +50,7 @@ class Plan(_message.Message):
     draft_tokens: _builtins.int
     gpu_memory_fraction: _builtins.float
     cuda_graphs: _builtins.bool
+    generation: _builtins.int
     @_builtins.property
     def model(self) -> Global___ModelPlan: ...
     @_builtins.property
@@ -78,10 +80,11 @@ class Plan(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         gpu_memory_fraction: _builtins.float = ...,
         cuda_graphs: _builtins.bool = ...,
+        generation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "generation", b"generation", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -225,6 +228,7 @@ class ModelPlan(_message.Message):
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CHAT_STOPS_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     family: _builtins.str
@@ -235,6 +239,8 @@ class ModelPlan(_message.Message):
     chat_template: _builtins.str
     no_chat_reason: _builtins.str
     """set if there is no usable template"""
+    commit: _builtins.str
+    """of a model from the hub"""
     @_builtins.property
     def weights(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileIdentity]: ...
     @_builtins.property
@@ -260,10 +266,11 @@ class ModelPlan(_message.Message):
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         chat_stops: _abc.Iterable[_builtins.str] | None = ...,
+        commit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_file", b"tokenizer_file", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_file", b"tokenizer_file", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -335,7 +342,9 @@ Global___Order: _TypeAlias = Order  # noqa: Y015
 
 @_typing.final
 class Setup(_message.Message):
-    """For the router and the preflight job. The config travels here because arguments are public."""
+    """For the preflight job, and for the router at its start and after a reload. The config travels here because
+    arguments are public.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -344,12 +353,19 @@ class Setup(_message.Message):
     GRPC_ADDRESS_FIELD_NUMBER: _builtins.int
     HARDWARE_JSON_FIELD_NUMBER: _builtins.int
     CHECK_ONLY_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     config_json: _builtins.str
     run_directory: _builtins.str
     grpc_address: _builtins.str
     hardware_json: _builtins.str
     """facts that replace this machine's"""
     check_only: _builtins.bool
+    generation: _builtins.int
+    @_builtins.property
+    def running(self) -> Global___Checked:
+        """in a reload: what is being served, whose memory will be free again"""
+
     def __init__(
         self,
         *,
@@ -358,10 +374,12 @@ class Setup(_message.Message):
         grpc_address: _builtins.str = ...,
         hardware_json: _builtins.str = ...,
         check_only: _builtins.bool = ...,
+        generation: _builtins.int = ...,
+        running: Global___Checked | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "run_directory", b"run_directory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "run_directory", b"run_directory", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -439,6 +457,26 @@ class View(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ReloadsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATUS_FIELD_NUMBER: _builtins.int
     ROUTES_FIELD_NUMBER: _builtins.int
     INCIDENT_COUNTS_FIELD_NUMBER: _builtins.int
@@ -446,11 +484,16 @@ class View(_message.Message):
     REFUSE_REQUESTS_FIELD_NUMBER: _builtins.int
     ABORT_REASON_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    ADMISSION_FIELD_NUMBER: _builtins.int
+    GENERATIONS_FIELD_NUMBER: _builtins.int
+    RELOADS_FIELD_NUMBER: _builtins.int
+    LATEST_GENERATION_FIELD_NUMBER: _builtins.int
     has_served: _builtins.bool
     refuse_requests: _builtins.bool
     """finish the live ones, then exit"""
     abort_reason: _builtins.str
     """fail the live ones with this, then exit"""
+    latest_generation: _builtins.int
     @_builtins.property
     def status(self) -> _inference_pb2.Status: ...
     @_builtins.property
@@ -459,6 +502,16 @@ class View(_message.Message):
     def incident_counts(self) -> _containers.RepeatedCompositeFieldContainer[Global___IncidentCount]: ...
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuSample]: ...
+    @_builtins.property
+    def admission(self) -> Global___Admission: ...
+    @_builtins.property
+    def generations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """those that still can, or may come to, generate"""
+
+    @_builtins.property
+    def reloads(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """by outcome"""
+
     def __init__(
         self,
         *,
@@ -469,14 +522,96 @@ class View(_message.Message):
         refuse_requests: _builtins.bool = ...,
         abort_reason: _builtins.str = ...,
         gpus: _abc.Iterable[Global___GpuSample] | None = ...,
+        admission: Global___Admission | None = ...,
+        generations: _abc.Iterable[_builtins.int] | None = ...,
+        reloads: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        latest_generation: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "refuse_requests", b"refuse_requests", "routes", b"routes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "admission", b"admission", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___View: _TypeAlias = View  # noqa: Y015
+
+@_typing.final
+class Admission(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    serial: _builtins.int
+    """rises with every change"""
+    generation: _builtins.int
+    """that new requests get; with 0, they wait"""
+    def __init__(
+        self,
+        *,
+        serial: _builtins.int = ...,
+        generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "serial", b"serial"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Admission: _TypeAlias = Admission  # noqa: Y015
+
+@_typing.final
+class Holdings(_message.Message):
+    """The router's answer to plans and admissions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
+    IN_USE_FIELD_NUMBER: _builtins.int
+    serial: _builtins.int
+    """of the admission that it follows"""
+    @_builtins.property
+    def loaded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """generations that have requests, or that it admits to"""
+
+    def __init__(
+        self,
+        *,
+        serial: _builtins.int = ...,
+        loaded: _abc.Iterable[_builtins.int] | None = ...,
+        in_use: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_use", b"in_use", "loaded", b"loaded", "serial", b"serial"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
+
+@_typing.final
+class ReplicaId(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    index: _builtins.int
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "index", b"index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplicaId: _TypeAlias = ReplicaId  # noqa: Y015
 
 @_typing.final
 class GpuSample(_message.Message):
@@ -591,22 +726,23 @@ class Route(_message.Message):
     ENDPOINT_FIELD_NUMBER: _builtins.int
     REQUESTS_SUSPECTED_FIELD_NUMBER: _builtins.int
     PREFIX_TOKENS_FIELD_NUMBER: _builtins.int
-    replica: _builtins.int
     endpoint: _builtins.str
     """new for each start; empty unless the replica serves"""
     requests_suspected: _builtins.bool
     """whether a request may have caused the replica's latest failure"""
     prefix_tokens: _builtins.int
     """about how many it remembers"""
+    @_builtins.property
+    def replica(self) -> Global___ReplicaId: ...
     def __init__(
         self,
         *,
-        replica: _builtins.int = ...,
+        replica: Global___ReplicaId | None = ...,
         endpoint: _builtins.str = ...,
         requests_suspected: _builtins.bool = ...,
         prefix_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "prefix_tokens", b"prefix_tokens", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -654,11 +790,10 @@ class Report(_message.Message):
     CONVICTION_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     XID_FIELD_NUMBER: _builtins.int
+    HOLDINGS_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """the child's version"""
     ready: _builtins.bool
-    request_finished: _builtins.int
-    """on this replica"""
     @_builtins.property
     def log(self) -> Global___Log: ...
     @_builtins.property
@@ -666,11 +801,15 @@ class Report(_message.Message):
     @_builtins.property
     def checked(self) -> Global___Checked: ...
     @_builtins.property
+    def request_finished(self) -> Global___ReplicaId: ...
+    @_builtins.property
     def conviction(self) -> Global___Conviction: ...
     @_builtins.property
     def gpu(self) -> Global___GpuSample: ...
     @_builtins.property
     def xid(self) -> Global___Xid: ...
+    @_builtins.property
+    def holdings(self) -> Global___Holdings: ...
     def __init__(
         self,
         *,
@@ -679,16 +818,17 @@ class Report(_message.Message):
         ready: _builtins.bool = ...,
         failure: Global___Failure | None = ...,
         checked: Global___Checked | None = ...,
-        request_finished: _builtins.int = ...,
+        request_finished: Global___ReplicaId | None = ...,
         conviction: Global___Conviction | None = ...,
         gpu: Global___GpuSample | None = ...,
         xid: Global___Xid | None = ...,
+        holdings: Global___Holdings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "conviction", "gpu", "xid"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "conviction", "gpu", "xid", "holdings"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -760,12 +900,17 @@ class Checked(_message.Message):
     PROBLEMS_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     HARDWARE_JSON_FIELD_NUMBER: _builtins.int
+    CROWDED_FIELD_NUMBER: _builtins.int
     exit_code: _builtins.int
     hardware_json: _builtins.str
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     @_builtins.property
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def crowded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """in a reload: devices with no room for a new shard beside an old one"""
+
     def __init__(
         self,
         *,
@@ -773,10 +918,11 @@ class Checked(_message.Message):
         problems: _abc.Iterable[_builtins.str] | None = ...,
         exit_code: _builtins.int = ...,
         hardware_json: _builtins.str = ...,
+        crowded: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_code", b"exit_code", "hardware_json", b"hardware_json", "plan", b"plan", "problems", b"problems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowded", b"crowded", "exit_code", b"exit_code", "hardware_json", b"hardware_json", "plan", b"plan", "problems", b"problems"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -790,13 +936,13 @@ class Conviction(_message.Message):
 
     REPLICAS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaId]:
         """one entry per crash"""
 
     def __init__(
         self,
         *,
-        replicas: _abc.Iterable[_builtins.int] | None = ...,
+        replicas: _abc.Iterable[Global___ReplicaId] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from shard_proto.v1 import inference_pb2 as shard__proto_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshard_proto/v1/engine.proto\x12\x0eshard_proto.v1\x1a\x1eshard_proto/v1/inference.proto\"\xfe\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12;\n\nlogit_bias\x18\t \x03(\x0b\x32\'.shard_proto.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\n \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x0b \x01(\r\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"y\n\x06Submit\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x0e\n\x06prompt\x18\x03 \x03(\r\x12\x11\n\tgenerated\x18\x04 \x03(\r\x12*\n\x08sampling\x18\x05 \x01(\x0b\x32\x18.shard_proto.v1.Sampling\"M\n\x07\x43ommand\x12(\n\x06submit\x18\x01 \x01(\x0b\x32\x16.shard_proto.v1.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x04H\x00\x42\x06\n\x04kind\"\x9e\x01\n\x05Token\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\n\n\x02id\x18\x04 \x01(\r\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12/\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1d.shard_proto.v1.TokenLogprobs\x12\r\n\x05\x65rror\x18\x07 \x01(\t\"\xc7\x01\n\nStepOutput\x12%\n\x06tokens\x18\x01 \x03(\x0b\x32\x15.shard_proto.v1.Token\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x13\n\x0b\x63\x61\x63he_usage\x18\x04 \x01(\x02\x12\x13\n\x0bpreemptions\x18\x05 \x01(\r\x12\x15\n\rreused_tokens\x18\x06 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x07 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\r\"\x9c\x01\n\x08StepPlan\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12,\n\x05spans\x18\x03 \x03(\x0b\x32\x1d.shard_proto.v1.StepPlan.Span\x12\x0e\n\x06wanted\x18\x04 \x03(\r\x1a\x34\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x03(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshard_proto/v1/engine.proto\x12\x0eshard_proto.v1\x1a\x1eshard_proto/v1/inference.proto\"\xa5\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12;\n\nlogit_bias\x18\t \x03(\x0b\x32\'.shard_proto.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\n \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmax_tokens\x18\x0b \x01(\r\x12\x12\n\nmin_tokens\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x12\x14\n\x0cscore_prompt\x18\x0f \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"y\n\x06Submit\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x0e\n\x06prompt\x18\x03 \x03(\r\x12\x11\n\tgenerated\x18\x04 \x03(\r\x12*\n\x08sampling\x18\x05 \x01(\x0b\x32\x18.shard_proto.v1.Sampling\"M\n\x07\x43ommand\x12(\n\x06submit\x18\x01 \x01(\x0b\x32\x16.shard_proto.v1.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x04H\x00\x42\x06\n\x04kind\"\xf5\x01\n\x05Token\x12\x0f\n\x07request\x18\x01 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\r\x12\n\n\x02id\x18\x04 \x01(\r\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12/\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1d.shard_proto.v1.TokenLogprobs\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x1d\n\x15\x65rror_is_the_requests\x18\x08 \x01(\x08\x12\x36\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1d.shard_proto.v1.TokenLogprobs\"\xc7\x01\n\nStepOutput\x12%\n\x06tokens\x18\x01 \x03(\x0b\x32\x15.shard_proto.v1.Token\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x13\n\x0b\x63\x61\x63he_usage\x18\x04 \x01(\x02\x12\x13\n\x0bpreemptions\x18\x05 \x01(\r\x12\x15\n\rreused_tokens\x18\x06 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x07 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\r\"\x9c\x01\n\x08StepPlan\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12,\n\x05spans\x18\x03 \x03(\x0b\x32\x1d.shard_proto.v1.StepPlan.Span\x12\x0e\n\x06wanted\x18\x04 \x03(\r\x1a\x34\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x03(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,19 +35,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING']._serialized_start=80
-  _globals['_SAMPLING']._serialized_end=462
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=401
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=449
-  _globals['_SUBMIT']._serialized_start=464
-  _globals['_SUBMIT']._serialized_end=585
-  _globals['_COMMAND']._serialized_start=587
-  _globals['_COMMAND']._serialized_end=664
-  _globals['_TOKEN']._serialized_start=667
-  _globals['_TOKEN']._serialized_end=825
-  _globals['_STEPOUTPUT']._serialized_start=828
-  _globals['_STEPOUTPUT']._serialized_end=1027
-  _globals['_STEPPLAN']._serialized_start=1030
-  _globals['_STEPPLAN']._serialized_end=1186
-  _globals['_STEPPLAN_SPAN']._serialized_start=1134
-  _globals['_STEPPLAN_SPAN']._serialized_end=1186
+  _globals['_SAMPLING']._serialized_end=501
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=440
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=488
+  _globals['_SUBMIT']._serialized_start=503
+  _globals['_SUBMIT']._serialized_end=624
+  _globals['_COMMAND']._serialized_start=626
+  _globals['_COMMAND']._serialized_end=703
+  _globals['_TOKEN']._serialized_start=706
+  _globals['_TOKEN']._serialized_end=951
+  _globals['_STEPOUTPUT']._serialized_start=954
+  _globals['_STEPOUTPUT']._serialized_end=1153
+  _globals['_STEPPLAN']._serialized_start=1156
+  _globals['_STEPPLAN']._serialized_end=1312
+  _globals['_STEPPLAN_SPAN']._serialized_start=1260
+  _globals['_STEPPLAN_SPAN']._serialized_end=1312
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,6 @@
 """OpenAI's models, completions and chat completions."""
 
+import asyncio
 import time
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from launcher.router.api.exchange import KEEP_ALIVE, Exchange, event
 from launcher.router.api.openai.answers import Answer, ChatAnswer, CompletionAnswer
 from launcher.router.api.openai.bodies import ChatBody, CompletionBody
 from launcher.router.errors import RequestError
+from launcher.router.job import collect, follow
 from launcher.router.service import Service
 
 
@@ -56,20 +58,22 @@ def routes(service: Service) -> APIRouter:
 async def _answer(
     service: Service,
     body_type: type[CompletionBody | ChatBody],
-    answer_type: type[Answer],
+    answer_type: type[Answer[Any]],
     exchange: Exchange,
     data: Any,
 ) -> None:
     body = body_type.parse(data)
-    request = body.request()
-    exchange.identify(request.id)
-    async with service.generate(request) as job:
-        answer = answer_type(job, service.generation.name)
+    requests = body.requests()
+    exchange.identify(requests[0].id)
+    async with service.generate(requests, exchange.caller) as jobs:
+        answer = answer_type(jobs, body)
         if not body.stream:
-            await exchange.reply(answer.whole(await job.read_all()))
+            whole = partial(answer.whole, await collect(jobs))
+            # Spelling out the alternatives of thousands of tokens takes a while.
+            await exchange.reply(whole() if requests[0].logprobs is None else await asyncio.to_thread(whole))
             return
         await exchange.write(b"".join(map(event, answer.opening())))
-        while not (pieces := await job.read()) or not pieces[-1].finish_reason:
-            await exchange.write(b"".join(map(event, answer.chunks(pieces))) if pieces else KEEP_ALIVE)
-        closing = [*answer.chunks(pieces), *([answer.usage_chunk()] if body.stream_options.include_usage else [])]
-        await exchange.write(b"".join(map(event, closing)) + b"data: [DONE]\n\n", last=True)
+        async for found in follow(jobs):
+            await exchange.write(b"".join(map(event, answer.chunks(found))) if found else KEEP_ALIVE)
+        usage = event(answer.usage_chunk()) if body.stream_options.include_usage else b""
+        await exchange.write(usage + b"data: [DONE]\n\n", last=True)

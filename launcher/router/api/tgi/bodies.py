@@ -1,0 +1,82 @@
+"""TGI's request body."""
+
+import uuid
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from launcher.router.errors import invalid
+from launcher.router.request import (
+    Body,
+    Parameters,
+    Request,
+    Stops,
+    TokenCount,
+    TopCount,
+    Whole,
+    regex_format,
+    schema_format,
+)
+from launcher.text.grammar import Format
+
+_SAME_MEANING = {"temperature", "top_k", "top_p", "seed", "repetition_penalty", "frequency_penalty", "stop"}
+
+
+class _Grammar(Body):
+    type: Literal["json", "json_schema", "regex"]
+    value: Any
+
+    def format(self) -> Format:
+        if self.type == "regex":
+            return regex_format("grammar", self.value)
+        is_named = self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value
+        return schema_format("grammar", self.value["schema"] if is_named else self.value)
+
+
+class _Parameters(Body):
+    max_new_tokens: TokenCount | None = None
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: TokenCount | None = None
+    top_p: float = 1.0
+    seed: Annotated[int, Field(ge=0), Whole] | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    stop: Stops = []
+    truncate: TokenCount | None = None
+    grammar: _Grammar | None = None
+    return_full_text: bool = False
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: TopCount = 0
+    # Not supported, but clients send the values that turn them off.
+    best_of: Literal[1] = 1
+    watermark: Literal[False] = False
+    typical_p: Annotated[float, Field(ge=1, le=1)] = 1.0
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample or self.temperature != 1 or self.top_p != 1 or self.top_k is not None
+
+
+class GenerateBody(Body):
+    inputs: str
+    parameters: _Parameters = _Parameters()
+    stream: bool = False
+
+    def request(self, *, streamed: bool) -> Request:
+        given = self.parameters
+        if streamed and given.decoder_input_details:
+            raise invalid("decoder_input_details", "is not supported in a stream")
+        values = given.model_dump(include=_SAME_MEANING) | {"max_tokens": given.max_new_tokens}
+        wants_logprobs = streamed or given.details or given.decoder_input_details
+        return Request(
+            f"tgi-{uuid.uuid4().hex}",
+            self.inputs,
+            Parameters.parse(values if given.samples else values | {"temperature": 0}),
+            given.top_n_tokens if wants_logprobs else None,
+            format=given.grammar.format() if given.grammar else None,
+            score_prompt=given.decoder_input_details,
+            keeps_stop=True,
+            truncate=given.truncate,
+        )

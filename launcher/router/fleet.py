@@ -1,0 +1,80 @@
+"""The generations that the router has loaded, their dispatchers, and which of them a new request gets."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from launcher.router.dispatch import Dispatcher
+from launcher.router.generation import Generation
+from launcher.router.metrics import Metrics
+from shard_proto.v1.control_pb2 import Holdings, Report, View
+
+
+class Fleet:
+    def __init__(self, metrics: Metrics, report: Callable[[Report], None], patience: Callable[[], float]) -> None:
+        self._new_dispatcher, self._report = partial(Dispatcher, patience, metrics, report), report
+        self._view, self._reported = View(), Holdings()
+        self.loaded: dict[int, Generation] = {}
+        self._dispatchers: dict[int, Dispatcher] = {}
+        self._users: Counter[int] = Counter()
+        self._waiting = 0
+        self._changed = asyncio.Event()
+        metrics.held.set_function(lambda: self._waiting + sum(each.held for each in self._dispatchers.values()))
+
+    @property
+    def can_generate(self) -> bool:
+        number = self._view.status.generation
+        return number in self._dispatchers and self._dispatchers[number].can_generate
+
+    def add(self, generation: Generation) -> None:
+        self.loaded[generation.number] = generation
+        self._dispatchers[generation.number] = self._new_dispatcher()
+        self.update(self._view)
+
+    def update(self, view: View) -> None:
+        self._view = view
+        for number, dispatcher in list(self._dispatchers.items()):
+            dispatcher.update([each for each in view.routes if each.replica.generation == number], view.status.detail)
+            # A plan comes before the first view that lists it.
+            if number <= view.latest_generation and number not in (*view.generations, view.status.generation):
+                del self.loaded[number], self._dispatchers[number]
+        self._changed.set()
+        self._changed = asyncio.Event()
+        self._tell_supervisor()
+
+    @asynccontextmanager
+    async def admitted(self, patience: float) -> AsyncIterator[tuple[Generation, Dispatcher] | None]:
+        """The generation for a new request, kept alive inside the block. None if none has come in time."""
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(patience):
+                while not self._open and not self._view.abort_reason:
+                    await self._changed.wait()
+        except TimeoutError:
+            pass
+        finally:
+            self._waiting -= 1
+        if not self._open:
+            yield None
+            return
+        self._users[number := self._view.admission.generation] += 1
+        try:
+            yield self.loaded[number], self._dispatchers[number]
+        finally:
+            self._users -= Counter([number])
+            if number != self._view.admission.generation:
+                self._tell_supervisor()
+
+    @property
+    def _open(self) -> bool:
+        number = self._view.admission.generation
+        return number in self.loaded and number in self._view.generations
+
+    def _tell_supervisor(self) -> None:
+        admission = self._view.admission
+        in_use = sorted({*self._users, admission.generation})
+        if (holdings := Holdings(serial=admission.serial, loaded=self.loaded, in_use=in_use)) != self._reported:
+            self._reported = holdings
+            self._report(Report(holdings=holdings))

@@ -1,0 +1,85 @@
+"""One generation: a config, the plan that preflight made of it, and the replicas that carry it out."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import structlog
+
+from launcher.config import Config
+from launcher.errors import StartError
+from launcher.supervisor.gpus import GpuHealth
+from launcher.supervisor.narrator import announce_plan
+from launcher.supervisor.remedies import Remedies
+from launcher.supervisor.replica import Replica
+from launcher.supervisor.services import Monitor, Preflight
+from launcher.supervisor.spares import Spares
+from launcher.supervisor.unit import Context, Unit
+from shard_proto.v1.control_pb2 import Checked, Plan, Setup
+
+
+class Deployment:
+    def __init__(
+        self, shared: Context, config: Config, number: int, run: Path, spares: Spares, running: Checked | None = None
+    ) -> None:
+        """With `running`, this is a reload, and its replicas stay on hold until they are released."""
+        self.config, self.number, self.remedies = config, number, Remedies(config)
+        self.context = replace(shared, config=config, gpus=GpuHealth(), has_served=False)
+        self._folder, self._spares, self._on_hold = run / str(number), spares, running is not None
+        setup = Setup(
+            config_json=config.model_dump_json(), run_directory=str(self._folder), generation=number, running=running
+        )
+        self.preflight = Preflight(self.context, setup)
+        self.checked: Checked | None = None  # once it has passed
+        self.replicas: list[Replica] = []
+        self._helpers: list[Unit] = []
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.checked.plan if self.checked else None
+
+    @property
+    def units(self) -> list[Unit]:
+        return [self.preflight, *self._helpers, *self.replicas]
+
+    @property
+    def error(self) -> StartError | None:
+        """Why it will never serve again, if so."""
+        if self.replicas and all(replica.error for replica in self.replicas):
+            return max(self.replicas, key=lambda replica: replica.state.since).error
+        return self.preflight.error
+
+    def settled_for(self, seconds: float) -> bool:
+        now = self.context.now
+        return bool(self.checked) and all(each.settled and now - each.state.since >= seconds for each in self.replicas)
+
+    def poll(self, *, stopping: bool) -> None:
+        self.preflight.poll(may_start=not stopping)
+        if self.preflight.result and not (self.checked or self.preflight.error or stopping):
+            self._adopt(self.preflight.result)
+        for helper in self._helpers:
+            helper.poll()
+        for replica in self.replicas:  # also during a drain, whose streams must finish
+            was_ready = replica.ready
+            replica.poll()
+            if replica.ready and not was_ready:
+                structlog.get_logger().info("replica ready", replica=replica.index, restarts=replica.restarts)
+
+    def close(self) -> None:
+        for unit in self.units:
+            unit.hold()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _adopt(self, checked: Checked) -> None:
+        if checked.problems:
+            self.preflight.error = StartError(*checked.problems, exit_code=checked.exit_code)
+            return
+        self.checked, plan = checked, checked.plan
+        announce_plan(plan)
+        self._helpers = [Monitor(self.context, plan)] if plan.device == "cuda" else []
+        self.replicas = [
+            Replica(self.context, index, plan, self._spares, self.remedies, self._folder)
+            for index in range(len(plan.replicas))
+        ]
+        for replica in self.replicas if self._on_hold else []:
+            replica.hold()
