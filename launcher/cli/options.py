@@ -45,7 +45,11 @@ def config_source(
     if any(name == "server.api_key" for name, _, _ in given):
         flags.notes.append("other users can read an API key in the arguments; prefer server.api_key_file")
     path = Path(flags.positional[0]) if flags.positional else None
-    return partial(load_config, path, given, fallbacks=tgi.from_environment(os.environ, flags)), flags.notes
+    fallbacks = tgi.from_environment(os.environ, flags)
+    for name, _, variable in fallbacks:
+        if name == "server.api_key":
+            del os.environ[variable]  # or every child would inherit it
+    return partial(load_config, path, given, fallbacks=fallbacks), flags.notes
 
 
 def _overrides(model: str | None, settings: list[str] | None) -> list["Override"]:

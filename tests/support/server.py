@@ -164,6 +164,18 @@ class Server:
                 found += [child.pid] * (child.status() == psutil.STATUS_ZOMBIE)
         return found
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def assert_untroubled(self):
+        assert self.status()["incidents"] == []
+        assert [event for event in self.events() if event["level"] == "error"] == []
+        names = ("launcher_requests_live", "launcher_requests_running", "launcher_cache_usage_ratio")
+        self.wait(lambda: not any(map(self.metric, names)), "work and cache to be freed")
+
     def close(self):
         self.http.close()
         if self._client:

@@ -25,21 +25,15 @@ def running(tiny, tmp_path_factory):
         "server.max_queue": 20,
         "server.max_request_bytes": 10**6,
     }
-    server = Server(tiny, tmp_path_factory.mktemp("api"), settings, fault=GATE)
-    try:
+    with Server(tiny, tmp_path_factory.mktemp("api"), settings, fault=GATE) as server:
         yield server.wait_ready()
-    finally:
-        server.close()
 
 
 @pytest.fixture
 def server(running):
     yield running
     (running.folder / "closed").unlink(missing_ok=True)
-    assert running.status()["incidents"] == []
-    assert [event for event in running.events() if event["level"] == "error"] == []
-    names = ("launcher_requests_live", "launcher_requests_running", "launcher_cache_usage_ratio")
-    running.wait(lambda: not any(map(running.metric, names)), "work and cache to be freed")
+    running.assert_untroubled()
 
 
 @pytest.fixture

@@ -23,11 +23,8 @@ ANSWER = "The capital of France is Paris."
 @pytest.fixture(scope="module")
 def server(smol, tmp_path_factory):
     config = Path(__file__).parents[2] / "config.toml"
-    server = Server(None, tmp_path_factory.mktemp("real"), {"shards.threads": None}, arguments=[config])
-    try:
+    with Server(None, tmp_path_factory.mktemp("real"), {"shards.threads": None}, arguments=[config]) as server:
         yield server.wait_ready()
-    finally:
-        server.close()
 
 
 def test_the_openai_client_streams_a_correct_answer(server):
