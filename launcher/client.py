@@ -14,8 +14,8 @@ from launcher.records import as_dict
 from shard_proto.v1 import inference_pb2 as api
 from shard_proto.v1.inference_pb2_grpc import InferenceStub
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
-"""Text to continue, token ids, or chat messages with `role` and `content`."""
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Text to continue, token ids, or chat messages with `role`, `content` and perhaps `images`."""
 
 
 class ClientError(Exception):
@@ -68,7 +68,7 @@ class Client(AbstractContextManager["Client"]):
         finally:
             call.cancel()
 
-    def tokenize(self, prompt: str | Sequence[Mapping[str, str]], *, timeout: float | None = 30) -> list[int]:
+    def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, timeout: float | None = 30) -> list[int]:
         with self._errors():
             return list(
                 self._stub.Tokenize(

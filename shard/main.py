@@ -1,6 +1,7 @@
 """A shard's life. Every shard starts as a spare: torch imported, no device touched, waiting for an assignment."""
 
 import gc
+import importlib
 from functools import partial
 
 import torch
@@ -19,9 +20,14 @@ from shard_proto.v1.control_pb2 import Report
 @naming_gpu_errors()
 def main(supervisor: Supervisor) -> None:
     progress = supervisor.progress
-    gc.freeze()  # a full collection would walk all that torch imported, in the middle of a step
-    progress.enter(Phase.WAITING)
-    assignment = supervisor.wait_for_order().assignment
+    while True:
+        gc.freeze()  # a full collection would walk all that has been imported, in the middle of a step
+        progress.enter(Phase.WAITING)
+        if not (order := supervisor.wait_for_order()).preload:
+            break
+        progress.enter(Phase.IMPORTING)
+        importlib.import_module(order.preload)
+    assignment = order.assignment
     plan, rendezvous = assignment.plan, assignment.rendezvous
     progress.enter(Phase.CHECKING)
     files = WeightFiles(plan.model.weights, progress)

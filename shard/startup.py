@@ -35,6 +35,8 @@ from shard_proto.progress import Phase, Progress
 from shard_proto.v1.control_pb2 import Assignment
 from shard_proto.v1.engine_pb2 import Sampling
 
+_STEP_TILES = {"cpu": 1, "cuda": 4}
+
 
 def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Runner:
     plan, planned = assignment.plan, assignment.plan.replicas[assignment.replica]
@@ -54,26 +56,33 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
             raise Fault("self_test_failed", str(error)) from None
 
     model: Model
+    tower = None
     if is_native(config):
         catalog = read_catalog(read_spec(config), files.paths)
         share = shares(catalog.spec, ranks)[assignment.rank]
         prove(describe_attention(catalog.spec, share, 1, settings.device), catalog.spec.activation)
         loader = Loader(catalog, share, files, backend, int8=plan.quantize == "int8")
+        if catalog.spec.vision:
+            progress.enter(Phase.IMPORTING)
+            from shard.vision.tower import Tower  # importing transformers takes seconds
+
         progress.enter(Phase.LOADING, loader.total_bytes)
+        if catalog.spec.vision:
+            tower = Tower(catalog.spec, catalog.spec.vision, plan.model.vision, share, loader, backend, group)
         model = Decoder(catalog.spec, share, loader, backend, group, plan.max_context)
     else:
         progress.enter(Phase.IMPORTING)
-        from shard.foreign.model import load  # importing transformers takes seconds
+        from shard.foreign.model import load
 
         model = load(config, files, backend, progress, prove)
     group.least(0)  # here the supervisor sees who waits for whom, as it could not inside a GPU's queue
 
     progress.enter(Phase.WARMING_UP)
     if settings.device.type == "cuda":
-        runner = Runner(model, backend, CudaPacer(progress), progress)
+        runner = Runner(model, backend, CudaPacer(progress), progress, tower)
         warm_up(runner, group, assignment, model.cache_elements * settings.dtype.itemsize)
     else:
-        runner = Runner(model, backend, Pacer(progress), progress)
+        runner = Runner(model, backend, Pacer(progress), progress, tower)
         runner.allocate(-(-planned.cache_tokens // settings.page_size))
         if (logits := runner.run(Batch([0, 0], [Span(0, 2, [0])], [1]))) is not None:
             sample(logits, [Draw(Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1), [0], 1)])
@@ -83,9 +92,8 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
 def build_engine(assignment: Assignment, runner: Runner, run: Callable[[Batch], torch.Tensor | None]) -> Engine:
     plan, page_size = assignment.plan, runner.backend.settings.page_size
     pool = PagePool(runner.pages, page_size, plan.replicas[assignment.replica].prefix_cache_tokens // page_size)
-    return Engine(
-        Scheduler(pool, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens), run, Compiler(plan.model)
-    )
+    scheduler = Scheduler(pool, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, _STEP_TILES[plan.device])
+    return Engine(scheduler, run, Compiler(plan.model))
 
 
 def _open(assignment: Assignment, progress: Progress) -> Settings:

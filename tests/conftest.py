@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -45,6 +46,21 @@ def _give_way_to_real_processes(request):
 def tiny(tmp_path_factory):
     """A small Llama whose weights are all random."""
     return checkpoints.make(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def seeing(tiny, tmp_path_factory):
+    """Gives a tiny vision-language model by name."""
+    from tests.support import vision, xcomposer
+
+    makers = {
+        "smolvlm": vision.smolvlm,
+        "internvl": vision.internvl,
+        "internvl, large": functools.partial(vision.internvl, large=True),
+        "xcomposer": functools.partial(xcomposer.XComposer, llama=tiny),
+        **{name: functools.partial(vision.published_internvl, inside=name) for name in ("internlm2", "qwen2", "llama")},
+    }
+    return functools.cache(lambda name: makers[name](tmp_path_factory.mktemp("seeing")))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from launcher.config.values import (
     Count,
     Fraction,
     Gpus,
+    Hosts,
     NonNegative,
     Port,
     Seconds,
@@ -64,6 +65,11 @@ class ServerConfig(Section):
     max_request_bytes: Count = 16 << 20
     max_input_tokens: AutoCount = "auto"
     max_stop_sequences: Annotated[NonNegative, Field(le=256)] = 32
+    max_images: NonNegative = 8
+    max_image_bytes: Count = 10 << 20
+    max_image_pixels: Annotated[Count, Field(le=2**27)] = 64_000_000
+    max_image_queue_bytes: Count = 1 << 30
+    image_hosts: Hosts = ()
 
 
 class SupervisorConfig(Section):

@@ -70,6 +70,13 @@ def _from_environment(environment: Mapping[str, str]) -> list[Override]:
     ]
 
 
+def full_name(key: str) -> str:
+    """section.key, for a key that is given without its section."""
+    if sections := [section for section, known in _KEYS.items() if key in known]:
+        return f"{sections[0]}.{key}"
+    raise StartError(f"unknown setting {key}; {_suggest((key,), 'key')}")
+
+
 def _resolve(value: str, base: Path, *, may_be_hub_id: bool) -> str:
     path = base / os.path.expanduser(value)  # Path.expanduser raises for an unknown user
     looks_like_hub_id = not value.startswith(("/", ".", "~")) and value.count("/") <= 1

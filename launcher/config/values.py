@@ -28,11 +28,23 @@ def _duration(value: Any) -> Any:
     return sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(value))
 
 
+def _items(value: Any) -> list[str]:
+    """Of a list, or of its spelling in a flag or a variable."""
+    items = value if isinstance(value, list | tuple) else re.findall(r"""[^\s,\[\]"']+""", str(value))
+    return [str(item).strip() for item in items]
+
+
+def _hosts(value: Any) -> Any:
+    hosts = [re.sub(r":(80|443)$", "", host.lower()) for host in _items(value)]
+    if not all(re.fullmatch(r"[a-z\d_.-]+(:\d+)?", host) for host in hosts):
+        raise ValueError('should be a list of hosts, such as ["images.example.com", "10.0.0.5:9000"]')
+    return hosts
+
+
 def _gpus(value: Any) -> Any:
     if isinstance(value, str) and _folded(value) == "auto":
         return "auto"
-    items = value if isinstance(value, list) else re.findall(r"""[^\s,\[\]"']+""", str(value))
-    names = [str(item).strip() for item in items]
+    names = _items(value)
     if (
         not names
         or len(set(names)) < len(names)
@@ -77,6 +89,7 @@ AutoCount = Annotated[Literal["auto"] | Count, expecting('"auto" or a positive w
 AutoAmount = Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a whole number')]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Gpus = Annotated[Literal["auto"] | list[str], BeforeValidator(_gpus)]
+Hosts = Annotated[tuple[str, ...], BeforeValidator(_hosts)]
 Port = Annotated[int, Field(ge=0, le=65535), Number]
 Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_duration)]
 StallSeconds = Annotated[float, Field(ge=0.5, le=1e9), BeforeValidator(_duration)]

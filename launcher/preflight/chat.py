@@ -3,8 +3,9 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from launcher.preflight.chat_formats import ChatFormat
 from launcher.text.template import ChatError, ChatTemplate
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.settings import read_json
@@ -13,32 +14,12 @@ _PROBE = "Is this question still here?"
 _ADVICE = "set model.chat_template to a Jinja file, or use completions"
 
 
-class ChatFormat(NamedTuple):
-    """What a family keeps in its own Python code, which is never run here."""
-
-    template: str = ""
-    stops: tuple[str, ...] = ()
-    end_tokens: tuple[str, ...] = ()
-
-
-CHAT_FORMATS = {
-    "codeshell": ChatFormat(
-        template=(
-            "{% for m in messages %}{{ '## assistant: ' if m.role == 'assistant' else '## human:' }}"
-            "{{ m.content }}|<end>|{% endfor %}{% if add_generation_prompt %}## assistant:{% endif %}"
-        ),
-        stops=("|<end>|", "|end|", "## human"),
-    ),
-    "internlm2": ChatFormat(end_tokens=("<|im_end|>",)),
-}
-
-
 def find_template(
     folder: Path,
     chosen: str | None,
     tokenizer_config: Mapping[str, Any],
     special_tokens: Mapping[str, str],
-    built_in: str,
+    built_in: ChatFormat,
 ) -> tuple[str, str]:
     """The template, or the reason why there is none. Only a template that the operator chose must work."""
     if chosen:
@@ -47,11 +28,13 @@ def find_template(
         except ChatError as error:
             raise CheckpointError(f"model.chat_template {chosen} cannot be used: {error}") from None
     try:
-        if (folder / "chat_template.jinja").exists():
+        if built_in.overrides:
+            source = ""
+        elif (folder / "chat_template.jinja").exists():
             source = _read(folder / "chat_template.jinja")
         else:
             source = _default(read_json(folder / "chat_template.json", required=False)) or _default(tokenizer_config)
-        if not (source := source or built_in):
+        if not (source := source or built_in.template):
             return "", f"this model has no chat template; {_ADVICE}"
         return _proven(source, special_tokens), ""
     except ChatError as error:

@@ -17,6 +17,7 @@ from launcher.preflight.helper import Helper
 from launcher.preflight.plan import make_plan
 from launcher.preflight.probe import probe
 from launcher.preflight.tokenizer import inspect_tokenizer
+from launcher.preflight.vision import inspect_vision
 from shard.checkpoint.catalog import Catalog, find_catalog, read_catalog
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.families import is_native, read_spec
@@ -96,7 +97,9 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
     with _noting(checked):
         Path(setup.run_directory).mkdir(exist_ok=True)
         copy = Path(setup.run_directory, "tokenizer.json")
-        model.MergeFrom(inspect_tokenizer(folder, settings, spec.vocab_size, config.model.chat_template, copy))
+        model.MergeFrom(inspect_tokenizer(folder, settings, spec, config.model.chat_template, copy))
+        if spec.vision:
+            model.vision.CopyFrom(inspect_vision(folder, settings, spec.vision, model.tokenizer_file))
     catalog = find_catalog(read, folder, names)
     for path in catalog.files:
         stat = path.stat()

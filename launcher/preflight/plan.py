@@ -53,6 +53,7 @@ def make_plan(config: Config, hardware: Hardware, catalog: Catalog) -> Plan:
         cuda_graphs=shards.cuda_graphs and not spec.foreign,
         # On a GPU, a step with drafts cannot be replayed as a graph.
         draft_tokens=shards.speculate if shards.speculate != "auto" else 0 if gpus else _DRAFT_TOKENS,
+        preload="shard.foreign.model" if spec.foreign else "shard.vision.tower" if spec.vision else "",
         notes=catalog.notes,
         warnings=warnings,
     )

@@ -4,18 +4,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.preflight.chat import CHAT_FORMATS, ChatFormat, find_template
+from launcher.preflight.chat import find_template
+from launcher.preflight.chat_formats import built_in_format
 from launcher.preflight.tokenizer_files import load_tokenizer
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.settings import read_json
+from shard.checkpoint.spec import ModelSpec
 from shard_proto.v1.control_pb2 import ModelPlan
 
 
 def inspect_tokenizer(
-    folder: Path, config: Mapping[str, Any], vocab_size: int, chosen_template: str | None, copy: Path
+    folder: Path, config: Mapping[str, Any], spec: ModelSpec, chosen_template: str | None, copy: Path
 ) -> ModelPlan:
     """Writes the tokenizer to `copy`, and returns the text half of the plan."""
-    settings = read_json(folder / "tokenizer_config.json", required=False)
+    vocab_size, settings = spec.vocab_size, read_json(folder / "tokenizer_config.json", required=False)
     special = _special_tokens(read_json(folder / "special_tokens_map.json", required=False)) | _special_tokens(settings)
     tokenizer = load_tokenizer(folder, settings, special)
     # A few added tokens may lie past the embedding, as in Gemma 3. The router refuses a prompt that holds one.
@@ -34,8 +36,8 @@ def inspect_tokenizer(
     for source in (config, read_json(folder / "generation_config.json", required=False)):
         given = source.get("eos_token_id")
         stops.update(given if isinstance(given, list) else [given])
-    built_in = CHAT_FORMATS.get(config["model_type"], ChatFormat())
-    template, no_chat_reason = find_template(folder, chosen_template, settings, special, built_in.template)
+    built_in = built_in_format(spec.family, config, lambda text: tokenizer.token_to_id(text) is not None)
+    template, no_chat_reason = find_template(folder, chosen_template, settings, special, built_in)
     stops.update(map(tokenizer.token_to_id, built_in.end_tokens))
     return ModelPlan(
         tokenizer_file=str(copy),

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from launcher.config.schema import ServerConfig
 from launcher.router.errors import Kind, RequestError, invalid
-from launcher.router.request import Chat, Prompt, Request
+from launcher.router.request import Chat, Encoded, Prompt, Request
 from launcher.text.codec import Codec
 from launcher.text.template import ChatError
 from shard_proto.v1.control_pb2 import Plan
@@ -25,21 +25,39 @@ T = TypeVar("T")
 class Generation:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.name, self.number = plan, plan.model.name, plan.generation
-        self.codec = Codec.from_plan(plan.model)
+        self.codec, self._illustrator = Codec.from_plan(plan.model), None
+        if plan.model.HasField("vision"):
+            from launcher.router.images import Illustrator
 
-    async def tokenize(self, prompt: Prompt, truncate: int | None = None) -> list[int]:
+            self._illustrator = Illustrator(plan, self.codec)
+
+    async def encode(self, prompt: Prompt, limits: ServerConfig, truncate: int | None = None) -> Encoded:
         if not isinstance(prompt, str | Chat):
             self._check_length(len(prompt))
             self._check_ids("prompt", prompt)
-            return list(prompt)
-        tokens = await self._on_text(self._encode, prompt)
-        return tokens[-truncate:] if truncate else tokens
+            return Encoded(list(prompt))
+        try:
+            tokens, crops = await self._encode(prompt, limits)
+        except ChatError as error:
+            raise invalid("messages", str(error)) from None
+        if (largest := max(tokens, default=0)) >= self.plan.model.vocab_size:
+            raise invalid("prompt", f"holds {self.codec.spell(largest)!r}, for which the model has no embedding")
+        return Encoded(tokens[-truncate:] if truncate else tokens, crops)
+
+    async def _encode(self, prompt: str | Chat, limits: ServerConfig) -> Encoded:
+        if isinstance(prompt, str):
+            return Encoded(await self._on_text(self.codec.encode, prompt))
+        if self._illustrator:
+            return await self._illustrator.encode(prompt, await self._on_text(self._illustrator.render, prompt), limits)
+        if prompt.images:
+            raise invalid("messages", f"hold an image, but {self.name} reads only text")
+        return Encoded(await self._on_text(lambda chat: self.codec.encode_chat(chat.messages, chat.tools), prompt))
 
     async def locate(self, text: str) -> list[tuple[int, int, int]]:
         return await self._on_text(self.codec.locate, text)
 
     async def _on_text(self, work: Callable[[Any], T], prompt: str | Chat) -> T:
-        length = len(prompt if isinstance(prompt, str) else repr(prompt))
+        length = len(prompt if isinstance(prompt, str) else repr((prompt.messages, prompt.tools)))
         if length > (limit := self.plan.max_context * _CHARACTERS_PER_TOKEN):
             field = "prompt" if isinstance(prompt, str) else "messages"
             raise invalid(
@@ -90,19 +108,6 @@ class Generation:
             grammar=grammar,
             score_prompt=request.score_prompt,
         )
-
-    def _encode(self, prompt: str | Chat) -> list[int]:
-        try:
-            tokens = (
-                self.codec.encode(prompt)
-                if isinstance(prompt, str)
-                else self.codec.encode_chat(prompt.messages, prompt.tools)
-            )
-        except ChatError as error:
-            raise invalid("messages", str(error)) from None
-        if (largest := max(tokens, default=0)) >= self.plan.model.vocab_size:
-            raise invalid("prompt", f"holds {self.codec.spell(largest)!r}, for which the model has no embedding")
-        return tokens
 
     def _check_length(self, tokens: int) -> None:
         if tokens >= self.plan.max_context:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from launcher.router.constraints import offered_tools
 from launcher.router.errors import RequestError
 from launcher.router.generation import Generation
-from launcher.router.request import Chat, Parameters, Request
+from launcher.router.request import Chat, Encoded, Parameters, Request
 from launcher.text.stream import Detokenizer, StopFilter
 from shard_proto.v1.engine_pb2 import Sampling, Submit, Token
 from shard_proto.v1.inference_pb2 import TokenLogprobs
@@ -28,14 +28,18 @@ class Piece(NamedTuple):
 
 class Job:
     def __init__(
-        self, request: Request, prompt: list[int], sampling: Sampling, generation: Generation, news: asyncio.Event
+        self, request: Request, prompt: Encoded, sampling: Sampling, generation: Generation, news: asyncio.Event
     ) -> None:
         """`news` is shared by the jobs of one client's call."""
-        self.number, self.request, self.prompt, self.sampling = next(_numbers), request, prompt, sampling
+        self.number, self.request, self.sampling = next(_numbers), request, sampling
+        self.prompt, self.crops = prompt
+        self.image_bytes = sum(3 * crop.width * crop.height for crop in self.crops)
         self.generation, self.codec, self.news = generation, generation.codec, news
         # Without a seed of the server's choosing, so that it is the same when a client sends the request again.
         asked = request.parameters.model_dump_json(include=set(Parameters.model_fields))
-        self.fingerprint = hash((*prompt, asked, sampling.grammar, sampling.score_prompt))
+        self.fingerprint = hash(
+            (*self.prompt, *(crop.key for crop in self.crops), asked, sampling.grammar, sampling.score_prompt)
+        )
         self.generated: list[int] = []
         self.prompt_logprobs: Sequence[TokenLogprobs] = ()
         self.submitted_at: list[float] = []  # by attempt
@@ -69,6 +73,7 @@ class Job:
             prompt=self.prompt,
             generated=self.generated,
             sampling=self.sampling,
+            crops=self.crops,
         )
 
     def accept(self, token: Token) -> None:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, Vali
 from launcher.router.errors import Kind, RequestError, invalid
 from launcher.text.grammar import Format
 from launcher.text.tools import Tools
+from shard_proto.v1.engine_pb2 import Crop
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 256  # server.max_stop_sequences may be at most this
@@ -121,6 +122,12 @@ class Parameters(Body):
 class Chat:
     messages: Sequence[Mapping[str, Any]]
     tools: Tools | None = None
+    images: Sequence[bytes | str] = ()  # a file or a URL for each image part, in order
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    crops: Sequence[Crop] = ()
 
 
 Prompt = str | Sequence[int] | Chat

@@ -101,6 +101,7 @@ class Service:
         jobs = await self._prepare(requests, generation)
         if self.view.abort_reason or generation.number not in self.view.generations:
             raise self._unavailable()
+        self._check_room_for_images(jobs)
         for job in jobs:
             job.began = job.last_token_at = began
             self.metrics.prompt_tokens.inc(len(job.prompt))
@@ -116,11 +117,25 @@ class Service:
         jobs: list[Job] = []
         news = asyncio.Event()
         for request in requests:
-            is_repeat = jobs and jobs[-1].request.prompt is request.prompt
-            prompt = jobs[-1].prompt if is_repeat else await generation.tokenize(request.prompt, request.truncate)
-            sampling = generation.sampling(request, len(prompt), grammar, self.config.server)
+            if not jobs or jobs[-1].request.prompt is not request.prompt:
+                prompt = await generation.encode(request.prompt, self.config.server, request.truncate)
+            sampling = generation.sampling(request, len(prompt.tokens), grammar, self.config.server)
             jobs.append(Job(request, prompt, sampling, generation, news))
         return jobs
+
+    def _check_room_for_images(self, jobs: Sequence[Job]) -> None:
+        """Router and shard each hold a job's pixels until it ends. One job alone is bounded by the context."""
+        if not (asked := sum(job.image_bytes for job in jobs)):
+            return
+        limit, held = self.config.server.max_image_queue_bytes, sum(job.image_bytes for job in self._jobs)
+        if len(jobs) > 1 and asked > limit:
+            raise invalid(
+                "n", f"{len(jobs)} copies of these images are more than server.max_image_queue_bytes ({limit})"
+            )
+        if held and held + asked > limit:
+            raise RequestError(
+                Kind.OVERLOADED, f"the server is full: server.max_image_queue_bytes is {limit}; retry shortly"
+            )
 
     def _retire(self, job: Job, caller: Caller, outcome: str, error: str | None) -> None:
         self._jobs.remove(job)

@@ -56,7 +56,8 @@ class Generations:
     def poll(self, *, stopping: bool) -> None:
         plan, config = self.current.plan, self.current.config
         refill = self.current.settled_for(_REFILL_AFTER) and not stopping
-        self.spares.poll(config.supervisor.spares * len(plan.replicas[0].devices) if plan else 0, refill=refill)
+        wanted = config.supervisor.spares * len(plan.replicas[0].devices) if plan else 0
+        self.spares.poll(wanted, refill=refill, preload=plan.preload if plan else "")
         for deployment in self.all:
             deployment.poll(stopping=stopping)
             deployment.context.has_served |= any(replica.ready for replica in deployment.replicas)

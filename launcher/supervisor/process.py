@@ -32,6 +32,29 @@ class Exit(NamedTuple):
         return cls(None, os.WEXITSTATUS(status), peak_bytes)
 
 
+def spawn_kept(
+    command: Sequence[str], environment: Mapping[str, str], descriptors: Mapping[int, int]
+) -> tuple[int, socket.socket, int]:
+    """Returns the keeper's pid, the socket to it, and the pipe that carries the command's output."""
+    with ExitStack() as theirs, ExitStack() as ours:
+        link, far_link = socket.socketpair()
+        ours.enter_context(link)
+        theirs.enter_context(far_link)
+        output, far_output = os.pipe()
+        ours.callback(os.close, output)
+        theirs.callback(os.close, far_output)
+        actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        for target, source in {1: far_output, 2: far_output, keeper.LINK: far_link.fileno(), **descriptors}.items():
+            above_targets = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, keeper.LINK + 1)
+            theirs.callback(os.close, above_targets)
+            actions.append((os.POSIX_SPAWN_DUP2, above_targets, target))
+        # Not Popen: it reports a child that someone else reaped as having exited with 0.
+        arguments = [sys.executable, "-I", "-S", keeper.__file__, *command]
+        pid = os.posix_spawn(sys.executable, arguments, environment, file_actions=actions, setsid=True)
+        ours.pop_all()
+    return pid, link, output
+
+
 class Process:
     """Raises OSError if the machine cannot start another process."""
 
@@ -49,22 +72,7 @@ class Process:
         self.killed_at: float | None = None
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._reactor, self._on_line, self._lines = reactor, on_line, LineSplitter()
-        with ExitStack() as theirs, ExitStack() as ours:
-            self._link, far_link = socket.socketpair()
-            ours.enter_context(self._link)
-            theirs.enter_context(far_link)
-            self._output, far_output = os.pipe()
-            ours.callback(os.close, self._output)
-            theirs.callback(os.close, far_output)
-            actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-            for target, source in {1: far_output, 2: far_output, keeper.LINK: far_link.fileno(), **descriptors}.items():
-                above_targets = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, keeper.LINK + 1)
-                theirs.callback(os.close, above_targets)
-                actions.append((os.POSIX_SPAWN_DUP2, above_targets, target))
-            # Not Popen: it reports a child that someone else reaped as having exited with 0.
-            arguments = [sys.executable, "-I", "-S", keeper.__file__, *command]
-            self._keeper = os.posix_spawn(sys.executable, arguments, environment, file_actions=actions, setsid=True)
-            ours.pop_all()
+        self._keeper, self._link, self._output = spawn_kept(command, environment, descriptors)
         self._link.setblocking(False)
         os.set_blocking(self._output, False)
         reactor.watch(self._link.fileno(), self._read_link)

@@ -6,6 +6,7 @@ from launcher.supervisor import evidence, policy
 from launcher.supervisor.child import Child
 from launcher.supervisor.unit import Context, Unit
 from shard_proto.progress import Phase
+from shard_proto.v1.control_pb2 import Order
 
 _ENTRY = "shard.main:main"
 
@@ -16,10 +17,16 @@ class _Slot(Unit):
 
     def __init__(self, context: Context, settings: Callable[[], Mapping[str, str]]) -> None:
         super().__init__(context)
-        self._settings = settings
+        self._settings, self._preloaded = settings, ""
 
     def _launch(self) -> None:
         self.children.append(self.context.family.spawn(self.role, _ENTRY, self._settings()))
+        self._preloaded = ""
+
+    def preload(self, module: str) -> None:
+        for child in self.children if module and module != self._preloaded else ():
+            self._preloaded = module
+            child.send(Order(preload=module))
 
     @property
     def warm(self) -> bool:
@@ -41,13 +48,14 @@ class Spares:
     def children(self) -> list[Child]:
         return [child for slot in self.slots for child in slot.children]
 
-    def poll(self, wanted: int, *, refill: bool) -> None:
+    def poll(self, wanted: int, *, refill: bool, preload: str = "") -> None:
         while len(self.slots) > wanted and refill:
             self.slots.pop().stop()
         while len(self.slots) < wanted and refill:
             self.slots.append(_Slot(self._context, self._settings))
         for slot in self.slots:
             slot.poll(may_start=refill)
+            slot.preload(preload)
 
     def take(self, settings: Mapping[str, str]) -> Child:
         """The best spare that was started with these settings, or a new process."""

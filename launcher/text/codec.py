@@ -40,17 +40,25 @@ class Codec:
         (encoded,) = self._tokenizer.encode_batch([text])
         return [(token, *span) for token, span in zip(encoded.ids, encoded.offsets, strict=True)]
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None, image: str = "") -> str:
         """A template writes its own BOS, so encode this without special tokens."""
         if self.template is None:
             raise ChatError(self._no_chat_reason)
         if not self.dialect.in_template:
-            return self.template.render(spelt_out(messages, tools, self.dialect))
+            return self.template.render(spelt_out(messages, tools, self.dialect), image=image)
         offered = tools.functions if tools and tools.choice != "none" else ()
-        return self.template.render(messages, [{"type": "function", "function": each} for each in offered] or None)
+        return self.template.render(
+            messages, [{"type": "function", "function": each} for each in offered] or None, image
+        )
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> list[int]:
         return self.encode(self.render(messages, tools), add_special_tokens=False)
+
+    @property
+    def opening(self) -> list[int]:
+        """What the tokenizer itself puts before a text."""
+        tokens = self.encode("a")
+        return tokens[: tokens.index(self._plain_word[0])]
 
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=not with_special))

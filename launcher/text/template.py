@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+_PROBE = "a probe"
 
 
 class ChatError(Exception):
@@ -46,7 +49,37 @@ class ChatTemplate:
         except TemplateError as error:
             raise ChatError(f"it is not a valid Jinja template: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None, image: str = ""
+    ) -> str:
+        """A content is text or a list of parts, and is given to the template in a form that it takes.
+
+        `image` is written for an image part where the template does not know of them.
+        """
+        return self._render([{**each, "content": self._fitted(each["content"], image)} for each in messages], tools)
+
+    def _fitted(self, content: Any, image: str) -> Any:
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}] if not self._takes_text and self._takes_parts else content
+        return content if self._takes_parts else "".join(part.get("text", f"{image}\n") for part in content)
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        return _PROBE in self._attempt(_PROBE)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        parts = [{"type": "text", "text": _PROBE}]
+        shown = self._attempt([{"type": "image"}, *parts])
+        return _PROBE in shown and repr(_PROBE) not in shown and shown != self._attempt(parts)
+
+    def _attempt(self, content: Any) -> str:
+        try:
+            return self._render([{"role": "user", "content": content}], None)
+        except ChatError:
+            return ""
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None) -> str:
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
         except Exception as error:  # a template is a program, and can fail in any way

@@ -9,10 +9,11 @@ from shard.checkpoint.files import missing_indexed, missing_siblings, weight_set
 from shard.checkpoint.headers import read_header
 from shard.checkpoint.layout import cuts
 from shard.checkpoint.mismatch import abridged, mismatches
-from shard.checkpoint.renaming import find_renames
+from shard.checkpoint.renaming import find_renames, unwrapped
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.split import shares
 from shard.checkpoint.stored import ITEM_SIZES, Stored
+from shard.checkpoint.tower_layout import tower_cuts
 
 _BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
 
@@ -46,8 +47,13 @@ def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
     found = read_all(files)
     embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
     untied = replace(spec, tied=False)
-    expected = {cut.tensor: cut.shape for cut in cuts(untied, shares(spec, 1)[0]).values()}
-    sources, notes = find_renames(expected, head, found)
+    (whole,) = shares(spec, 1)
+    expected = {cut.tensor: cut.shape for cut in cuts(untied, whole).values()}
+    tower, plain = {cut.tensor for cut in tower_cuts(spec, whole).values()}, unwrapped(found)
+    sources, notes = find_renames([name for name in expected if name not in tower], head, found)
+    if tower:
+        notes = []  # its decoder always stands under a prefix
+        sources |= {name: stored for name in tower if (stored := plain.get(name) or plain.get(f"model.{name}"))}
     unused = found.keys() - sources.values()
     if (
         spec.tied

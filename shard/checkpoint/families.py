@@ -8,6 +8,7 @@ from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.rope import read_rope
 from shard.checkpoint.settings import Settings
 from shard.checkpoint.spec import ModelSpec, Names
+from shard.checkpoint.towers import TOWERS, read_tower
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -223,11 +224,13 @@ def is_native(values: Mapping[str, Any]) -> bool:
         )
     if not isinstance(values.get("model_type"), str):
         raise CheckpointError("config.json has no model_type, so it was not written by transformers")
-    return values["model_type"] in FAMILIES
+    return values["model_type"] in (*FAMILIES, *TOWERS)
 
 
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
-    spec = FAMILIES[values["model_type"]](Settings(values))
+    vision, text = read_tower(Settings(values))
+    family = text.choice("model_type", "", {name: name for name in FAMILIES})
+    spec = replace(FAMILIES[family](text), family=vision.kind if vision else family, vision=vision)
     if spec.heads % spec.kv_heads:
         raise CheckpointError(f"config.json has {spec.heads} heads, which {spec.kv_heads} KV heads do not divide")
     return spec

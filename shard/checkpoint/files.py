@@ -13,6 +13,7 @@ _NOT_THE_MODEL = ("adapter_", "training_args", "optimizer", "scheduler", "openvi
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 
 
@@ -29,7 +30,7 @@ def tokenizer_files(names: Collection[str]) -> tuple[str, ...]:
 
 def small_files(names: Collection[str]) -> list[str]:
     indexes = [f"{stem}{suffix}.index.json" for stem, suffix in _FORMATS]
-    wanted = (*_SETTINGS, *_TEMPLATES, *tokenizer_files(names), "added_tokens.json", *indexes)
+    wanted = (*_SETTINGS, *_TEMPLATES, *PROCESSORS, *tokenizer_files(names), "added_tokens.json", *indexes)
     return [name for name in wanted if name in names]
 
 
@@ -77,7 +78,9 @@ def is_complete(folder: Path) -> bool:
         not missing_siblings(files) and not missing_indexed(folder, names, Path(files[0]).suffix)
         for files in weight_sets(folder, names)
     )
-    return bool(tokenizer_files(names)) and any(whole)
+    config = read_json(folder / "config.json", required=False)
+    lacks_processor = {"vision_config", "text_config"} <= config.keys() and set(PROCESSORS).isdisjoint(names)
+    return bool(tokenizer_files(names)) and any(whole) and not lacks_processor
 
 
 def refuse_other_kinds(folder: Path, names: Collection[str]) -> None:

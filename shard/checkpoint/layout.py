@@ -1,26 +1,11 @@
 """The table of a model's parameters: it tells preflight what to expect, and the loader what to cut out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from shard.checkpoint.cut import Cut
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.split import Share
-
-
-@dataclass(frozen=True)
-class Cut:
-    """A rank's part of a stored tensor. Rows and columns are those of [out, in], after any transposing."""
-
-    tensor: str
-    shape: tuple[int, ...]  # as stored
-    rows: tuple[range, ...]
-    columns: range | None = None  # None for a vector
-    transposed: bool = False
-
-    @property
-    def elements(self) -> int:
-        return sum(map(len, self.rows)) * (1 if self.columns is None else len(self.columns))
-
+from shard.checkpoint.tower_layout import tower_cuts
 
 _Entries = Iterator[tuple[str, Cut]]
 
@@ -40,7 +25,7 @@ def cuts(spec: ModelSpec, share: Share) -> dict[str, Cut]:
     found |= _norm("final_norm", names.final_norm, width, spec.layer_norm)
     if not spec.tied:
         found["head.weight"] = table(names.head, spec.vocab_size, share.vocab)
-    return found
+    return found | tower_cuts(spec, share)
 
 
 def _norm(key: str, name: str, width: int, bias: bool) -> _Entries:
@@ -56,6 +41,9 @@ def _layer(spec: ModelSpec, share: Share, prefix: str) -> _Entries:
         yield f"{key}.weight", Cut(f"{prefix}{name}.weight", stored, tuple(rows), columns, names.transposed)
         if bias:
             yield f"{key}.bias", Cut(f"{prefix}{name}.bias", shape[:1], tuple(rows))
+        if rank := spec.vision and spec.vision.adapter_rank:
+            yield f"{key}.narrow", Cut(f"{prefix}{name}.Plora_A.weight", (rank, shape[1]), (range(rank),), columns)
+            yield f"{key}.widen", Cut(f"{prefix}{name}.Plora_B.weight", (shape[0], rank), tuple(rows), range(rank))
 
     for key in ("attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "query_norm", "key_norm"):
         if name := getattr(names, key):

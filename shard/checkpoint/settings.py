@@ -40,6 +40,9 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
+    def section(self, key: str) -> "Settings":
+        return Settings(self._checked(key, None, "an object", (dict,), lambda _: True))
+
     def count(self, key: str, default: int | None = None) -> int:
         return int(self._checked(key, default, "a positive integer", (int,), lambda value: value > 0))
 

@@ -36,6 +36,41 @@ class Names:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    """A transformer over the patches of a tile. Each square block of its outputs is projected to one embedding."""
+
+    kind: Literal["idefics3", "smolvlm", "internvl", "internvl_chat", "xcomposer"]
+    hidden_size: int
+    mlp_size: int
+    layers: int  # those that are run
+    heads: int
+    image_size: int  # that its position table was made for
+    tile: int
+    patch_size: int
+    block: int
+    activation: str
+    norm_eps: float
+    rms_norm: bool = False
+    qk_norm: bool = False
+    qkv_bias: bool = True
+    final_norm: bool = False
+    by_columns: bool = False  # the order of a tile's embeddings
+    adapter_rank: int = 0  # of the low-rank terms that the decoder adds at image positions
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.tile // self.patch_size
+
+    @property
+    def tokens_per_side(self) -> int:
+        return self.patches_per_side // self.block
+
+    @property
+    def has_class_token(self) -> bool:
+        return self.kind not in ("idefics3", "smolvlm")
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     family: str
     names: Names
@@ -62,6 +97,7 @@ class ModelSpec:
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
     float16_safe: bool = True
+    vision: VisionSpec | None = None
     foreign: bool = False  # transformers runs it, and only the sizes here have a meaning
 
     @property

@@ -14,6 +14,8 @@ class Share:
     kv_heads: range
     mlp: range
     vocab: range
+    tower: range  # whole layers of the vision tower, whose heads need not divide
+    is_last: bool
 
 
 def divide(whole: range, parts: int, unit: int = 1) -> list[range]:
@@ -36,4 +38,5 @@ def shares(spec: ModelSpec, ranks: int) -> list[Share]:
         ]
     # Multiples of 16 keep matrix products on the tensor cores.
     mlp, vocab = divide(range(spec.mlp_size), ranks, 16), divide(range(spec.vocab_size), ranks, 16)
-    return [Share(rank, *heads[rank], mlp[rank], vocab[rank]) for rank in range(ranks)]
+    tower = divide(range(spec.vision.layers if spec.vision else 0), ranks)
+    return [Share(rank, *heads[rank], mlp[rank], vocab[rank], tower[rank], rank == ranks - 1) for rank in range(ranks)]

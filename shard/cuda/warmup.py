@@ -63,7 +63,8 @@ def _run_worst_cases(runner: Runner, plan: Plan) -> None:
     width = min(plan.max_batch_size, plan.max_step_tokens)
     for spans in ([ending(context)] * whole + [ending(rest)] * bool(rest), [ending(1)] * width):
         rows = sum(span.length for span in spans)
-        if (logits := runner.run(Batch([0] * rows, spans, range(min(rows, 2 * width))))) is not None:
+        images = [runner.tower.blank()] if runner.tower else []
+        if (logits := runner.run(Batch([0] * rows, spans, range(min(rows, 2 * width)), images))) is not None:
             sample(logits[:width], [Draw(_COSTLIEST, [0], 1)] * min(rows, width))  # the others score prompts
         runner.pacer.wait()
 

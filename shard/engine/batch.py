@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shard_proto.v1.engine_pb2 import Crop
+
 
 class Span(NamedTuple):
     start: int
@@ -10,10 +12,20 @@ class Span(NamedTuple):
     pages: Sequence[int]
 
 
+class ImageRows(NamedTuple):
+    """Consecutive rows of a step that take their embeddings from a crop, starting at its `offset`."""
+
+    row: int
+    offset: int
+    length: int
+    crop: Crop
+
+
 class Batch(NamedTuple):
     tokens: Sequence[int]
     spans: Sequence[Span]
     wanted: Sequence[int]  # the rows whose logits are needed, each once
+    images: Sequence[ImageRows] = ()
 
     @property
     def wants_all_in_order(self) -> bool:

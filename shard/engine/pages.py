@@ -5,9 +5,11 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
+from shard_proto.v1.engine_pb2 import Crop
+
 
 class PagePool:
-    """A full page is known by a hash of its tokens and of all before them. It is never written again."""
+    """A full page is known by a hash of its tokens and crops, and of all before them. It is never written again."""
 
     def __init__(self, count: int, page_size: int, max_idle: int = 0) -> None:
         self.count, self.page_size, self._max_idle = count, page_size, max_idle
@@ -25,11 +27,16 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def keys(self, tokens: Sequence[int], known: list[bytes], pages: int) -> Iterator[bytes]:
+    def keys(
+        self, tokens: Sequence[int], known: list[bytes], pages: int, crops: Sequence[Crop] = ()
+    ) -> Iterator[bytes]:
         """Those of the first pages of these tokens. `known` is where a sequence keeps them between calls."""
         for index in range(pages):
             if index == len(known):
                 content = array("I", tokens[index * self.page_size : (index + 1) * self.page_size]).tobytes()
+                for crop in crops:
+                    if crop.position // self.page_size == index:
+                        content += crop.position.to_bytes(4) + crop.key
                 known.append(hashlib.blake2b(content, key=known[-1] if known else b"", digest_size=16).digest())
             yield known[index]
 

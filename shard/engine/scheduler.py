@@ -8,7 +8,7 @@ from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
-from shard.engine.batch import Batch, Span
+from shard.engine.batch import Batch, ImageRows, Span
 from shard.engine.pages import PagePool
 from shard.engine.sequence import Sequence
 
@@ -27,8 +27,10 @@ class Scheduled(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_batch_size: int, max_step_tokens: int, max_draft: int = 0) -> None:
-        self.pool, self._max_draft = pool, max_draft
+    def __init__(
+        self, pool: PagePool, max_batch_size: int, max_step_tokens: int, max_draft: int = 0, max_tiles: int = 1
+    ) -> None:
+        self.pool, self._max_draft, self._max_tiles = pool, max_draft, max_tiles
         self._max_running, self._max_step_tokens = min(max_batch_size, max_step_tokens), max_step_tokens
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
@@ -62,12 +64,15 @@ class Scheduler:
         tokens: list[int] = []
         wanted: list[int] = []
         scoring_rows: list[int] = []
+        images: list[ImageRows] = []
         spans, sampled, scored = [], [], []
         scores_left = self._max_running  # memory is set aside for only so many logits
         for sequence, length in zip(self.running, lengths, strict=True):
             if sequence.scoring:
                 length = min(length, 1 + scores_left)
                 scores_left -= length - 1
+            if sequence.crops and not (length := self._take_crops(sequence, length, len(tokens), images)):
+                continue
             start, sequence.cached = sequence.cached, sequence.cached + length
             draft = [] if sequence.uncached or not sequence.generated else self._draft(sequence, budget)
             budget -= len(draft)
@@ -80,7 +85,19 @@ class Scheduler:
             if not sequence.uncached:
                 wanted += range(len(tokens) - len(draft) - 1, len(tokens))
                 sampled.append((sequence, draft))
-        return Scheduled(Batch(tokens, spans, wanted + scoring_rows), sampled, scored, preemptions, reused)
+        return Scheduled(Batch(tokens, spans, wanted + scoring_rows, images), sampled, scored, preemptions, reused)
+
+    def _take_crops(self, sequence: Sequence, length: int, row: int, images: list[ImageRows]) -> int:
+        """Adds those among its next tokens, and returns how many of the tokens fit. Streams wait for each new tile."""
+        start = sequence.cached
+        for crop in sequence.crops:
+            first, end = max(start, crop.position), min(start + length, crop.position + crop.length)
+            if first >= end:
+                continue
+            if first == crop.position and sum(each.crop.tiles for each in images if not each.offset) >= self._max_tiles:
+                return first - start
+            images.append(ImageRows(row + first - start, first - crop.position, end - first, crop))
+        return length
 
     def _share_budget(self, *, admitting: bool) -> tuple[list[int], int]:
         """Each running sequence's tokens in this step, and how many tokens the newly admitted found cached."""
@@ -128,7 +145,7 @@ class Scheduler:
         sequence, pool = self.waiting[0], self.pool
         # The last token is always computed, for its logits.
         reusable = 0 if sequence.scoring else (len(sequence.tokens) - 1) // pool.page_size
-        keys = pool.keys(sequence.tokens, sequence.keys, reusable)
+        keys = pool.keys(sequence.tokens, sequence.keys, reusable, sequence.crops)
         # A spare page for each running sequence keeps the newcomer from being pre-empted at once.
         if not (claimed := pool.claim(keys, len(sequence.tokens), spare=len(self.running))):
             return None
@@ -139,7 +156,7 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         if (full := sequence.cached // self.pool.page_size) > sequence.published:
-            keys = list(self.pool.keys(sequence.tokens, sequence.keys, full))
+            keys = list(self.pool.keys(sequence.tokens, sequence.keys, full, sequence.crops))
             for index in range(sequence.published, full):
                 self.pool.publish(sequence.pages[index], keys[index])
             sequence.published = full

@@ -11,6 +11,7 @@ class Sequence:
         self.request, self.attempt, self.sampling = submit.request, submit.attempt, submit.sampling
         self.prompt_length = len(submit.prompt)
         self.tokens = [*submit.prompt, *submit.generated]
+        self.crops = list(submit.crops)
         self.pages: list[int] = []
         self.cached = 0  # tokens whose keys and values are in the pages
         self.keys: list[bytes] = []  # of its full pages

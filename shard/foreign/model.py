@@ -16,9 +16,9 @@ from shard.checkpoint.renaming import unwrapped
 from shard.checkpoint.stored import ITEM_SIZES
 from shard.engine.batch import Span
 from shard.foreign.architecture import find_class
-from shard.foreign.widening import Widening
 from shard.models.files import WeightFiles
-from shard.models.model import Model
+from shard.models.model import Images, Model
+from shard.models.widening import Widening
 from shard_kernels.interface import Attention, AttentionOp, Backend
 from shard_proto.child import EXIT_CONFIG, Fault
 from shard_proto.progress import Phase, Progress
@@ -90,7 +90,13 @@ class ForeignModel(Model):
             op.allocate(pages)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, step: Any, wanted: Tensor | None, layer_done: Callable[[], None]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        step: Any,
+        wanted: Tensor | None,
+        layer_done: Callable[[], None],
+        images: Images | None = None,
     ) -> Tensor | None:
         self._step, self._layer_done, self._calls = step, layer_done, 0
         keeps_all = wanted is None or len(wanted) == len(tokens)

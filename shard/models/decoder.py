@@ -9,8 +9,9 @@ from torch import Tensor
 
 from shard.checkpoint.spec import ModelSpec, Rope
 from shard.checkpoint.split import Share, shares
+from shard.models.adapters import Adapters
 from shard.models.loader import Loader
-from shard.models.model import Model
+from shard.models.model import Images, Model
 from shard.parallel.group import Group
 from shard_kernels.interface import Attention, AttentionOp, Backend, LinearOp, Norm, NormOp
 
@@ -35,7 +36,8 @@ class Decoder(Model):
         self.spec, self._share, self._group, self._dtype = spec, share, group, backend.settings.dtype
         self._vocab_parts = [len(each.vocab) for each in shares(spec, group.size)]
         self.cache_elements = 2 * spec.layers * len(share.kv_heads) * spec.head_dim
-        parts = _Parts(spec, weights, backend)
+        self._adapters = Adapters(backend) if spec.vision and spec.vision.adapter_rank else None
+        parts = _Parts(spec, weights, backend, self._adapters)
         attention = describe_attention(spec, share, max_context, backend.settings.device)
         self._embedding = weights["embedding.weight"]
         self._positions = weights["positions.weight"] if spec.names.positions else None
@@ -50,11 +52,23 @@ class Decoder(Model):
             layer.attention.allocate(pages)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, step: Any, wanted: Tensor | None, layer_done: Callable[[], None]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        step: Any,
+        wanted: Tensor | None,
+        layer_done: Callable[[], None],
+        images: Images | None = None,
     ) -> Tensor | None:
         all_reduce, last = self._group.all_reduce, self.layers[-1]
         reductions = 1 + 2 * len(self.layers)
-        x, delta = self._embed(tokens, positions), None
+        x, delta, adapters = self._embed(tokens, positions), None, self._adapters
+        if images:
+            x.index_copy_(0, images.rows, images.embeddings)
+        if adapters:
+            adapters.mask = (
+                x.new_zeros(len(x), 1, dtype=torch.bool).index_fill_(0, images.rows, True) if images else None
+            )
         for layer in self.layers:
             attended = layer.attention(layer.qkv(layer.attention_norm(x, delta)), step)
             if layer is last and wanted is not None:  # the cache is complete, so the other rows are done
@@ -62,6 +76,8 @@ class Decoder(Model):
                     self._group.confirm(reductions - 2)
                     return None
                 x, attended = x[wanted], attended[wanted]
+                if adapters and adapters.mask is not None:
+                    adapters.mask = adapters.mask[wanted]
             delta = all_reduce(layer.output(attended))
             if layer.attention_post_norm:
                 delta = layer.attention_post_norm(delta, None)
@@ -116,6 +132,7 @@ class _Parts:
     spec: ModelSpec
     weights: Loader
     backend: Backend
+    adapters: Adapters | None
 
     def norm(self, key: str) -> Norm:
         spec = self.spec
@@ -126,8 +143,11 @@ class _Parts:
         spec, weights, backend = self.spec, self.weights, self.backend
 
         def linear(*keys: str, activation: str | None = None, gated: bool = False) -> LinearOp:
-            matrices = weights.linear([f"{index}.{key}" for key in keys])
-            return backend.linear(replace(matrices, activation=activation, gated=gated))
+            names = [f"{index}.{key}" for key in keys]
+            base = replace(weights.linear(names), activation=activation, gated=gated)
+            if not self.adapters:
+                return backend.linear(base)
+            return self.adapters.linear(base, [(weights[f"{name}.narrow"], weights[f"{name}.widen"]) for name in names])
 
         def optional(key: str) -> Norm | None:
             return self.norm(f"{index}.{key}") if getattr(spec.names, key) else None

@@ -2,9 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+
+class Images(NamedTuple):
+    """The rows of a step that stand for parts of images, and what they have in place of a token's embedding."""
+
+    rows: Tensor
+    embeddings: Tensor
 
 
 class Model(ABC):
@@ -16,6 +23,12 @@ class Model(ABC):
 
     @abstractmethod
     def forward(
-        self, tokens: Tensor, positions: Tensor, step: Any, wanted: Tensor | None, layer_done: Callable[[], None]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        step: Any,
+        wanted: Tensor | None,
+        layer_done: Callable[[], None],
+        images: Images | None = None,
     ) -> Tensor | None:
         """The fp32 logits of the wanted rows (None: all), on rank 0, if there are any."""

@@ -43,6 +43,10 @@ class DistributedGroup(Group):
         with self._collective(partial(distributed.all_reduce, tensor)):
             return tensor
 
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        with self._collective(partial(distributed.broadcast, tensor, source)):
+            self._confirmed += 1
+
     def confirm(self, reductions: int) -> None:
         # Collectives pair up by order alone: after a skipped one the sums are wrong, and then the others hang.
         if (made := self._issued() - self._confirmed) != reductions:

@@ -14,6 +14,9 @@ class Group:
         """Sums over the ranks, in place."""
         return tensor
 
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Overwrites it with that rank's. Only before a step's all-reduces."""
+
     def confirm(self, reductions: int) -> None:
         """Raises unless this rank has made that many all-reduces in this step."""
 

@@ -8,11 +8,11 @@ from typing import NoReturn
 import zmq
 from torch import Tensor
 
-from shard.engine.batch import Batch, Span
+from shard.engine.batch import Batch, ImageRows, Span
 from shard.engine.runner import Runner
 from shard_proto.child import Fault
 from shard_proto.progress import IDLE_TICK, Progress
-from shard_proto.v1.engine_pb2 import StepPlan
+from shard_proto.v1.engine_pb2 import Crop, StepPlan
 
 
 def _socket(kind: int) -> "zmq.Socket[bytes]":
@@ -33,6 +33,9 @@ class Leader:
         if self._followers:
             spans = [StepPlan.Span(start=span.start, length=span.length, pages=span.pages) for span in batch.spans]
             plan = StepPlan(step=self._progress.step, tokens=batch.tokens, spans=spans, wanted=batch.wanted)
+            for row, offset, length, crop in batch.images:
+                outline = Crop(length=crop.length, tiles=crop.tiles, key=crop.key, shrink=crop.shrink)
+                plan.images.add(row=row, offset=offset, length=length, crop=outline)
             message = plan.SerializeToString()
             for socket in self._followers:
                 socket.send(message)
@@ -56,5 +59,6 @@ class Follower:
             if plan.step != progress.step:
                 raise Fault("desynchronized", f"it has run {progress.step} steps, but rank 0 {plan.step}")
             spans = [Span(span.start, span.length, list(span.pages)) for span in plan.spans]
-            self._runner.run(Batch(list(plan.tokens), spans, list(plan.wanted)))
+            images = [ImageRows(each.row, each.offset, each.length, each.crop) for each in plan.images]
+            self._runner.run(Batch(list(plan.tokens), spans, list(plan.wanted), images))
             self._runner.pacer.wait()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import os
+import re
 import shutil
 import struct
 
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from launcher.router.errors import RequestError
 from launcher.router.generation import Generation
-from tests.support import checkpoints, hardware, oracle
+from tests.support import checkpoints, hardware, oracle, vision
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.local import Local, preflight
 
@@ -295,3 +296,19 @@ def test_large_models_get_sensible_plans_from_headers_alone(tmp_path, tiny, sett
             len(group.devices),
         ) == expected
         assert plan.max_context == 8192 <= group.cache_tokens
+
+
+def test_internvl2_26b_is_refused_for_two_l4s_and_planned_for_four(tmp_path, tiny):
+    assert header_only(hardware.INTERNVL2_26B, tmp_path, tiny) == pytest.approx(25.51e9, rel=1e-3)
+    assert (
+        "the tokenizer lacks <IMG_CONTEXT>" in preflight(tmp_path, hardware=hardware.machine(*["L4"] * 4)).problems[0]
+    )
+    vision.add_tokens(tmp_path, "<IMG_CONTEXT>", "<img>", "</img>")
+    (problem,) = preflight(tmp_path, hardware=hardware.machine("L4", "L4")).problems
+    assert re.search(
+        r"does not fit on 2 GPUs: each needs 25\.\d GB of weights \+ .* of workspace \+ .* offers", problem
+    )
+    for ranks in ("auto", 4):
+        (group,) = preflight(tmp_path, {"shards.tensor_parallel": ranks}, hardware.machine(*["L4"] * 4)).plan.replicas
+        assert group.weight_bytes == pytest.approx(51e9 / len(group.devices), rel=0.06)
+        assert group.cache_tokens >= 8192

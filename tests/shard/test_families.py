@@ -1,6 +1,5 @@
 """Every family against transformers, on one rank and on two, past its window and across chunks."""
 
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,30 +97,8 @@ def test_a_window_pattern_that_transformers_4_leaves_implicit(tmp_path, family):
     oracle.assert_logits(like, [Local(tmp_path / "old")])
 
 
-def convert(like, folder, renames, fuse):
-    def change(tensors):
-        for name in [name for name in tensors if "q_proj" in name]:
-            tensors[name] = fuse(*(tensors.pop(name.replace("q_proj", f"{each}_proj")) for each in "qkv"))
-        return {
-            re.sub("|".join(renames), lambda match: renames[match[0]], name): each for name, each in tensors.items()
-        }
-
-    return checkpoints.edit_tensors(checkpoints.copy(like, folder), change)
-
-
 def test_internlm2_is_llama_with_its_heads_grouped(tmp_path, monkeypatch, tiny):
-    renames = {
-        "embed_tokens": "tok_embeddings",
-        "lm_head": "output",
-        "self_attn.q_proj": "attention.wqkv",
-        "self_attn.o_proj": "attention.wo",
-        "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "ffn_norm",
-        **{f"mlp.{name}_proj": f"feed_forward.w{number}" for name, number in (("gate", 1), ("down", 2), ("up", 3))},
-    }
-    folder = convert(
-        tiny, tmp_path, renames, lambda *parts: torch.cat([each.view(2, -1, 96) for each in parts], 1).flatten(0, 1)
-    )
+    folder = checkpoints.as_internlm2(tiny, tmp_path)
     checkpoints.edit_json(
         folder / "config.json", model_type="internlm2", bias=False, rope_scaling={"type": "dynamic", "factor": 3.0}
     )
@@ -141,7 +118,7 @@ def codeshell_chat(tmp_path_factory):
         "input_layernorm": "ln_1",
         "post_attention_layernorm": "ln_2",
     }
-    folder = convert(like, tmp_path_factory.mktemp("codeshell"), renames, lambda *parts: torch.cat(parts))
+    folder = checkpoints.convert(like, tmp_path_factory.mktemp("codeshell"), renames, lambda *parts: torch.cat(parts))
     tensors = checkpoints.load_file(folder / "model.safetensors")
     extras = {
         "lm_head.weight": tensors["transformer.wte.weight"],

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -61,18 +62,22 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def make(folder, model_type, dtype=torch.bfloat16, shard_size="1GB", **overrides):
+def randomized(model):
     """Norms and biases are random too: left at one and zero, they would hide a mix-up."""
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(float(is_scale), 0.15 if parameter.ndim > 1 else 0.3)
+    return model
+
+
+def make(folder, model_type, dtype=torch.bfloat16, shard_size="1GB", **overrides):
     import transformers
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **{**SHAPE, **overrides})
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        is_scale = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(float(is_scale), 0.15 if parameter.ndim > 1 else 0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    randomized(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder
 
@@ -93,6 +98,37 @@ def edit_tensors(folder, change):
     (folder / "model.safetensors").unlink()
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def renamed(tensors, renames):
+    pattern = "|".join(map(re.escape, renames))
+    return {re.sub(pattern, lambda match: renames[match[0]], name): each for name, each in tensors.items()}
+
+
+def convert(like, folder, renames, fuse, within="self_attn"):
+    """A copy whose queries, keys and values are fused, under the queries' name, before `renames` apply."""
+
+    def change(tensors):
+        for name in [name for name in tensors if f"{within}.q_proj" in name]:
+            tensors[name] = fuse(*(tensors.pop(name.replace("q_proj", f"{each}_proj")) for each in "qkv"))
+        return renamed(tensors, renames)
+
+    return edit_tensors(folder if like == folder else copy(like, folder), change)
+
+
+def as_internlm2(llama, folder):
+    renames = {
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "self_attn.q_proj": "attention.wqkv",
+        "self_attn.o_proj": "attention.wo",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        **{f"mlp.{name}_proj": f"feed_forward.w{number}" for name, number in (("gate", 1), ("down", 2), ("up", 3))},
+    }
+    return convert(
+        llama, folder, renames, lambda *parts: torch.cat([each.view(2, -1, 96) for each in parts], 1).flatten(0, 1)
+    )
 
 
 def download(name):

@@ -36,6 +36,12 @@ LLAMA_1B = shape("llama", 2048, 8192, 16, 32, 8, 128256, 131072, tie_word_embedd
 LLAMA_8B = shape("llama", 4096, 14336, 32, 32, 8, 128256, 8192)
 LLAMA_70B = shape("llama", 8192, 28672, 80, 64, 8, 128256, 8192)
 GEMMA2_9B = shape("gemma2", 3584, 14336, 42, 16, 8, 256000, 8192, head_dim=256)
+INTERNVL2_26B = {
+    "model_type": "internvl_chat",
+    "template": "internlm2-chat",
+    "llm_config": shape("internlm2", 6144, 16384, 48, 48, 8, 92553, 32768, bias=False, rope_theta=1e6),
+    "vision_config": {"hidden_size": 3200, "num_hidden_layers": 45, "num_attention_heads": 25, "image_size": 448},
+}
 _GPT2 = {"n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257}
 CODESHELL_7B = {
     "model_type": "kclgpt",

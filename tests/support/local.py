@@ -9,6 +9,7 @@ import torch
 
 from launcher.config import load_config
 from launcher.preflight.job import check
+from launcher.router.request import Encoded
 from shard.engine.sequence import Sequence
 from shard.models.files import WeightFiles
 from shard.startup import build_engine, start
@@ -68,7 +69,8 @@ class Local:
     def generate(self, prompts, generated=(), **values):
         outputs = [Output() for _ in prompts]
         for index, prompt in enumerate(prompts):
-            submit = Submit(request=index, prompt=prompt, generated=generated, sampling=sampling(**values))
+            tokens, crops = prompt if isinstance(prompt, Encoded) else (prompt, ())
+            submit = Submit(request=index, prompt=tokens, crops=crops, generated=generated, sampling=sampling(**values))
             self.engine.scheduler.add(Sequence(submit))
         while self.engine.scheduler:
             step = self.engine.step()

@@ -29,7 +29,11 @@ def logits(folder, tokens, last):
 
 def assert_greedy(folder, prompt, tokens, logprobs, tolerance=LOGPROB_TOLERANCE, tie=NEAR_TIE):
     """Each token is transformers' likeliest after those before it, up to a near-tie, and has its log-probability."""
-    expected = logits(folder, (*prompt, *tokens[:-1]), len(tokens)).log_softmax(-1)
+    assert_likeliest(logits(folder, (*prompt, *tokens[:-1]), len(tokens)), tokens, logprobs, tolerance, tie)
+
+
+def assert_likeliest(logits, tokens, logprobs, tolerance=LOGPROB_TOLERANCE, tie=NEAR_TIE):
+    expected = logits.log_softmax(-1)
     own = expected[range(len(tokens)), tokens]
     assert (expected.max(-1).values - own).max() <= tie
     assert (own - torch.tensor(logprobs)).abs().max() <= tolerance

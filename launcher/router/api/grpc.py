@@ -124,7 +124,8 @@ class _Inference(InferenceServicer):
 
     async def Tokenize(self, request: api.TokenizeRequest, context: _Context) -> api.TokenizeResponse:
         async with _errors_as_status(context):
-            return api.TokenizeResponse(token_ids=await self._service.generation.tokenize(_prompt(request)))
+            encoded = await self._service.generation.encode(_prompt(request), self._service.config.server)
+        return api.TokenizeResponse(token_ids=encoded.tokens)
 
     async def GetInfo(self, request: api.GetInfoRequest, context: _Context) -> api.Info:
         async with _errors_as_status(context):
@@ -137,6 +138,7 @@ class _Inference(InferenceServicer):
             device=plan.device,
             dtype=plan.replicas[0].dtype,
             has_chat_template=bool(plan.model.chat_template),
+            takes_images=plan.model.HasField("vision"),
         )
 
     async def GetStatus(self, request: api.GetStatusRequest, context: _Context) -> api.Status:
@@ -153,11 +155,17 @@ class _Inference(InferenceServicer):
 def _prompt(request: api.GenerateRequest | api.TokenizeRequest) -> Prompt:
     if len(request.messages) > MAX_MESSAGES:
         raise invalid("messages", f"should have at most {MAX_MESSAGES} entries, not {len(request.messages)}")
-    messages = [{"role": message.role, "content": message.content} for message in request.messages]
-    forms: list[Prompt] = [request.prompt, list(getattr(request, "token_ids", ())), Chat(messages) if messages else ""]
+    messages = [{"role": message.role, "content": _content(message)} for message in request.messages]
+    chat = Chat(messages, images=[image for message in request.messages for image in message.images])
+    forms: list[Prompt] = [request.prompt, list(getattr(request, "token_ids", ())), chat if messages else ""]
     if len(given := [form for form in forms if form]) != 1:
         raise invalid("prompt", f"give exactly one of prompt, token_ids and messages, not {len(given)}")
     return given[0]
+
+
+def _content(message: api.ChatMessage) -> Any:
+    images = [{"type": "image"}] * len(message.images)
+    return [*images, {"type": "text", "text": message.content}] if images else message.content
 
 
 def _translate(request: api.GenerateRequest) -> Request:

@@ -40,6 +40,7 @@ class Plan(_message.Message):
     GPU_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     CUDA_GRAPHS_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    PRELOAD_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     threads: _builtins.int
     """per shard"""
@@ -51,6 +52,8 @@ class Plan(_message.Message):
     gpu_memory_fraction: _builtins.float
     cuda_graphs: _builtins.bool
     generation: _builtins.int
+    preload: _builtins.str
+    """a module that shards need, and that is slow to import"""
     @_builtins.property
     def model(self) -> Global___ModelPlan: ...
     @_builtins.property
@@ -81,10 +84,11 @@ class Plan(_message.Message):
         gpu_memory_fraction: _builtins.float = ...,
         cuda_graphs: _builtins.bool = ...,
         generation: _builtins.int = ...,
+        preload: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "generation", b"generation", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "generation", b"generation", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "preload", b"preload", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -229,6 +233,7 @@ class ModelPlan(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CHAT_STOPS_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
+    VISION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     family: _builtins.str
@@ -251,6 +256,10 @@ class ModelPlan(_message.Message):
     def chat_stops(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """for a chat format that ends its turns with plain text"""
 
+    @_builtins.property
+    def vision(self) -> Global___VisionPlan:
+        """if it takes images"""
+
     def __init__(
         self,
         *,
@@ -267,14 +276,77 @@ class ModelPlan(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         chat_stops: _abc.Iterable[_builtins.str] | None = ...,
         commit: _builtins.str = ...,
+        vision: Global___VisionPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_file", b"tokenizer_file", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_file", b"tokenizer_file", "vision", b"vision", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelPlan: _TypeAlias = ModelPlan  # noqa: Y015
+
+@_typing.final
+class VisionPlan(_message.Message):
+    """How an image becomes crops, and how they stand in a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TILING_FIELD_NUMBER: _builtins.int
+    TILE_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SIDE_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
+    STD_FIELD_NUMBER: _builtins.int
+    RESAMPLE_FIELD_NUMBER: _builtins.int
+    LONGEST_EDGE_FIELD_NUMBER: _builtins.int
+    MIN_TILES_FIELD_NUMBER: _builtins.int
+    MAX_TILES_FIELD_NUMBER: _builtins.int
+    THUMBNAIL_FIELD_NUMBER: _builtins.int
+    tiling: _builtins.str
+    """idefics, internvl or xcomposer"""
+    tile: _builtins.int
+    """pixels along a side"""
+    tokens_per_side: _builtins.int
+    placeholder: _builtins.str
+    """what a chat template writes for an image"""
+    token: _builtins.int
+    """stands at each position of a crop"""
+    resample: _builtins.int
+    """one of Pillow's filters"""
+    longest_edge: _builtins.int
+    """an image is first scaled to this, if set"""
+    min_tiles: _builtins.int
+    max_tiles: _builtins.int
+    thumbnail: _builtins.bool
+    @_builtins.property
+    def mean(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def std(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        tiling: _builtins.str = ...,
+        tile: _builtins.int = ...,
+        tokens_per_side: _builtins.int = ...,
+        placeholder: _builtins.str = ...,
+        token: _builtins.int = ...,
+        mean: _abc.Iterable[_builtins.float] | None = ...,
+        std: _abc.Iterable[_builtins.float] | None = ...,
+        resample: _builtins.int = ...,
+        longest_edge: _builtins.int = ...,
+        min_tiles: _builtins.int = ...,
+        max_tiles: _builtins.int = ...,
+        thumbnail: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["longest_edge", b"longest_edge", "max_tiles", b"max_tiles", "mean", b"mean", "min_tiles", b"min_tiles", "placeholder", b"placeholder", "resample", b"resample", "std", b"std", "thumbnail", b"thumbnail", "tile", b"tile", "tiling", b"tiling", "token", b"token", "tokens_per_side", b"tokens_per_side"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VisionPlan: _TypeAlias = VisionPlan  # noqa: Y015
 
 @_typing.final
 class FileIdentity(_message.Message):
@@ -314,6 +386,9 @@ class Order(_message.Message):
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     VIEW_FIELD_NUMBER: _builtins.int
+    PRELOAD_FIELD_NUMBER: _builtins.int
+    preload: _builtins.str
+    """for a spare: a module that its assignment will need"""
     @_builtins.property
     def setup(self) -> Global___Setup: ...
     @_builtins.property
@@ -329,12 +404,13 @@ class Order(_message.Message):
         assignment: Global___Assignment | None = ...,
         plan: Global___Plan | None = ...,
         view: Global___View | None = ...,
+        preload: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "plan", b"plan", "setup", b"setup", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "plan", b"plan", "setup", b"setup", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["setup", "assignment", "plan", "view"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["setup", "assignment", "plan", "view", "preload"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -106,6 +106,51 @@ class Sampling(_message.Message):
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
+class Crop(_message.Message):
+    """A piece of an image, one tile high, that gives the embeddings of a run of the prompt's positions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    PIXELS_FIELD_NUMBER: _builtins.int
+    SHRINK_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    length: _builtins.int
+    tiles: _builtins.int
+    key: _builtins.bytes
+    """a hash of what decides the embeddings"""
+    width: _builtins.int
+    height: _builtins.int
+    pixels: _builtins.bytes
+    """RGB, row by row"""
+    shrink: _builtins.bool
+    """it is a whole image, which the model itself scales to one tile"""
+    def __init__(
+        self,
+        *,
+        position: _builtins.int = ...,
+        length: _builtins.int = ...,
+        tiles: _builtins.int = ...,
+        key: _builtins.bytes = ...,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+        pixels: _builtins.bytes = ...,
+        shrink: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "key", b"key", "length", b"length", "pixels", b"pixels", "position", b"position", "shrink", b"shrink", "tiles", b"tiles", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Crop: _TypeAlias = Crop  # noqa: Y015
+
+@_typing.final
 class Submit(_message.Message):
     """All that is needed to start a request, or to continue it anywhere."""
 
@@ -116,6 +161,7 @@ class Submit(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     GENERATED_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    CROPS_FIELD_NUMBER: _builtins.int
     request: _builtins.int
     attempt: _builtins.int
     @_builtins.property
@@ -124,6 +170,8 @@ class Submit(_message.Message):
     def generated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def crops(self) -> _containers.RepeatedCompositeFieldContainer[Global___Crop]: ...
     def __init__(
         self,
         *,
@@ -132,10 +180,11 @@ class Submit(_message.Message):
         prompt: _abc.Iterable[_builtins.int] | None = ...,
         generated: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___Sampling | None = ...,
+        crops: _abc.Iterable[Global___Crop] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "generated", b"generated", "prompt", b"prompt", "request", b"request", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "crops", b"crops", "generated", b"generated", "prompt", b"prompt", "request", b"request", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -287,10 +336,40 @@ class StepPlan(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ImageRows(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ROW_FIELD_NUMBER: _builtins.int
+        OFFSET_FIELD_NUMBER: _builtins.int
+        LENGTH_FIELD_NUMBER: _builtins.int
+        CROP_FIELD_NUMBER: _builtins.int
+        row: _builtins.int
+        offset: _builtins.int
+        length: _builtins.int
+        @_builtins.property
+        def crop(self) -> Global___Crop:
+            """without its pixels, which only rank 0 reads"""
+
+        def __init__(
+            self,
+            *,
+            row: _builtins.int = ...,
+            offset: _builtins.int = ...,
+            length: _builtins.int = ...,
+            crop: Global___Crop | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["crop", b"crop"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["crop", b"crop", "length", b"length", "offset", b"offset", "row", b"row"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STEP_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -298,6 +377,8 @@ class StepPlan(_message.Message):
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepPlan.Span]: ...
     @_builtins.property
     def wanted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepPlan.ImageRows]: ...
     def __init__(
         self,
         *,
@@ -305,10 +386,11 @@ class StepPlan(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         spans: _abc.Iterable[Global___StepPlan.Span] | None = ...,
         wanted: _abc.Iterable[_builtins.int] | None = ...,
+        images: _abc.Iterable[Global___StepPlan.ImageRows] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["spans", b"spans", "step", b"step", "tokens", b"tokens", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "spans", b"spans", "step", b"step", "tokens", b"tokens", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,7 +29,19 @@ constexpr int kTaskPanels = 8;
 constexpr int kTaskCols = kTaskPanels * kPanel;
 constexpr int kTaskRows = 60;    // rows of x per task: a block of them stays in the L2 cache
 constexpr int kRun = 32;         // inputs between prefetches: a cache line of 16-bit weights
-constexpr int kAhead = 768;     // bytes between a stream's reading and its prefetching
+
+// Each weight is read once, and would only push the interpreter out of the cache. On AMD's cores a non-temporal
+// prefetch avoids that for free. On Intel's it halves the bandwidth, so they and all others prefetch into L2.
+#if defined(__x86_64__)
+const bool kBypassCache = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+constexpr bool kBypassCache = false;
+#endif
+
+INLINE void prefetch_stream(const void* reading, bool bypass) {
+  if (bypass) return __builtin_prefetch(static_cast<const char*>(reading) + 768, 0, 0);
+  __builtin_prefetch(static_cast<const char*>(reading) + 2048, 0, 2);
+}
 
 // With many rows of x, the first tile keeps the widened weights and the others reuse them.
 enum class Source { kWeights, kWeightsKept, kKept };
@@ -60,9 +72,9 @@ INLINE void multiply_tile(const Panel<W>& panel, const float* x, int64_t stride,
   };
   int64_t k = 0;
   if (source == Source::kWeights) {
+    const bool bypass = kBypassCache;
     for (const int64_t whole = depth / kRun * kRun; k < whole; k += kRun) {
-      // Non-temporal: each weight is read once, and would only push the interpreter out of the cache.
-      UNROLL for (int n = 0; n < kPanel; n++) __builtin_prefetch(rows[n] + k + kAhead / sizeof(W), 0, 0);
+      UNROLL for (int n = 0; n < kPanel; n++) prefetch_stream(rows[n] + k, bypass);
       UNROLL for (int i = 0; i < kRun; i += kLanes) step(k + i, kLanes);
     }
   } else {

@@ -128,5 +128,6 @@ class ChatBody(_Common):
             raise invalid("top_logprobs", "needs logprobs to be true")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         tools = read_tools(self.tools, self.tool_choice, parallel=self.parallel_tool_calls)
-        chat = Chat([message.for_template() for message in self.messages], tools)
+        images = [url for message in self.messages for url in message.images]
+        chat = Chat([message.for_template() for message in self.messages], tools, images)
         return self._requests("chatcmpl", [chat], self.top_logprobs if self.logprobs else None)

@@ -3,23 +3,38 @@
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from launcher.router.errors import RequestError, invalid
 from launcher.router.request import MAX_TOOLS, Body, at_most, parse_json
 from launcher.text.tools import Tools
 
+_MAX_PARTS = 256
 
-def _text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
-    ):
-        raise ValueError("should hold only text parts")
-    return "\n".join(part["text"] for part in content)
+
+class _ImageUrl(Body):
+    url: str
+    detail: Literal["auto", "high"] = "auto"
+
+
+class _Part(Body):
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Annotated[_ImageUrl, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if (self.text is None, self.image_url is None) != (self.type != "text", self.type == "text"):
+            raise ValueError(f"should have {self.type} alone")
+        return self
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _parsed(arguments: Any) -> Any:
@@ -50,14 +65,23 @@ class Message(Body):
     role: Annotated[
         Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda v: "system" if v == "developer" else v)
     ]
-    content: Annotated[str, BeforeValidator(_text)] | None = None
+    content: Annotated[list[_Part], at_most(_MAX_PARTS), BeforeValidator(_as_parts)] | None = None
     tool_calls: Annotated[list[_Call], at_most(MAX_TOOLS)] = []
+
+    @property
+    def images(self) -> list[str]:
+        return [part.image_url.url for part in self.content or () if part.image_url]
 
     def for_template(self) -> dict[str, Any]:
         if self.content is None and not self.tool_calls:
             raise invalid("messages", f"a message of role {self.role} needs content")
         calls = {"tool_calls": [call.model_dump() for call in self.tool_calls]} if self.tool_calls else {}
-        return {**(self.model_extra or {}), "role": self.role, "content": self.content or "", **calls}
+        if self.images and self.role != "user":
+            raise invalid("messages", f"only a user's message can hold an image, not one of role {self.role}")
+        texts = [part.text for part in self.content or ()]
+        parts = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
+        content = parts if self.images else "\n".join(map(str, texts))
+        return {**(self.model_extra or {}), "role": self.role, "content": content, **calls}
 
 
 class _Function(Body):

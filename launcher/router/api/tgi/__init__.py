@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from launcher.router.api.exchange import KEEP_ALIVE, Exchange, event
 from launcher.router.api.tgi.answers import Answer
 from launcher.router.api.tgi.bodies import GenerateBody
-from launcher.router.errors import RequestError
+from launcher.router.errors import RequestError, invalid
 from launcher.router.job import collect, follow
 from launcher.router.request import MAX_CHOICES
 from launcher.router.service import Service
@@ -73,6 +73,8 @@ def routes(service: Service) -> APIRouter:
 async def _generate(service: Service, streamed: bool | None, exchange: Exchange, data: Any) -> None:
     """With `streamed` None, the body says which."""
     body = GenerateBody.parse(data)
+    if "![](" in body.inputs and service.generation.plan.model.HasField("vision"):
+        raise invalid("inputs", "cannot hold an image here; send it to /v1/chat/completions")
     as_stream = body.stream if streamed is None else streamed
     request = body.request(streamed=as_stream)
     exchange.identify(request.id)

@@ -1,0 +1,49 @@
+"""Reads an image file the way a viewer would show it."""
+
+import io
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+
+
+class ImageError(Exception):
+    pass
+
+
+def decode(data: bytes, max_pixels: int) -> Image.Image:
+    """Of an animation, the first frame."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > max_pixels:
+            raise ImageError(f"has {image.width} x {image.height} pixels; server.max_image_pixels is {max_pixels}")
+        image.load()
+    except UnidentifiedImageError:
+        raise ImageError(f"is not one of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise ImageError(f"has too many pixels; server.max_image_pixels is {max_pixels}") from None
+    except ImageError:
+        raise
+    except Exception as error:  # each decoder has its own ways to fail
+        raise ImageError(f"is damaged: {error}") from None
+    return as_shown(image)
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """Upright and in RGB, with anything transparent on white."""
+    return _in_rgb(_upright(image))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(image)
+    except Exception:  # cameras write all kinds of broken metadata around a good picture
+        return image
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

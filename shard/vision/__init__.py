@@ -1,0 +1,1 @@
+"""Turns crops of images into embeddings for the decoder."""

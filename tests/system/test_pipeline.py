@@ -1,0 +1,101 @@
+"""launcher.pipeline, in the places where people call it."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import launcher
+from tests.support import checkpoints
+from tests.support.server import alive, wait_until
+from tests.support.vision import QUESTION, file_of, picture
+
+SMALL = {"device": "cpu", "threads": 1, "spares": 0}
+ASKED = {"max_tokens": 5, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+
+
+def tree(pid):
+    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+
+
+def test_from_a_thread_that_ends_and_inside_an_event_loop(seeing, tmp_path, caplog):
+    model, image = seeing("internlm2"), picture(70, 40)
+    (path := tmp_path / "a photo.png").write_bytes(file_of(image))
+
+    async def notebook_cell():
+        return launcher.pipeline(model.folder, tensor_parallel=2, **SMALL)
+
+    with ThreadPoolExecutor() as pool:
+        pipe = pool.submit(asyncio.run, notebook_cell()).result()
+    with pipe:
+        result = pipe((QUESTION, image), **ASKED)
+        model.check([image], result.token_ids, result.logprobs)
+        *same, text = pipe(
+            [(QUESTION, each) for each in (path, str(path), path.read_bytes(), [image])] + ["Hi"], **ASKED
+        )
+        assert [each.text for each in same] == [result.text] * 4
+        assert text.completion_tokens == 5
+        with pytest.raises(launcher.ClientError, match="image 1 is not one of"):
+            pipe(["Hi", (QUESTION, b"no image")], **ASKED)
+
+        status = pipe.status()
+        for pid in (status["router_pid"], status["replicas"][0]["shards"][1]["pid"]):
+            os.kill(pid, signal.SIGKILL)
+        assert pipe((QUESTION, image), **ASKED).text == result.text
+        assert "rank 1 was killed by SIGKILL" in caplog.text
+        started = tree(psutil.Process(status["launcher_pid"]).ppid())
+    assert not any(map(psutil.pid_exists, started))
+    with pytest.raises(ValueError, match="closed"):
+        pipe("Hi")
+
+
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"], ids=["exit", "killed beside a fork"])
+def test_a_script_without_a_main_guard_leaves_nothing(tiny, tmp_path, ending):
+    (script := tmp_path / "script.py").write_text(f"""
+import os, sys
+from launcher import pipeline
+pipe = pipeline({str(tiny)!r}, **{SMALL})
+if not os.fork():
+    sys.exit()
+os.wait()
+print(pipe("Hi", max_tokens=2, ignore_eos=True).completion_tokens, pipe.status()["launcher_pid"], flush=True)
+input()
+if {bool(ending)} and not os.fork():
+    sys.stdin.read()
+    os._exit(0)
+{ending}
+""")
+    with subprocess.Popen(
+        [sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        tokens, pid = map(int, process.stdout.readline().split())
+        started = tree(pid)
+        print(file=process.stdin, flush=True)
+        assert (tokens, process.wait(60)) == (2, -9 if ending else 0)
+        wait_until(lambda: not any(map(alive, started)), "the server to end", timeout=10)
+
+
+def test_start_problems_are_exceptions(tiny, tmp_path, monkeypatch):
+    before = psutil.Process().children(recursive=True)
+    for settings, message in [
+        ({"tensor_paralel": 2}, "did you mean shards.tensor_parallel"),
+        ({"host": "::"}, "private"),
+        ({"dtype": 4}, "model.dtype"),
+    ]:
+        with pytest.raises(launcher.StartError, match=message):
+            launcher.pipeline(tiny, **settings)
+    broken = checkpoints.edit_tensors(checkpoints.copy(tiny, tmp_path), lambda tensors: dict(list(tensors.items())[1:]))
+    with pytest.raises(launcher.StartError, match=r"lm_head\.weight is missing") as caught:
+        launcher.pipeline(broken, **SMALL)
+    assert caught.value.exit_code == 78
+
+    (tmp_path / "torch.py").write_text("import ctypes\nctypes.string_at(0)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(launcher.StartError, match=r"(?s)killed by SIGSEGV.*torch\.py"):
+        launcher.pipeline(tiny, max_restarts=0, **SMALL)
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
