@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -94,8 +95,9 @@ def test_start_problems_are_exceptions(tiny, tmp_path, monkeypatch):
         launcher.pipeline(broken, **SMALL)
     assert caught.value.exit_code == 78
 
-    (tmp_path / "torch.py").write_text("import ctypes\nctypes.string_at(0)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    with pytest.raises(launcher.StartError, match=r"(?s)killed by SIGSEGV.*torch\.py"):
+    (tmp_path / "fault.py").write_text("on_import('torch')(lambda: crash(signal.SIGSEGV))")
+    monkeypatch.setenv("FAULT_DIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(Path(checkpoints.__file__).with_name("site")), prepend=os.pathsep)
+    with pytest.raises(launcher.StartError, match=r"(?s)killed by SIGSEGV.*fault\.py"):
         launcher.pipeline(tiny, max_restarts=0, **SMALL)
     assert set(psutil.Process().children(recursive=True)) <= set(before)
