@@ -15,13 +15,16 @@ endif
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
 TORCH := $(VENV)/.torch-$(TORCH_BUILD)
 
-.PHONY: run test test-gpu lint soak proto constraints clean
+.PHONY: run test test-gpu test-cluster lint soak proto constraints clean
 
 run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster $(ARGS)
+
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/gpu --timeout 1800 -s $(ARGS)

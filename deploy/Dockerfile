@@ -23,7 +23,7 @@ COPY launcher launcher
 COPY proto proto
 COPY shard shard
 # The package installs even if its CPU kernels fail to compile, so look for them.
-RUN if [ "$TORCH_BUILD" = cpu ]; then extras=tracing,transformers; else extras=all; fi \
+RUN if [ "$TORCH_BUILD" = cpu ]; then extras=ray,tracing,transformers,vision; else extras=all; fi \
     && pip install --constraint constraints.txt ".[$extras]" \
     && ls /opt/shardkeeper/lib/python3*/site-packages/shard_kernels/cpu/_*.so
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from shard.cuda.device import naming_gpu_errors
+from shard.engine.listener import listen_for, listen_locally
 from shard.engine.service import Service
 from shard.models.files import WeightFiles
 from shard.parallel.plans import Follower, Leader
@@ -34,7 +35,10 @@ def main(supervisor: Supervisor) -> None:
     runner = start(assignment, files, progress)
     if assignment.rank == 0:
         leader = Leader(runner, len(plan.replicas[assignment.replica].devices), rendezvous, progress)
-        service = Service(build_engine(assignment, runner, leader.run), f"ipc://{rendezvous}.router", progress)
+        is_remote = assignment.HasField("exposure")
+        listener = listen_for(assignment.exposure) if is_remote else listen_locally(f"{rendezvous}.router")
+        supervisor.report(Report(listening=listener.route))
+        service = Service(build_engine(assignment, runner, leader.run), listener.socket, progress)
         serve = partial(service.serve, files.verify)
     else:
         serve = partial(Follower(runner, assignment.rank, rendezvous, progress).serve)

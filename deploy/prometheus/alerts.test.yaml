@@ -43,6 +43,10 @@ tests:
       - { series: 'launcher_replica_ready{job="shardkeeper", instance="c", replica="0"}', values: 0x20 }
       - { series: 'launcher_replica_ready{job="shardkeeper", instance="d", replica="0"}', values: 1x20 }
       - { series: 'launcher_replica_ready{job="shardkeeper", instance="d", replica="1"}', values: 0x20 }
+      # e has only workers, of which one is down.
+      - { series: 'up{job="shardkeeper", instance="e"}', values: 1x20 }
+      - { series: 'launcher_worker_ready{job="shardkeeper", instance="e", worker="x"}', values: 1x20 }
+      - { series: 'launcher_worker_ready{job="shardkeeper", instance="e", worker="y"}', values: 0x20 }
     promql_expr_test:
       - expr: *firing
         eval_time: 20m
@@ -51,6 +55,7 @@ tests:
           - { labels: '{alertname="ShardkeeperNotServing", instance="b"}', value: 1 }
           - { labels: '{alertname="ShardkeeperNotServing", instance="c"}', value: 1 }
           - { labels: '{alertname="ShardkeeperReplicaDown", instance="d"}', value: 1 }
+          - { labels: '{alertname="ShardkeeperWorkerDown", instance="e"}', value: 1 }
 
   - name: a fails requests, and b has too many
     interval: 1m

@@ -20,7 +20,9 @@ groups:
 
       # Through `up`, because a server that is still downloading has no replica to report.
       - alert: ShardkeeperNotServing
-        expr: up{job="shardkeeper"} == 1 unless on (job, instance) launcher_replica_ready == 1
+        expr: |
+          up{job="shardkeeper"} == 1 unless on (job, instance) launcher_replica_ready == 1
+            unless on (job, instance) (launcher_worker_ready == 1 unless on (job, instance) launcher_replica_ready)
         for: 5m
         labels:
           severity: critical
@@ -44,6 +46,14 @@ groups:
           severity: warning
         annotations:
           summary: "Replica {{ $labels.replica }} of {{ $labels.instance }} is down, while others serve."
+
+      - alert: ShardkeeperWorkerDown
+        expr: launcher_worker_ready == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Worker {{ $labels.worker }} of {{ $labels.instance }} is not ready."
 
       - alert: ShardkeeperRepeatedIncidents
         expr: round(sum by (job, instance, cause) (increase(launcher_incidents_total[30m]))) >= 3

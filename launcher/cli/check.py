@@ -37,6 +37,7 @@ def check(
         "problems": list(checked.problems),
         "hardware": json.loads(checked.hardware_json or "null"),
         "plan": _describe(checked.plan) if checked.HasField("plan") else None,
+        "worker_gpus": {name: list(group.devices) for name, group in sorted(checked.worker_gpus.items())},
     }
     print(json.dumps(report, indent=2) if as_json else printable(_readable(report)))
     raise typer.Exit(checked.exit_code)
@@ -62,6 +63,11 @@ def _preflight(load: Callable[[], "Config"], hardware: Path | None) -> "Checked"
 
 def _describe(plan: "Plan") -> dict[str, Any]:
     """The first replica's choices stand at the top; `groups` has each one's, which differ with mixed cards."""
+    model = {"model": plan.model.name, "family": plan.model.family, "folder": plan.model.folder}
+    remarks = {"notes": list(plan.notes), "warnings": list(plan.warnings)}
+    if plan.bundle:
+        bundles = [dict(plan.bundle)] * len(plan.replicas)
+        return {**model, "device": plan.device, "max_context": plan.max_context, "bundles": bundles, **remarks}
     groups = [
         {
             "devices": list(group.devices),
@@ -73,17 +79,14 @@ def _describe(plan: "Plan") -> dict[str, Any]:
         for group in plan.replicas
     ]
     return {
-        "model": plan.model.name,
-        "family": plan.model.family,
-        "folder": plan.model.folder,
+        **model,
         "cpu_isa": plan.cpu_isas[0],
         "tensor_parallel": len(plan.replicas[0].devices),
         "replicas": [group["devices"] for group in groups],
         **{name: value for name, value in groups[0].items() if name != "devices"},
         **{name: getattr(plan, name) for name in _OF_PLAN},
         "groups": groups,
-        "notes": list(plan.notes),
-        "warnings": list(plan.warnings),
+        **remarks,
     }
 
 
@@ -91,6 +94,7 @@ def _readable(report: dict[str, Any]) -> str:
     rows = [
         *(_hardware_rows(report["hardware"]) if report["hardware"] else []),
         *(_plan_rows(report["plan"]) if report["plan"] else []),
+        *(("worker", f"{name}: {', '.join(uuids) or 'no GPU'}") for name, uuids in report["worker_gpus"].items()),
         *(("problem", problem) for problem in report["problems"]),
     ]
     verdict = "OK" if report["ok"] else "This server would not start."
@@ -114,6 +118,14 @@ def _hardware_rows(host: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _plan_rows(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "model", f"{plan['model']} ({plan['family']}), context of {plan['max_context']:,} tokens"
+    for index, bundle in enumerate(plan.get("bundles", ())):
+        yield f"replica {index}", ", ".join(f"{count:g} {name} from Ray" for name, count in bundle.items())
+    yield from _group_rows(plan) if "groups" in plan else ()
+    yield from (("note", note) for note in plan["notes"])
+    yield from (("warning", warning) for warning in plan["warnings"])
+
+
+def _group_rows(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
     said = None
     for index, group in enumerate(plan["groups"]):
         yield f"replica {index}", ", ".join(group["devices"])
@@ -127,5 +139,3 @@ def _plan_rows(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from rows if rows != said else []
         said = rows
     yield "threads", f"{plan['threads']} per shard, {plan['cpu_isa']}"
-    yield from (("note", note) for note in plan["notes"])
-    yield from (("warning", warning) for warning in plan["warnings"])

@@ -109,20 +109,32 @@ def _render(report: dict[str, Any], width: int, *, in_full: bool) -> "Renderable
 
     heading = line(report["state"], _STATE_STYLES.get(report["state"], "bold yellow"))
     pids = f"launcher pid {report['launcher_pid']}, router pid {report['router_pid']}"
-    parts: list[RenderableType] = [Text.assemble(heading, line(f"  {report['model']}  ({pids})"))]
+    parts: list[RenderableType] = [Text.assemble(heading, line(f"  {report['model'] or 'workers'}  ({pids})"))]
     parts += [line(report["detail"])] if report["detail"] else []
 
     table = Table(
         "replica", "state", "restarts", "rank", "pid", "device", "phase", "back end", box=None, pad_edge=False
     )
-    groups = [((each["id"], each["state"], each["restarts"]), each["shards"] or [{}]) for each in report["replicas"]]
+    several_nodes = len({each["node"] for each in report["replicas"]}) > 1
+    groups = [
+        (
+            (f"{each['id']} {each['node'] * several_nodes}".strip(), each["state"], each["restarts"]),
+            each["shards"] or [{}],
+        )
+        for each in report["replicas"]
+    ]
     for group, shards in [*groups, (("spare", "", ""), report["spares"])]:
         for shard in shards:
             phase = shard.get("phase", "") + (f" {shard['progress']:.0%}" if shard.get("progress") else "")
             backend = (shard.get("attention") == "cpu" and f"cpu ({shard['cpu_isa']})") or shard.get("attention")
             cells = (*group, shard.get("rank"), shard.get("pid"), shard.get("device"), phase, backend)
             table.add_row(*(line("" if cell is None else str(cell)) for cell in cells))
-    parts += ["", table]
+    workers = Table("worker", "state", "restarts", "pid", box=None, pad_edge=False)
+    for each in report["workers"]:
+        workers.add_row(
+            *(line(str(cell)) for cell in (each["name"], each["state"], each["restarts"], each["pid"] or ""))
+        )
+    parts += [part for shown in (table, workers) if shown.row_count for part in ("", shown)]
     if reload := report["reload"]:
         parts.append(line(f"\nreload {reload['state']}: {reload['detail']}".removesuffix(": ")))
     for remedy in report["remedies"]:

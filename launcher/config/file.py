@@ -28,13 +28,15 @@ class ConfigFile:
         except tomllib.TOMLDecodeError as error:
             raise StartError(self._explain(str(error))) from None
 
-    def where(self, keys: tuple[str, ...]) -> str:
-        """The file, with the line that sets these keys or the table that holds them."""
+    def where(self, keys: tuple[str, ...], index: int = 0) -> str:
+        """The file, with the line that sets these keys or the table that holds them: of several, that of this index."""
         table: tuple[str, ...] = ()
         lines: dict[tuple[str, ...], int] = {}
         for number, line in enumerate(self._lines, 1):
             if match := _HEADER.match(line):
                 named = table = _split(match[1])
+                if named == keys[:1] and named in lines and index:
+                    lines, index = {}, index - 1
             elif match := _KEY.match(line):
                 named = table + _split(match[1])
             else:

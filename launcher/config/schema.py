@@ -9,16 +9,20 @@ from launcher.config.values import (
     ApiKey,
     AutoAmount,
     AutoCount,
+    Command,
     Count,
     Fraction,
     Gpus,
     Hosts,
     NonNegative,
+    Pattern,
     Port,
     Seconds,
     StallSeconds,
     Text,
     Url,
+    Word,
+    WorkerGpus,
 )
 
 
@@ -27,7 +31,7 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    id: Text
+    id: Text | None = None  # only a server of workers has none
     revision: Text | None = None
     served_name: Text | None = None
     chat_template: Text | None = None
@@ -88,9 +92,42 @@ class LogConfig(Section):
     otlp_endpoint: Url | None = None
 
 
+class ClusterConfig(Section):
+    ray_address: Text | None = None  # set whenever the table is there
+    node_timeout: Annotated[StallSeconds, Field(ge=2, le=3600)] = 10
+
+
+class WorkerConfig(Section):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+    command: Command
+    gpus: WorkerGpus | None = None
+    env: Annotated[dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Word], Field(repr=False)] = {}
+    cwd: Text = "."
+    restart: Annotated[Literal["on-failure", "always"], AnyCase] = "on-failure"
+    ready_log: Pattern | None = None
+    ready_url: Url | None = None
+
+
 class Config(Section):
-    model: ModelConfig
+    model: ModelConfig = ModelConfig()
     shards: ShardsConfig = ShardsConfig()
     server: ServerConfig = ServerConfig()
     supervisor: SupervisorConfig = SupervisorConfig()
     log: LogConfig = LogConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    worker: tuple[WorkerConfig, ...] = ()
+
+    @property
+    def has_local_shards(self) -> bool:
+        return bool(self.model.id) and not self.cluster.ray_address
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "model": ModelConfig,
+    "shards": ShardsConfig,
+    "server": ServerConfig,
+    "supervisor": SupervisorConfig,
+    "log": LogConfig,
+    "cluster": ClusterConfig,
+    "worker": WorkerConfig,
+}

@@ -3,7 +3,14 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|sec|s|min|m|h) ?")
@@ -54,6 +61,33 @@ def _gpus(value: Any) -> Any:
     return names
 
 
+def _worker_gpus(value: Any) -> Any:
+    if value != [] and (value := _gpus(value)) == "auto":
+        raise ValueError("should be a list of GPU indices or UUIDs")
+    return value
+
+
+def _command(value: Any) -> Any:
+    if not isinstance(value, list) or not value or value[0] == "":
+        raise ValueError('should be a list of arguments, such as ["python", "serve.py"]; no shell reads it')
+    return value
+
+
+def _word(value: Any) -> Any:
+    """For an argument or a variable, where a number needs no quotes."""
+    if type(value) not in (str, int, float) or "\0" in str(value):
+        raise ValueError("should be text or a number")
+    return str(value)
+
+
+def _pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"should be a regular expression: {error}") from None
+    return value
+
+
 def _api_key(value: Any) -> Any:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
         raise ValueError("should be up to 1,024 printable ASCII characters without spaces, as a header can carry")
@@ -90,6 +124,10 @@ AutoAmount = Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a who
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Gpus = Annotated[Literal["auto"] | list[str], BeforeValidator(_gpus)]
 Hosts = Annotated[tuple[str, ...], BeforeValidator(_hosts)]
+WorkerGpus = Annotated[list[str], BeforeValidator(_worker_gpus)]
+Word = Annotated[str, BeforeValidator(_word)]
+Command = Annotated[list[Word], BeforeValidator(_command)]
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
 Port = Annotated[int, Field(ge=0, le=65535), Number]
 Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_duration)]
 StallSeconds = Annotated[float, Field(ge=0.5, le=1e9), BeforeValidator(_duration)]

@@ -14,7 +14,7 @@ from rich.text import Text
 from launcher.wording import printable, size
 
 _COLOURS = {"debug": "dim", "info": "green", "warning": "yellow", "error": "bold red", "critical": "bold red"}
-_IN_PREFIX = {"timestamp", "level", "event", "process", "replica", "rank", "pid"}
+_IN_PREFIX = {"timestamp", "level", "event", "process", "replica", "rank", "pid", "worker", "node"}
 _LABEL = 12
 
 
@@ -27,9 +27,8 @@ class Activity(NamedTuple):
 
 
 def who(fields: Mapping[str, Any]) -> str:
-    if fields.get("replica") is None:
-        return str(fields["process"])
-    return f"replica {fields['replica']}" + ("" if fields.get("rank") is None else f" rank {fields['rank']}")
+    names = [f"{key} {fields[key]}" for key in ("worker", "replica", "rank") if fields.get(key) is not None]
+    return printable(" ".join(names or [fields["process"]]) + (f" on {fields['node']}" if fields.get("node") else ""))
 
 
 def incident_block(incident: Mapping[str, Any], width: int) -> Text:

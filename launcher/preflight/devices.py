@@ -1,7 +1,7 @@
 """Decides between CPU and GPUs, and which GPUs are usable. It needs no model, so it can run before a download."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from launcher.config.schema import ShardsConfig
@@ -17,13 +17,18 @@ class Devices(NamedTuple):
     warnings: list[str]
 
 
-def choose_devices(config: ShardsConfig, hardware: Hardware) -> Devices:
+def choose_devices(config: ShardsConfig, hardware: Hardware, taken: Collection[str] = ()) -> Devices:
+    """`taken` are the workers' GPUs."""
     if config.device == "cpu":
         return Devices([], [])
     if hardware.driver_error:
         raise StartError(f"this machine has an NVIDIA GPU that cannot be used: {hardware.driver_error}. {_OR_CPU}")
-    visible = _visible(hardware)
-    chosen = visible if config.gpus == "auto" else _chosen(config.gpus, visible)
+    wanted = _visible(hardware) if config.gpus == "auto" else named_gpus(config.gpus, hardware, "shards.gpus")
+    chosen = [gpu for gpu in wanted if gpu.uuid not in taken]
+    if chosen != wanted and config.gpus != "auto":
+        raise StartError(f"shards.gpus and a worker both name {next(gpu for gpu in wanted if gpu not in chosen)}")
+    if wanted and not chosen:
+        raise StartError(f"the workers have every GPU. {_OR_CPU}")
     if not chosen:
         if config.device == "cuda":
             hidden = "" if hardware.cuda_visible_devices is None else " (CUDA_VISIBLE_DEVICES is set)"
@@ -64,11 +69,15 @@ def _visible(hardware: Hardware) -> list[Gpu]:
     return found
 
 
-def _chosen(names: Sequence[str], visible: Sequence[Gpu]) -> list[Gpu]:
+def named_gpus(names: Sequence[str], hardware: Hardware, by: str) -> list[Gpu]:
+    visible = _visible(hardware)
     found = {name: _find(name, visible) for name in names}
     if unknown := [name for name, gpu in found.items() if gpu is None]:
         known = ", ".join(f"{index}: {gpu}" for index, gpu in enumerate(visible)) or "none"
-        raise StartError(f"shards.gpus names {', '.join(unknown)}, but the visible GPUs are {known}")
+        raise StartError(
+            f"{by} names {', '.join(unknown)}, but the visible GPUs are {known}"
+            + (f": {hardware.driver_error}" if hardware.driver_error else "")
+        )
     return list({gpu.uuid: gpu for gpu in found.values() if gpu}.values())
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.cluster.connect import node_resources
 from launcher.config import Config
 from launcher.errors import StartError
 from launcher.preflight import foreign, overlap
@@ -15,9 +16,11 @@ from launcher.preflight.download import locate
 from launcher.preflight.extras import require_extra
 from launcher.preflight.helper import Helper
 from launcher.preflight.plan import make_plan
+from launcher.preflight.plan_cluster import plan_cluster
 from launcher.preflight.probe import probe
 from launcher.preflight.tokenizer import inspect_tokenizer
 from launcher.preflight.vision import inspect_vision
+from launcher.preflight.workers import check_commands, pin_gpus
 from shard.checkpoint.catalog import Catalog, find_catalog, read_catalog
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.families import is_native, read_spec
@@ -56,8 +59,9 @@ class _Model(NamedTuple):
     read: Callable[[Sequence[Path]], Catalog]
 
 
-def _identify(helper: Helper, folder: Path, names: list[str]) -> _Model:
-    refuse_other_kinds(folder, names)
+def _identify(helper: Helper, folder: Path, names: list[str], *, weights: bool = True) -> _Model:
+    if weights:
+        refuse_other_kinds(folder, names)
     settings = read_json(folder / "config.json")
     if is_native(settings):
         spec = read_spec(settings)
@@ -70,7 +74,7 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
     config = Config.model_validate_json(setup.config_json)
     helper = Helper(progress, config.supervisor.startup_stall_timeout)
     progress.enter(Phase.PROBING)
-    now = probe(json.loads(setup.hardware_json or "{}"), helper)
+    now = probe(json.loads(setup.hardware_json or "{}"), helper, for_shards=config.has_local_shards)
     hardware = overlap.without_running(now, setup.running) if setup.HasField("running") else now
     checked.hardware_json = hardware.model_dump_json()
 
@@ -78,14 +82,26 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
     if config.log.otlp_endpoint:
         with _noting(checked):
             require_extra("tracing", "opentelemetry.exporter.otlp.proto.http", "log.otlp_endpoint")
+    taken: set[str] = set()
     with _noting(checked):
-        choose_devices(config.shards, hardware)  # its problems should not wait for a download
-    if checked.problems and not setup.check_only:
+        check_commands(config.worker)
+    with _noting(checked):
+        taken = pin_gpus(config.worker, hardware, setup.running, checked)
+    if not config.model.id:
         return
-    folder = locate(config.model, progress, partial(_identify, helper))
+    nodes = None
+    with _noting(checked):  # these problems should not wait for a download
+        if address := config.cluster.ray_address:
+            require_extra("ray", "ray", "[cluster]")
+            nodes = node_resources(address)
+        else:
+            choose_devices(config.shards, hardware, taken)
+    if checked.problems and (config.cluster.ray_address or not setup.check_only):
+        return
+    folder = locate(config.model, progress, partial(_identify, helper), weights=nodes is None)
     progress.enter(Phase.CHECKING)
     names = names_in(folder)
-    settings, spec, read = _identify(helper, folder, names)
+    settings, spec, read = _identify(helper, folder, names, weights=nodes is None)
     model = ModelPlan(
         name=config.model.served_name or config.model.id,
         folder=str(folder),
@@ -100,16 +116,20 @@ def _check(setup: Setup, progress: Progress, checked: Checked) -> None:
         model.MergeFrom(inspect_tokenizer(folder, settings, spec, config.model.chat_template, copy))
         if spec.vision:
             model.vision.CopyFrom(inspect_vision(folder, settings, spec.vision, model.tokenizer_file))
-    catalog = find_catalog(read, folder, names)
-    for path in catalog.files:
-        stat = path.stat()
-        model.weights.append(
-            FileIdentity(path=str(path), inode=stat.st_ino, size=stat.st_size, mtime_ns=stat.st_mtime_ns)
-        )
-    plan = make_plan(config, hardware, catalog)
+    if nodes is None:
+        catalog = find_catalog(read, folder, names)
+        model.weights.extend(map(_identity, catalog.files))
+        plan = make_plan(config, hardware, catalog, taken)
+    else:
+        plan = plan_cluster(config, spec, nodes)
     plan.model.CopyFrom(model)
     plan.generation = setup.generation
     if setup.HasField("running"):
         checked.crowded.extend(overlap.crowded(now, setup.running.plan, plan))
     if not checked.problems:
         checked.plan.CopyFrom(plan)
+
+
+def _identity(path: Path) -> FileIdentity:
+    stat = path.stat()
+    return FileIdentity(path=str(path), inode=stat.st_ino, size=stat.st_size, mtime_ns=stat.st_mtime_ns)

@@ -20,6 +20,8 @@ def without_running(now: Hardware, running: Checked) -> Hardware:
 
 
 def crowded(now: Hardware, running: Plan, plan: Plan) -> list[str]:
+    if plan.bundle:  # a cluster is seldom twice the size that it needs
+        return [group.devices[0] for group in plan.replicas]
     if plan.device == "cpu":
         limit = now.cgroup_memory_limit
         room = min(now.host_memory_available, limit - _host_bytes(running) if limit else now.host_memory_available)

@@ -1,5 +1,7 @@
 """Turns config, hardware and checkpoint headers into a Plan. Pure, so that any decision can be tested anywhere."""
 
+from collections.abc import Collection
+
 from launcher.config import Config
 from launcher.errors import StartError
 from launcher.host.hardware import Hardware
@@ -21,13 +23,15 @@ _GPU_THREADS = 4
 _DRAFT_TOKENS = 11
 
 
-def make_plan(config: Config, hardware: Hardware, catalog: Catalog) -> Plan:
+def make_plan(config: Config, hardware: Hardware, catalog: Catalog, taken: Collection[str] = ()) -> Plan:
     """Raises StartError with every problem that it can tell apart."""
     shards, spec = config.shards, catalog.spec
     isas = supported_instruction_sets(hardware.machine, hardware.cpu_flags)
-    problems = _impossible_settings(config, spec, isas)
+    problems = impossible_settings(config, spec)
+    if shards.cpu_isa not in ("auto", *isas):
+        problems.append(f"shards.cpu_isa is {shards.cpu_isa}, but this CPU supports only {', '.join(isas)}")
     try:
-        gpus, warnings = choose_devices(shards, hardware)
+        gpus, warnings = choose_devices(shards, hardware, taken)
     except StartError as error:
         problems += error.problems
     if problems:
@@ -77,7 +81,7 @@ def make_plan(config: Config, hardware: Hardware, catalog: Catalog) -> Plan:
     return plan
 
 
-def _impossible_settings(config: Config, spec: ModelSpec, isas: list[str]) -> list[str]:
+def impossible_settings(config: Config, spec: ModelSpec) -> list[str]:
     shards, context, problems = config.shards, config.model.max_context, []
     if context != "auto" and not 2 <= context <= spec.max_positions:
         problems.append(f"model.max_context is {context}, but this model takes from 2 to {spec.max_positions}")
@@ -89,6 +93,4 @@ def _impossible_settings(config: Config, spec: ModelSpec, isas: list[str]) -> li
         problems.append(f"shards.tensor_parallel must be 1: {spec.family} runs through transformers, on one rank")
     if config.model.quantize != "none" and spec.foreign:
         problems.append(f"model.quantize needs a native family, and {spec.family} runs through transformers")
-    if shards.cpu_isa not in ("auto", *isas):
-        problems.append(f"shards.cpu_isa is {shards.cpu_isa}, but this CPU supports only {', '.join(isas)}")
     return problems

@@ -19,12 +19,17 @@ from launcher.preflight.helper import Helper
 from shard_kernels.cpu.isa import current_builds
 
 
-def probe(given: dict[str, Any], helper: Helper) -> Hardware:
+def probe(given: dict[str, Any], helper: Helper, *, for_shards: bool = True) -> Hardware:
     """`given` holds facts about another machine, which stand in for this one's."""
     facts = _host() | torch_build.versions() | ({} if "gpus" in given else _gpus()) | given
     if given.get("torch_cuda") and "triton" not in given:
         facts["triton"] = True  # every CUDA build of torch brings it
-    if facts.get("gpus") and facts["torch_cuda"] and not {"torch_arch_list", "torch_cuda"} & given.keys():
+    if (
+        for_shards
+        and facts.get("gpus")
+        and facts["torch_cuda"]
+        and not {"torch_arch_list", "torch_cuda"} & given.keys()
+    ):
         facts["torch_arch_list"] = torch_build.architectures(helper)
     return Hardware.model_validate(facts)
 

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from launcher.config import Config
 from launcher.router.affinity import SeenPrefixes
 from launcher.router.errors import Kind, RequestError
 from launcher.router.job import Job
-from launcher.router.link import Link
+from launcher.router.link import Credentials, Link, Listener, RemoteLink
 from launcher.router.metrics import Metrics
 from launcher.router.suspicion import Suspicions
 from shard_proto.v1.control_pb2 import Conviction, ReplicaId, Report, Route
@@ -27,7 +28,7 @@ _TOKENS_WORTH_A_REQUEST = 256  # a replica may have one more request than anothe
 @dataclass
 class _Replica:
     id: ReplicaId
-    endpoint: str
+    address: tuple[str, bytes]
     seen: SeenPrefixes
     link: Link = field(init=False)
     jobs: dict[int, Job] = field(default_factory=dict)
@@ -44,10 +45,11 @@ class Dispatcher:
     """Of one generation."""
 
     def __init__(
-        self, recovery_timeout: Callable[[], float], metrics: Metrics, report: Callable[[Report], None]
+        self, config: Callable[[], Config], link_secret: bytes, metrics: Metrics, report: Callable[[Report], None]
     ) -> None:
-        self._recovery_timeout, self._metrics, self._report = recovery_timeout, metrics, report
-        self._replicas: dict[int, _Replica] = {}
+        self._config, self._link_secret, self._metrics, self._report = config, link_secret, metrics, report
+        self._known: dict[int, _Replica] = {}
+        self._replicas: dict[int, _Replica] = {}  # those whose link is up
         self._held: dict[int, Job] = {}
         self._deadlines: dict[int, asyncio.TimerHandle] = {}
         self._suspicions = Suspicions()
@@ -78,20 +80,39 @@ class Dispatcher:
     def update(self, routes: Iterable[Route], why_down: str) -> None:
         self._why_down = why_down
         wanted = {route.replica.index: route for route in routes}
-        for index, known in list(self._replicas.items()):
-            if (route := wanted.get(index, Route())).endpoint != known.endpoint:
+        for index, known in list(self._known.items()):
+            if ((route := wanted.get(index, Route())).endpoint, route.key) != known.address:
+                self._known.pop(index).link.close()
                 self._lose(known, suspected=route.requests_suspected)
         for index, route in wanted.items():
-            if route.endpoint and index not in self._replicas:
-                replica = _Replica(route.replica, route.endpoint, SeenPrefixes(route.prefix_tokens))
-                replica.link, self._replicas[index] = Link(route.endpoint, partial(self._receive, replica)), replica
-                if lost_at := self._lost_at.pop(index, None):
-                    self._metrics.recovery.observe(time.monotonic() - lost_at)
+            if route.endpoint and index not in self._known:
+                self._link_to(route)
         self._place()
 
+    def _link_to(self, route: Route) -> None:
+        replica = _Replica(route.replica, (route.endpoint, route.key), SeenPrefixes(route.prefix_tokens))
+
+        def on_up() -> None:
+            self._replicas[replica.index] = replica
+            if lost_at := self._lost_at.pop(replica.index, None):
+                self._metrics.recovery.observe(time.monotonic() - lost_at)
+            asyncio.get_running_loop().call_soon(self._place)
+
+        def on_down() -> None:
+            self._lose(replica, suspected=False)
+            self._place()
+
+        listener = Listener(
+            partial(self._receive, replica), on_up, on_down, partial(self._report, Report(unreachable=route.replica))
+        )
+        credentials = Credentials(self._link_secret, self._config().cluster.node_timeout)
+        replica.link = RemoteLink(route, listener, credentials) if route.key else Link(route, listener)
+        self._known[replica.index] = replica
+        replica.link.open()
+
     def _lose(self, replica: _Replica, *, suspected: bool) -> None:
-        del self._replicas[replica.index]
-        replica.link.close()
+        if not self._replicas.pop(replica.index, None):
+            return
         self._lost_at[replica.index] = time.monotonic()
         self._metrics.forget(replica.id)
         on_board = {job.fingerprint for job in replica.jobs.values()} | replica.leaving
@@ -105,6 +126,7 @@ class Dispatcher:
                 self._metrics.migrated.inc()
         if resumed := sum(not job.over for job in replica.jobs.values()):
             log.info("requests will resume", extra={"replica": replica.index, "count": resumed})
+        replica.jobs, replica.leaving, replica.isolating = {}, set(), None
 
     def _charge(self, fingerprint: int, replica: _Replica) -> int:
         """How many crashes the request is convicted of, if it is."""
@@ -145,13 +167,15 @@ class Dispatcher:
         return bool(displaced)
 
     def _start_waiting(self, job: Job) -> None:
+        patience = self._config().supervisor.recovery_timeout
+
         def give_up() -> None:
             self.withdraw(job)
-            message = f"no replica returned within supervisor.recovery_timeout ({self._recovery_timeout():g} s)"
+            message = f"no replica returned within supervisor.recovery_timeout ({patience:g} s)"
             job.fail(RequestError(Kind.UNAVAILABLE, f"{message}: {self._why_down}"))
 
         if job.number not in self._deadlines:
-            self._deadlines[job.number] = asyncio.get_running_loop().call_later(self._recovery_timeout(), give_up)
+            self._deadlines[job.number] = asyncio.get_running_loop().call_later(patience, give_up)
 
     def _stop_waiting(self, job: Job) -> None:
         if deadline := self._deadlines.pop(job.number, None):

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from launcher.config import Config
 from launcher.router.dispatch import Dispatcher
 from launcher.router.generation import Generation
 from launcher.router.metrics import Metrics
@@ -13,8 +14,10 @@ from shard_proto.v1.control_pb2 import Holdings, Report, View
 
 
 class Fleet:
-    def __init__(self, metrics: Metrics, report: Callable[[Report], None], patience: Callable[[], float]) -> None:
-        self._new_dispatcher, self._report = partial(Dispatcher, patience, metrics, report), report
+    def __init__(
+        self, metrics: Metrics, report: Callable[[Report], None], config: Callable[[], Config], link_secret: bytes
+    ) -> None:
+        self._new_dispatcher, self._report = partial(Dispatcher, config, link_secret, metrics, report), report
         self._view, self._reported = View(), Holdings()
         self.loaded: dict[int, Generation] = {}
         self._dispatchers: dict[int, Dispatcher] = {}

@@ -40,7 +40,7 @@ class _Router:
         self._failure: asyncio.Future[None] = loop.create_future()
         loop.set_exception_handler(self._on_stray_error)
         config = Config.model_validate_json(self._setup.config_json)
-        self._service = Service(config, supervisor.progress, supervisor.report)
+        self._service = Service(config, supervisor.progress, supervisor.report, self._setup.link_secret)
         self._service.tracing.send_to(config.log.otlp_endpoint)
         self._certificate = Certificate(config.server) if config.server.tls_cert else None
         self._grpc = GrpcServer(self._service, self._setup.grpc_address, self._certificate)
@@ -50,6 +50,8 @@ class _Router:
         while not self._service.view.status.launcher_pid:  # clients in a restarted router's backlog must find it ready
             self._obey(supervisor.wait_for_order())
         self._obey()
+        if not config.model.id:
+            self._become_ready()
         loop.add_reader(supervisor.channel.socket, self._obey)
         serving = asyncio.create_task(http.run_until_stopped())
         gc.freeze()
@@ -82,6 +84,9 @@ class _Router:
             asyncio.get_running_loop().run_in_executor(None, Generation, plan).add_done_callback(finish)
             return
         self._service.fleet.add(Generation(plan))
+        self._become_ready()
+
+    def _become_ready(self) -> None:
         self._supervisor.progress.enter(Phase.SERVING)
         self._supervisor.report(Report(ready=True))
 
@@ -106,6 +111,7 @@ class _Router:
         while True:  # the event loop is the router's working thread, so its turning is progress
             self._supervisor.progress.advance()
             self._supervisor.flush()
+            self._grpc.publish_health()  # a link comes and goes without an order
             await asyncio.sleep(IDLE_TICK)
 
     async def _keep_alive(self) -> None:

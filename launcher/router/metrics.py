@@ -28,10 +28,10 @@ _GPU_GAUGES = {
 
 
 class Metrics:
-    def __init__(self, view: Callable[[], View]) -> None:
+    def __init__(self, view: Callable[[], View], *, local: bool) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
-        registry.register(_Supervision(view))
+        registry.register(_Supervision(view, local))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"launcher_{name}", meaning, labels, registry=registry)
@@ -94,8 +94,8 @@ class Metrics:
 class _Supervision(Collector):
     """The supervisor's figures, which survive a restart of the router."""
 
-    def __init__(self, view: Callable[[], View]) -> None:
-        self._view = view
+    def __init__(self, view: Callable[[], View], local: bool) -> None:
+        self._view, self._local = view, local  # whether the shards' pids are this machine's
 
     def collect(self) -> Iterator[Metric]:
         view = self._view()
@@ -111,14 +111,25 @@ class _Supervision(Collector):
         for replica in view.status.replicas:
             ready.add_metric([str(replica.id)], replica.state == "ready")
             restarts.add_metric([str(replica.id)], replica.restarts)
-            for shard in replica.shards:
+            for shard in replica.shards if self._local else ():
                 with suppress(psutil.Error):
                     memory.add_metric([str(replica.id), str(shard.rank)], psutil.Process(shard.pid).memory_info().rss)
         reloads = CounterMetricFamily("launcher_reloads", "Reloads, by how they ended", labels=["outcome"])
         for outcome in ("done", "failed"):
             reloads.add_metric([outcome], view.reloads.get(outcome, 0))
         yield from (incidents, remedies, ready, restarts, memory, reloads)
+        yield from _worker_metrics(view)
         yield from _gpu_metrics(view)
+
+
+def _worker_metrics(view: View) -> Iterator[Metric]:
+    ready = GaugeMetricFamily("launcher_worker_ready", "1 while a worker is ready", labels=["worker"])
+    restarts = CounterMetricFamily("launcher_worker_restarts", "Restarts of a worker", labels=["worker"])
+    for worker in view.status.workers:
+        if worker.state != "exited":  # its work is done, which should raise no alert
+            ready.add_metric([worker.name], worker.state == "ready")
+        restarts.add_metric([worker.name], worker.restarts)
+    yield from (ready, restarts)
 
 
 def _gpu_metrics(view: View) -> Iterator[Metric]:

@@ -23,11 +23,13 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, config: Config, progress: Progress, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, config: Config, progress: Progress, report: Callable[[Report], None], link_secret: bytes
+    ) -> None:
         self.config, self._progress = config, progress
         self.view = View(status=Status(state="starting"))
-        self.metrics, self.tracing = Metrics(lambda: self.view), Tracing()
-        self.fleet = Fleet(self.metrics, report, lambda: self.config.supervisor.recovery_timeout)
+        self.metrics, self.tracing = Metrics(lambda: self.view, local=config.has_local_shards), Tracing()
+        self.fleet = Fleet(self.metrics, report, lambda: self.config, link_secret)
         self.drained = asyncio.Event()
         self._live = 0  # counted from arrival, before there is a job
         self._jobs: set[Job] = set()
@@ -42,6 +44,8 @@ class Service:
 
     @property
     def healthy(self) -> bool:
+        if not self.config.model.id:
+            return self.view.status.state == "ready"
         stopping = self.view.status.state in ("draining", "failed")
         return self.fleet.can_generate and self.view.has_served and not stopping
 
@@ -87,7 +91,7 @@ class Service:
 
     async def _admit(self, requests: Sequence[Request], admitted: list[Job], held: AsyncExitStack) -> None:
         began, limits = time.monotonic(), self.config.server
-        if not self.view.has_served or self.view.refuse_requests:
+        if not self.view.has_served or self.view.refuse_requests or not self.config.model.id:
             raise self._unavailable()
         if len(requests) > limits.max_queue:
             raise invalid("n", f"{len(requests)} choices are more than server.max_queue ({limits.max_queue})")
@@ -152,11 +156,13 @@ class Service:
             log.info(f"request {outcome}", extra=fields)
 
     def _unavailable(self) -> RequestError:
+        if not self.config.model.id:
+            return RequestError(Kind.NOT_FOUND, "this server has no [model]; it only supervises workers")
         status = self.view.status
         return RequestError(
             Kind.UNAVAILABLE, f"not accepting requests ({status.state}): {status.detail}".removesuffix(": ")
         )
 
     def _note_if_drained(self) -> None:
-        if self.view.abort_reason or (self.view.refuse_requests and not self._live):
+        if self.view.abort_reason or (self.view.refuse_requests and not self._live and not self.view.workers_remain):
             self.drained.set()

@@ -36,7 +36,7 @@ ADVICE = {
     ),
     "stopped": "It was stopped from outside (SIGSTOP or a debugger). Raise supervisor.stall_timeout while debugging.",
     "weights_changed": (
-        "Weights are read in place, so never overwrite them. Put new ones in another folder and restart the server."
+        "Weights are read in place, so never overwrite them. Put new ones in another folder and reload the server."
     ),
     "self_test_failed": f"This back end is wrong on this hardware. Set shards.attention to auto. {_REPORT}",
     "collective_failed": (
@@ -46,4 +46,15 @@ ADVICE = {
     "version_mismatch": "shardkeeper was upgraded while it ran. Restart the launcher.",
     "spawn_failed": "The machine is out of processes, descriptors or memory. Check ulimit and the cgroup's pids.max.",
     "port_in_use": "Stop whatever holds the port, or set server.grpc_port to another.",
+    "unplaced": "`ray status` shows what is free. Add a node, or lower shards.replicas or shards.tensor_parallel.",
+    "node_lost": "Check that machine and its network. If it was only slow, raise cluster.node_timeout.",
+    "node_failed": "The node's own incidents and log lines come before this one.",
+    "unreachable": "Ray reaches the node, but the router does not. Allow TCP from the head to its ephemeral ports.",
+}
+_ITS_OWN = "The worker's last output usually says why."
+# Where the advice above speaks of shards.
+FOR_WORKERS = {
+    **dict.fromkeys(("segfault", "aborted", "exited"), _ITS_OWN),
+    "illegal_instruction": "Its native code was built for a newer CPU. In a virtual machine, pass the host's flags on.",
+    "host_oom": "Raise the memory limit, or make the worker use less.",
 }

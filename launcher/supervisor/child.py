@@ -1,9 +1,10 @@
-"""One of our own processes (shard, router or preflight job), with its channel, progress page and stack file."""
+"""A supervised process, with its channel, progress page and stack file."""
 
 import ctypes
 import json
 import logging
 import os
+import signal
 import socket
 import sys
 import time
@@ -17,13 +18,15 @@ from launcher.logs.console import who
 from launcher.supervisor.process import Process
 from launcher.supervisor.reactor import Reactor
 from shard_proto import VERSION
-from shard_proto.boot import Descriptor
+from shard_proto.boot import DUMP_SIGNAL, Descriptor
 from shard_proto.channel import Channel
 from shard_proto.child import EXIT_TEMPORARY
 from shard_proto.progress import PAGE_BYTES, Phase, Progress
 from shard_proto.v1.control_pb2 import Assignment, Failure, Order, Report
+from shard_proto.v1.inference_pb2 import ShardStatus
 
 _MAX_STACK = 16_000
+_LINES_PER_READ = 250
 
 
 def _memory_file(name: str) -> int:
@@ -34,11 +37,14 @@ def _memory_file(name: str) -> int:
 
 
 class Child:
+    stack_patience = 1.0
+
     def __init__(
         self, reactor: Reactor, role: str, entry: str, environment: Mapping[str, str], listener: int | None = None
     ) -> None:
         self.role, self.environment = role, environment
         self.assignment: Assignment | None = None
+        self.more_tags: dict[str, Any] = {}
         self.ready = False
         self.failure: Failure | None = None
         self.on_report: Callable[[Report], None] = lambda _: None
@@ -58,13 +64,29 @@ class Child:
             inherited = {Descriptor.CONTROL: far.fileno(), Descriptor.PROGRESS: page, Descriptor.STACKS: self._stacks}
             if listener is not None:
                 inherited[Descriptor.LISTENER] = listener
-            # With -P, files in the working directory shadow no import.
-            command = [sys.executable, "-P", "-m", "shard_proto.boot", entry]
-            self.process = Process(reactor, command, environment, dict(inherited.items()), self._log_line)
+            self.process = self._spawn(entry, dict(inherited.items()))
             self._resources = ours.pop_all()
         near.setblocking(False)
         self.channel = Channel(near, Report)
         reactor.watch(near.fileno(), self.read_reports)
+
+    def _spawn(self, entry: str, descriptors: Mapping[int, int]) -> Process:
+        # With -P, files in the working directory shadow no import.
+        command = [sys.executable, "-P", "-m", "shard_proto.boot", entry]
+        return Process(self._reactor, command, self.environment, descriptors, self._take_lines)
+
+    @property
+    def status(self) -> ShardStatus:
+        shard = ShardStatus(pid=self.process.pid or 0, phase=self.phase.label, progress=self.progress.fraction)
+        if place := self.assignment:
+            shard.rank, shard.attention, shard.cpu_isa = place.rank, place.backend, place.cpu_isa
+            shard.device = place.plan.replicas[place.replica].devices[place.rank]
+        return shard
+
+    @property
+    def activity(self) -> str:
+        fraction = self.progress.fraction
+        return f"{self.name}: {self.phase.label}" + ("" if fraction is None else f" {fraction:.0%}")
 
     @property
     def tags(self) -> dict[str, Any]:
@@ -74,6 +96,7 @@ class Child:
             "replica": place.replica if place else None,
             "rank": place.rank if place else None,
             "pid": self.process.pid,
+            **self.more_tags,
         }
 
     @property
@@ -101,6 +124,10 @@ class Child:
         if progress.phase != self.phase:
             self.phase, self.phase_began = progress.phase, now
 
+    def ask_for_stacks(self) -> None:
+        self.process.send_signal(DUMP_SIGNAL)
+        self.process.send_signal(signal.SIGCONT)  # a stopped process answers only after this
+
     def stacks(self) -> str:
         """What the child's fault handler has written."""
         text = os.pread(self._stacks, 1 << 20, 0).decode(errors="replace").partition("\nExtension modules:")[0]
@@ -118,6 +145,8 @@ class Child:
                 case "hello" if report.hello != VERSION:
                     summary = f"version {report.hello} is installed, but this launcher is {VERSION}"
                     self.failure = Failure(cause="version_mismatch", summary=summary, exit_code=EXIT_TEMPORARY)
+                case "hello":
+                    pass
                 case "log":
                     level = min(max(report.log.level // 10 * 10, logging.DEBUG), logging.CRITICAL)
                     self.log.bind(**json.loads(report.log.fields_json)).log(level, report.log.event[:_MAX_STACK])
@@ -130,6 +159,10 @@ class Child:
         if self.channel.closed:
             self._reactor.unwatch(self.channel.socket.fileno())
 
-    def _log_line(self, line: str) -> None:
-        if self.process.killed_at is None:  # a doomed rank's complaints about its peers are only noise
+    def _take_lines(self, lines: list[str]) -> None:
+        if self.process.killed_at is not None:  # a doomed rank's complaints about its peers are only noise
+            return
+        if len(lines) > _LINES_PER_READ:  # logging a line costs far more than printing it
+            lines = [*lines[:_LINES_PER_READ], f"[{len(lines) - _LINES_PER_READ} more lines]"]
+        for line in lines:
             self.log.info(line, source="output")

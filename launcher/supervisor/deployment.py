@@ -11,11 +11,13 @@ from launcher.errors import StartError
 from launcher.supervisor.gpus import GpuHealth
 from launcher.supervisor.narrator import announce_plan
 from launcher.supervisor.remedies import Remedies
-from launcher.supervisor.replica import Replica
+from launcher.supervisor.remote import RemoteReplica
+from launcher.supervisor.replica import LocalReplica, Replica
 from launcher.supervisor.services import Monitor, Preflight
 from launcher.supervisor.spares import Spares
 from launcher.supervisor.unit import Context, Unit
-from shard_proto.v1.control_pb2 import Checked, Plan, Setup
+from launcher.supervisor.workers import Wanted
+from shard_proto.v1.control_pb2 import Checked, Group, Plan, Setup
 
 
 class Deployment:
@@ -32,11 +34,12 @@ class Deployment:
         self.preflight = Preflight(self.context, setup)
         self.checked: Checked | None = None  # once it has passed
         self.replicas: list[Replica] = []
+        self.workers: list[Wanted] = []
         self._helpers: list[Unit] = []
 
     @property
     def plan(self) -> Plan | None:
-        return self.checked.plan if self.checked else None
+        return self.checked.plan if self.checked and self.checked.HasField("plan") else None
 
     @property
     def units(self) -> list[Unit]:
@@ -75,10 +78,17 @@ class Deployment:
             self.preflight.error = StartError(*checked.problems, exit_code=checked.exit_code)
             return
         self.checked, plan = checked, checked.plan
-        announce_plan(plan)
-        self._helpers = [Monitor(self.context, plan)] if plan.device == "cuda" else []
+        if self.plan:
+            announce_plan(plan)
+        pinned = {name: tuple(group.devices) for name, group in checked.worker_gpus.items()}
+        self.workers = [Wanted(worker, pinned.get(worker.name)) for worker in self.config.worker]
+        watched = [Group(devices=devices) for devices in pinned.values() if devices]
+        watched += plan.replicas if plan.device == "cuda" and not plan.bundle else []
+        self._helpers = [Monitor(self.context, Plan(replicas=watched))] if watched else []
         self.replicas = [
-            Replica(self.context, index, plan, self._spares, self.remedies, self._folder)
+            RemoteReplica(self.context, index, plan)
+            if plan.bundle
+            else LocalReplica(self.context, index, plan, self._spares, self.remedies, self._folder)
             for index in range(len(plan.replicas))
         ]
         for replica in self.replicas if self._on_hold else []:

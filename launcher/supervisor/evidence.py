@@ -57,9 +57,9 @@ def threads(pid: int | None) -> str:
     return "; ".join(text if count == 1 else f"{count} x {text}" for text, count in seen.items()) or "no threads"
 
 
-def zombies(pid: int | None) -> list[str]:
-    """Descendants that died and that nobody has waited for: often the cause of a parent's endless wait."""
-    found = []
+def descendants(pid: int | None) -> list[str]:
+    """First those that died and that nobody has waited for: often the cause of a parent's endless wait."""
+    found, living = [], []
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True) if pid else []:
             with suppress(OSError, IndexError):
@@ -68,7 +68,28 @@ def zombies(pid: int | None) -> list[str]:
                     code = os.waitstatus_to_exitcode(int(fields[49]))
                     end = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
                     found.append(f"its descendant {child.pid} ({name}) {end} and is an unreaped zombie")
-    return found[:20]
+                else:
+                    living.append(f"its descendant {child.pid} ({name}): {threads(child.pid)}")
+    return found[:20] + living[:10]
+
+
+def bytes_moved(pid: int | None) -> int:
+    """What a process and its descendants have read and written, mapped files included."""
+    total = 0
+    with suppress(psutil.Error):
+        for each in [root := psutil.Process(pid), *root.children(recursive=True)] if pid else []:
+            with suppress(psutil.Error, ValueError):
+                counts = each.io_counters()
+                total += counts.read_chars + counts.write_chars + counts.read_bytes
+    return total
+
+
+def main_thread_activity(pid: int | None) -> object:
+    """A value that changes whenever the main thread has run."""
+    with suppress(OSError, IndexError):
+        task = Path(f"/proc/{pid}/task/{pid}")
+        return _stat(task)[1][11:13], (task / "status").read_text(errors="replace").partition("voluntary_ctxt")[2]
+    return None
 
 
 def processor() -> str:

@@ -28,8 +28,11 @@ class Family:
         return child
 
     def environment(self, settings: Mapping[str, str]) -> dict[str, str]:
-        inherited = {name: value for name, value in os.environ.items() if name and name not in _LAUNCHER_ONLY}
-        return {**_DEFAULTS, **inherited, **settings}
+        return {**_DEFAULTS, **self.inherited, **settings}
+
+    @property
+    def inherited(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name and name not in _LAUNCHER_ONLY}
 
     def observe(self) -> None:
         """Forgets a child once it has been killed and is gone, or has shown that it will not go."""

@@ -1,17 +1,15 @@
 """Notices that a group of processes has failed, and finds the one at fault."""
 
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from launcher.config.schema import SupervisorConfig
 from launcher.supervisor import evidence
 from launcher.supervisor.child import Child
-from shard_proto.boot import DUMP_SIGNAL
 from shard_proto.progress import Phase
 
 SECONDARY = "collective_failed"
-_PATIENCE = 1.0  # for stacks, for an exit status, or for the death behind a peer's error
+_PATIENCE = 1.0  # for an exit status, or for the death behind a peer's error
 
 
 @dataclass
@@ -82,12 +80,11 @@ class Inquest:
         facts = self._positions()
         for child in self._children:  # before any signal disturbs them
             facts.append(f"{child.name}: {evidence.threads(child.process.pid)}")
-            facts += [f"{child.name}: {zombie}" for zombie in evidence.zombies(child.process.pid)]
+            facts += [f"{child.name}: {fact}" for fact in evidence.descendants(child.process.pid)]
         silence = now - min(child.moved_at for child in stalled)
         self._stall, self._trouble_at = Finding(culprit, silence, culprit in stopped, evidence=facts), now
         for child in self._children:
-            child.process.send_signal(DUMP_SIGNAL)
-            child.process.send_signal(signal.SIGCONT)  # a stopped process answers only after this
+            child.ask_for_stacks()
 
     def _await_stacks(self, stall: Finding, now: float) -> Finding | None:
         ordered = sorted(self._children, key=lambda child: child is not stall.culprit)
@@ -95,7 +92,7 @@ class Inquest:
         if stacks != self._stacks:
             self._stacks, self._stacks_at = stacks, now
         written = all(stacks) and now - self._stacks_at >= 0.05
-        if not written and now - (self._trouble_at or 0) < _PATIENCE:
+        if not written and now - (self._trouble_at or 0) < stall.culprit.stack_patience:
             return None
         answers = [stack or "(it did not answer the request for a stack)" for stack in stacks]
         titled = [f"{child.name}:\n{answer}" for child, answer in zip(ordered, answers, strict=True)]

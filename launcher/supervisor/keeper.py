@@ -4,6 +4,8 @@ The parent-death signal and process groups both miss grandchildren. So each chil
 subreaper in its own session, which kills its whole tree once the command ends or the launcher's socket closes.
 On that socket it takes signal numbers, a byte each, and says `pid N`, then `exit STATUS PEAK_KB`.
 
+With the arguments `--foreign FOLDER` first, the command starts in that folder and with every signal at its default.
+
 It runs as a script under `python -I -S`, and imports next to nothing, to stay small and quick.
 """
 
@@ -15,6 +17,7 @@ import signal
 import sys
 
 LINK = 7
+FOREIGN = "--foreign"
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -36,6 +39,11 @@ def _start(command: list[str]) -> int:
     try:
         os.close(LINK)
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if command[0] == FOREIGN:
+            _, folder, *command = command
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            os.chdir(folder)
         if os.getppid() == keeper:
             os.execvp(command[0], command)
     except OSError as error:

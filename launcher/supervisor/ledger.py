@@ -15,7 +15,9 @@ class Ledger:
     def __init__(self) -> None:
         self.latest: deque[Incident] = deque(maxlen=_KEPT)
         # By cause and process. A series that starts at 0 shows its first incident as an increase.
-        self.counts = Counter({(cause, "shard"): 0 for cause in ADVICE})
+        self.counts = Counter(
+            {(cause, process): 0 for cause in ADVICE for process in ("shard", "router", "worker", "placer")}
+        )
 
     def record(self, incident: Incident) -> None:
         self.latest.append(incident)

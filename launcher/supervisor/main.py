@@ -18,12 +18,12 @@ from shard_proto.v1.control_pb2 import Checked, Setup
 
 
 def serve(config: Config, reread: Callable[[], Config], sink: Sink) -> None:
-    with _supervision(config, sink) as (context, run):
+    with supervision(config, sink) as (context, run):
         Server(context, reread, run, Narrator(sink)).run()
 
 
 def check(config: Config, hardware_json: str, sink: Sink) -> Checked:
-    with _supervision(config, sink) as (context, run):
+    with supervision(config, sink) as (context, run):
         setup = Setup(
             config_json=config.model_dump_json(), run_directory=str(run), hardware_json=hardware_json, check_only=True
         )
@@ -41,7 +41,7 @@ def check(config: Config, hardware_json: str, sink: Sink) -> Checked:
 
 
 @contextmanager
-def _supervision(config: Config, sink: Sink) -> Iterator[tuple[Context, Path]]:
+def supervision(config: Config, sink: Sink) -> Iterator[tuple[Context, Path]]:
     family = Family(Reactor())
     with run_directory() as run:
         try:

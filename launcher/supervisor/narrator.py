@@ -69,6 +69,9 @@ def announce_plan(plan: Plan) -> None:
         log.info(note)
     for warning in plan.warnings:
         log.warning(warning)
+    if plan.bundle:
+        log.info("plan", replicas=len(plan.replicas), bundle=dict(plan.bundle), max_context=plan.max_context)
+        return
     log.info(
         "plan",
         device=plan.device,
@@ -83,8 +86,11 @@ def announce_plan(plan: Plan) -> None:
     )
 
 
-def announce_ready(plan: Plan, ports: Ports, server: ServerConfig, seconds: float) -> None:
+def announce_ready(plan: Plan | None, ports: Ports, server: ServerConfig, seconds: float) -> None:
     url = f"{'https' if server.tls_cert else 'http'}://{ports.address(ports.http_port, for_clients=True)}"
+    if plan is None:
+        structlog.get_logger().info("ready", http=url, seconds=round(seconds, 1))
+        return
     ask: dict[str, object]
     if plan.model.chat_template:
         route, ask = ("chat/completions", {"messages": [{"role": "user", "content": "What is the capital of France?"}]})

@@ -15,7 +15,6 @@ from launcher.supervisor.output import LineSplitter
 from launcher.supervisor.reactor import Reactor
 
 _TAIL_LINES = 30
-_LINES_PER_READ = 250
 _READ = 1 << 14  # small, so that a flood of output leaves time for everything else
 
 
@@ -64,14 +63,14 @@ class Process:
         command: Sequence[str],
         environment: Mapping[str, str],
         descriptors: Mapping[int, int],
-        on_line: Callable[[str], None],
+        on_lines: Callable[[list[str]], None],
     ) -> None:
         self.pid: int | None = None
         self.exit: Exit | None = None
         self.gone = False  # the whole tree has been reaped
         self.killed_at: float | None = None
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
-        self._reactor, self._on_line, self._lines = reactor, on_line, LineSplitter()
+        self._reactor, self._on_lines, self._lines = reactor, on_lines, LineSplitter()
         self._keeper, self._link, self._output = spawn_kept(command, environment, descriptors)
         self._link.setblocking(False)
         os.set_blocking(self._output, False)
@@ -113,10 +112,7 @@ class Process:
 
     def _emit(self, lines: list[str]) -> None:
         self.tail.extend(lines)
-        if len(lines) > _LINES_PER_READ:  # logging a line costs far more than printing it
-            lines = [*lines[:_LINES_PER_READ], f"[{len(lines) - _LINES_PER_READ} more lines]"]
-        for line in lines:
-            self._on_line(line)
+        self._on_lines(lines)
 
     def _read_link(self) -> None:
         try:

@@ -16,16 +16,27 @@ from launcher.errors import StartError
 from launcher.supervisor.deployment import Deployment
 from launcher.supervisor.replica import Replica
 from launcher.supervisor.services import Router
+from launcher.supervisor.workers import Workers
 
 # What the listening sockets and the log's writer were made with.
 _FIXED = ("server.host", "server.http_port", "server.grpc_port", "server.max_request_bytes", "log.format")
+_SWITCHES = {
+    "server.tls_cert": "whether TLS is on",
+    "model.id": "whether there is a model",
+    "cluster.ray_address": "whether there is a cluster",
+}
 
 
 class Reload:
     def __init__(
-        self, old: Deployment, load: Callable[[], Config], deploy: Callable[[Config], Deployment], router: Router
+        self,
+        old: Deployment,
+        load: Callable[[], Config],
+        deploy: Callable[[Config], Deployment],
+        router: Router,
+        workers: Workers,
     ) -> None:
-        self.old, self._deploy, self._router = old, deploy, router
+        self.old, self._deploy, self._router, self._workers = old, deploy, router, workers
         self.new: Deployment | None = None
         self.state: Literal["checking", "starting", "draining", "done", "failed"] = "checking"
         self.detail = ""
@@ -74,6 +85,7 @@ class Reload:
             self.fail(self.new.error)
         elif self.new and self.new.checked:
             self.state = "starting"
+            self._workers.forget_failed()
         elif self.new:
             return
         elif isinstance(self._loaded, Config) and not (refusal := _refusal(self.old.config, self._loaded)):
@@ -84,12 +96,13 @@ class Reload:
             self.fail("reading the config did not finish within supervisor.stall_timeout")
 
     def _start(self, new: Deployment) -> None:
-        if error := next(filter(None, (replica.error for replica in new.replicas)), None):
+        if error := next(filter(None, (replica.error for replica in new.replicas)), self._workers.error):
             self.fail(error)
             return
         self._release(new, self.old)
         released = [replica for replica in new.replicas if not replica.held]
-        if not all(replica.ready for replica in released) or not self._router.has_loaded(new.number):
+        is_routable = self._router.has_loaded(new.number) or not new.plan
+        if not (all(replica.ready for replica in released) and is_routable and self._workers.settled):
             return
         waiting = next((replica for replica in new.replicas if replica.held), None)
         in_the_way = self._blockers(waiting, self.old) if waiting else []
@@ -128,5 +141,5 @@ class Reload:
 
 def _refusal(old: Config, new: Config) -> StartError | None:
     changed = [name for name in _FIXED if attrgetter(name)(old) != attrgetter(name)(new)]
-    changed += ["whether TLS is on"] * (bool(old.server.tls_cert) != bool(new.server.tls_cert))
+    changed += [text for name, text in _SWITCHES.items() if bool(attrgetter(name)(old)) != bool(attrgetter(name)(new))]
     return StartError(f"only a restart can change {', '.join(changed)}") if changed else None

@@ -1,5 +1,7 @@
-"""A tensor-parallel group of shards."""
+"""A tensor-parallel group of shards, as the router's side sees any of them, and as it runs on this machine."""
 
+import socket
+from abc import abstractmethod
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
@@ -10,33 +12,78 @@ from launcher.supervisor.inquest import Finding
 from launcher.supervisor.remedies import Remedies
 from launcher.supervisor.spares import Spares
 from launcher.supervisor.unit import Context, Unit
-from shard_proto.v1.control_pb2 import Assignment, Order, Plan, ReplicaId, Route
-from shard_proto.v1.inference_pb2 import Incident
+from shard_proto.v1.control_pb2 import Assignment, Order, Plan, ReplicaId, Report, Route
+from shard_proto.v1.inference_pb2 import Incident, Remedy, ReplicaStatus
 
 _NOT_A_REQUESTS_DOING = ("killed", "weights_changed", "version_mismatch")
 
 
 class Replica(Unit):
-    role = "shard"
-
-    def __init__(self, context: Context, index: int, plan: Plan, spares: Spares, remedies: Remedies, run: Path) -> None:
+    def __init__(self, context: Context, index: int, plan: Plan) -> None:
         super().__init__(context)
-        self.index, self._spares, self._remedies, self._run = index, spares, remedies, run
+        self.index = index
         self._plan = copy(plan)  # its devices change when a GPU is retired
-        self._requests_suspected = False
 
     @property
     def devices(self) -> Sequence[str]:
         return self._plan.replicas[self.index].devices
 
     @property
+    @abstractmethod
+    def route(self) -> Route: ...
+
+    @property
+    @abstractmethod
+    def remedies(self) -> Sequence[Remedy]: ...
+
+    @property
+    def status(self) -> ReplicaStatus:
+        state = (
+            "ready" if self.ready else "failed" if self.error else "recovering" if self.last_incident else "starting"
+        )
+        return ReplicaStatus(id=self.index, state=state, restarts=self.restarts)
+
+    @property
+    def details(self) -> list[str]:
+        """The cause and the phases behind its not being ready."""
+        cause = [self.last_incident.summary] if self.last_incident else []
+        held = [f"replica {self.index} has made way for a reload"] * self.held
+        return [*cause, *held, *(child.activity for child in self.children)]
+
+    def hear_router(self, report: Report) -> None:
+        """Takes a report once for each time that it names this replica."""
+        if not report.HasField("unreachable"):
+            self.tell(policy.FinishedRequest() if report.HasField("request_finished") else policy.Excused())
+
+
+class LocalReplica(Replica):
+    role = "shard"
+
+    def __init__(self, context: Context, index: int, plan: Plan, spares: Spares, remedies: Remedies, run: Path) -> None:
+        super().__init__(context, index, plan)
+        self._spares, self._remedies, self._run = spares, remedies, run
+        self._listening, self._requests_suspected = Route(), False
+
+    @property
+    def remedies(self) -> Sequence[Remedy]:
+        return list(self._remedies.in_force.values())
+
+    @property
+    def status(self) -> ReplicaStatus:
+        status = super().status
+        status.node = socket.gethostname()
+        status.shards.extend(child.status for child in self.children if child.process.pid)
+        return status
+
+    @property
     def route(self) -> Route:
-        endpoint = f"ipc://{self._run / self._prefix}.router" if self.ready else ""
+        several = len(self._plan.replicas) > 1 or self.context.exposure
         group = self._plan.replicas[self.index]
-        remembered = min(group.cache_tokens, group.prefix_cache_tokens) if len(self._plan.replicas) > 1 else 0
+        remembered = min(group.cache_tokens, group.prefix_cache_tokens) if several else 0
         return Route(
             replica=ReplicaId(generation=self._plan.generation, index=self.index),
-            endpoint=endpoint,
+            endpoint=self._listening.endpoint if self.ready else "",
+            key=self._listening.key,
             requests_suspected=self._requests_suspected,
             prefix_tokens=remembered,
         )
@@ -74,7 +121,10 @@ class Replica(Unit):
                 cpu_isa=self._remedies.cpu_isa(plan),
                 cache_scale=self._remedies.cache_scale,
                 environment=self._remedies.nccl_environment(),
+                exposure=self.context.exposure,
             )
+            child.on_report = lambda report: self._listening.CopyFrom(report.listening)
+            child.more_tags = dict(self.context.shard_tags)
             child.send(Order(assignment=child.assignment))
 
     def _assess(self, finding: Finding, incident: Incident) -> policy.Failed:

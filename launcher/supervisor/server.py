@@ -34,7 +34,11 @@ class Server:
         self._context, self._reread, self._narrator = context, reread, narrator
         self._log, self._began, self._systemd = structlog.get_logger(), time.monotonic(), Systemd()
         self._ports = ports = Ports(context.config.server)
-        setup = Setup(config_json=context.config.model_dump_json(), grpc_address=ports.address(ports.grpc_port))
+        setup = Setup(
+            config_json=context.config.model_dump_json(),
+            grpc_address=ports.address(ports.grpc_port),
+            link_secret=context.link_secret,
+        )
         self._generations = Generations(context, run)
         self._router = Router(context, setup, ports.http.fileno(), self._hear_router)
         self._shutdown: Shutdown | None = None
@@ -68,13 +72,18 @@ class Server:
         generations.poll_reload(self._reread, router, stopping=stopping)
         if context.config is not generations.current.config:
             self._apply(generations.current.config)
-        context.has_served |= router.ready and any(replica.ready for replica in generations.current.replicas)
+        context.has_served |= router.ready and generations.serves
 
         error = generations.error or router.error
         if stopping and had_router and not router.children and router.last_incident:
             error = error or StartError(f"{router.last_incident.summary} during the drain", exit_code=EXIT_TEMPORARY)
         if error and not (self._shutdown and self._shutdown.error):
             self._shutdown = Shutdown.at_once(context.now, error)
+        elif generations.has_nothing_left and not self._shutdown:
+            self._log.info("every worker has exited")
+            self._shutdown = Shutdown.at_once(context.now)
+        if self._shutdown and context.now >= self._shutdown.refuse_at:
+            generations.workers.retire()
         view = self._view()
         router.inform([each.plan for each in generations.all if each.plan], view)
         self._narrate(view)
@@ -89,7 +98,7 @@ class Server:
         context, generations, current = self._context, self._generations, self._generations.current
         units = [unit for unit in (self._router, *generations.units) if not context.has_served or unit.role != "spare"]
         self._narrator.follow([child for unit in units for child in unit.children], context.now)
-        if current.plan and context.has_served and not (self._announced or self._shutdown) and current.settled_for(0):
+        if context.has_served and not (self._announced or self._shutdown) and current.settled_for(0):
             self._announced = True
             announce_ready(current.plan, self._ports, context.config.server, time.monotonic() - self._began)
 
@@ -124,7 +133,8 @@ class Server:
             return False
         listening = [child for child in self._router.children if child.phase in (Phase.WAITING, Phase.SERVING)]
         finished = all(child.process.exit and child.process.exit.code == 0 for child in listening)
-        return finished or not self._context.has_served or self._context.now >= self._shutdown.kill_at
+        idle = (finished or not self._context.has_served) and not self._generations.workers.running
+        return idle or self._context.now >= self._shutdown.kill_at
 
     def _view(self) -> View:
         view = status.view(self._context, self._generations, self._shutdown)

@@ -1,6 +1,8 @@
 """Processes that live and die as one, kept running by the restart policy."""
 
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from launcher.config import Config
@@ -15,6 +17,7 @@ from launcher.supervisor.gpus import GpuHealth
 from launcher.supervisor.inquest import Finding, Inquest
 from launcher.supervisor.ledger import Ledger
 from shard_proto.child import EXIT_CONFIG
+from shard_proto.v1.control_pb2 import Exposure
 from shard_proto.v1.inference_pb2 import Incident
 
 _SAME_EVERY_TIME = ("illegal_instruction", "self_test_failed")
@@ -30,6 +33,10 @@ class Context:
     oom: OomWatch = field(default_factory=lambda: OomWatch(Cgroups()))
     gpus: GpuHealth = field(default_factory=GpuHealth)
     has_served: bool = False
+    link_secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
+    # On a cluster's node:
+    exposure: Exposure | None = None
+    shard_tags: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def now(self) -> float:
@@ -82,8 +89,7 @@ class Unit(ABC):
 
     def poll(self, *, may_start: bool = True) -> None:
         if self._inquest and (finding := self._inquest.poll(self.context.now)):
-            incident = diagnose(finding, self.context.oom, self.context.now)
-            self._fail(incident, self._assess(finding, incident))
+            self._conclude(finding, diagnose(finding, self.context.oom, self.context.now))
         if self.children and all(child.ready for child in self.children):
             self.tell(policy.BecameReady())
         # Their memory and devices are needed, so the next start waits until the last one's processes are gone.
@@ -113,6 +119,12 @@ class Unit(ABC):
     def resume(self) -> None:
         self.held = False
 
+    def _conclude(self, finding: Finding, incident: Incident) -> None:
+        self._fail(incident, self._assess(finding, incident))
+
+    def _watch(self) -> None:
+        self._inquest = Inquest(self.children, self.context.config.supervisor)
+
     def _start(self) -> None:
         self.starts += 1
         try:
@@ -121,7 +133,7 @@ class Unit(ABC):
             summary = f"cannot start a {self.role}: {error}"
             self._fail(new_incident("spawn_failed", summary, process=self.role, phase="starting"), policy.Failed())
         else:
-            self._inquest = Inquest(self.children, self.context.config.supervisor)
+            self._watch()
 
     def _fail(self, incident: Incident, event: policy.Failed) -> None:
         self.stop()

@@ -38,10 +38,10 @@ class Channel(Generic[Incoming]):
         except ConnectionError:  # the peer is gone, which its supervisor or keeper deals with
             self._unsent.clear()
 
-    def receive(self) -> list[Incoming]:
-        """The messages that one read completes. Never waits."""
+    def receive(self, *, wait: bool = False) -> list[Incoming]:
+        """The messages that one read completes."""
         try:
-            data = self.socket.recv(1 << 20, socket.MSG_DONTWAIT)
+            data = self.socket.recv(1 << 20, 0 if wait else socket.MSG_DONTWAIT)
         except BlockingIOError:
             return []
         except ConnectionError:

@@ -25,7 +25,8 @@ class Phase(IntEnum):
     SELF_TEST = 8
     LOADING = 9
     WARMING_UP = 10
-    SERVING = 11
+    PLACING = 11
+    SERVING = 12
 
     @property
     def label(self) -> str:

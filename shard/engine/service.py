@@ -14,14 +14,9 @@ _COMPILING_MS = 2
 
 
 class Service:
-    def __init__(self, engine: Engine, endpoint: str, progress: Progress) -> None:
-        self._engine, self._progress = engine, progress
+    def __init__(self, engine: Engine, socket: "zmq.Socket[bytes]", progress: Progress) -> None:
+        self._engine, self._socket, self._progress = engine, socket, progress
         self._router = b""
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        # No high-water mark, so nothing is dropped. The router bounds the requests, and so all that can queue.
-        self._socket.set_hwm(0)
-        self._socket.set(zmq.ROUTER_MANDATORY, 1)
-        self._socket.bind(endpoint)
 
     def serve(self, verify_weights: Callable[[], None]) -> NoReturn:
         engine, scheduler, progress = self._engine, self._engine.scheduler, self._progress
@@ -43,7 +38,7 @@ class Service:
             except zmq.ZMQError as error:
                 if error.errno != zmq.EHOSTUNREACH:
                     raise
-                engine.clear()  # the router died, and its clients' connections with it
+                engine.clear()  # the router has died, or has given these requests to another replica
 
     def _obey(self, router: bytes, message: bytes) -> None:
         engine, command = self._engine, Command.FromString(message)

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from launcher.config import Config, load_config
+from launcher.config.schema import SECTIONS
 from launcher.errors import StartError
 
 PLAIN = '[model]\nid = "a/b"\ndtype = "float16"\n\n[server]\nhttp_port = 9000\n\n[supervisor]\nstall_timeout = 90\n'
@@ -94,7 +95,5 @@ def test_the_config_survives_the_trip_to_a_child(load):
 
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs/configuration.md").read_text()
-    keys = [
-        f"{section}.{key}" for section, field in Config.model_fields.items() for key in field.annotation.model_fields
-    ]
+    keys = [f"{section}.{key}" for section in Config.model_fields for key in SECTIONS[section].model_fields]
     assert [key for key in keys if f"`{key}`" not in manual] == []

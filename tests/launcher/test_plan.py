@@ -4,7 +4,10 @@ import pytest
 
 from launcher.errors import StartError
 from launcher.host import builds
+from launcher.preflight.plan_cluster import plan_cluster
+from shard.checkpoint.families import read_spec
 from tests.support.hardware import CARDS, GIB, LLAMA_1B, LLAMA_8B, LLAMA_70B, ONE_OF_EACH_FAMILY, machine, plan, shape
+from tests.support.local import config
 
 BUSY = {"tenants": [{"pid": 7}], "memory_free": 18 * GIB}
 NEWER = ["flash", "triton", "sdpa", "reference"]
@@ -185,3 +188,23 @@ def test_make_picks_the_torch_build_from_nvidia_smi(tmp_path, monkeypatch, capsy
     monkeypatch.setenv("PATH", str(tmp_path))
     builds.main()
     assert capsys.readouterr().out == build
+
+
+@pytest.mark.parametrize(
+    ("nodes", "settings", "bundle", "replicas"),
+    [
+        ([{"CPU": 4}, {"GPU": 4}, {"GPU": 8}], {}, {"GPU": 4}, 3),
+        ([{"GPU": 4}, {"GPU": 3}], {"shards.tensor_parallel": 2}, {"GPU": 2}, 3),
+        ([{}, {"CPU": 8}, {"CPU": 12}], {}, {"CPU": 8}, 2),
+        ([{"CPU": 8, "GPU": 1}], {"shards.device": "cpu", "shards.threads": 2}, {"CPU": 2}, 4),
+        ([{"CPU": 2}], {"shards.device": "cuda", "shards.replicas": 2}, {"GPU": 1}, 2),
+    ],
+)
+def test_a_cluster_gets_whole_replicas_on_each_node(nodes, settings, bundle, replicas):
+    planned = plan_cluster(config("a/b", settings), read_spec(LLAMA_8B), nodes)
+    assert (dict(planned.bundle), len(planned.replicas)) == (bundle, replicas)
+
+
+def test_no_replica_spans_nodes():
+    with pytest.raises(StartError, match="no node of the Ray cluster has 8 GPUs"):
+        plan_cluster(config("a/b", {"shards.tensor_parallel": 8}), read_spec(LLAMA_8B), [{"GPU": 4}] * 2)

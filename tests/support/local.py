@@ -20,14 +20,14 @@ from shard_proto.v1.engine_pb2 import Sampling, Submit
 _RUN = tempfile.TemporaryDirectory()
 
 
-def config(model, settings=None):
+def config(model, settings=None, file=None):
     values = {"model.id": str(model), **(settings or {})}
-    return load_config(None, [(name, value, "test") for name, value in values.items()], {})
+    return load_config(file, [(name, value, "test") for name, value in values.items()], {})
 
 
-def preflight(model, settings=None, hardware=None):
+def preflight(model, settings=None, hardware=None, file=None):
     setup = Setup(
-        config_json=config(model, settings).model_dump_json(),
+        config_json=config(model, settings, file).model_dump_json(),
         run_directory=tempfile.mkdtemp(dir=_RUN.name),
         hardware_json=json.dumps({"gpus": []} if hardware is None else hardware),
         check_only=True,

@@ -1,6 +1,5 @@
 """The files in deploy/, against the real server, its config loader, and the tools that read them."""
 
-import datetime
 import json
 import os
 import re
@@ -19,9 +18,6 @@ from unittest import mock
 import psutil
 import pytest
 import yaml
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -30,6 +26,7 @@ from launcher.router.metrics import Metrics
 from launcher.supervisor.shutdown import Shutdown
 from shard_proto.child import EXIT_CONFIG, EXIT_TEMPORARY
 from shard_proto.v1.control_pb2 import View
+from tests.support.certificates import write_certificate
 from tests.support.server import LAUNCHER, Server
 
 ROOT = Path(__file__).parents[2]
@@ -70,9 +67,9 @@ def metrics_with_a_faulty_gpu():
     readings = dict.fromkeys(["memory_used", "memory_total", "utilization", "temperature", "power"], 1)
     view = View(
         gpus=[{"uuid": "GPU-0", "xids": {79: 1}, **readings}],
-        status={"remedies": [{"setting": "shards.attention", "value": "sdpa"}]},
+        status={"remedies": [{"setting": "shards.attention", "value": "sdpa"}], "workers": [{"name": "w"}]},
     )
-    return generate_latest(Metrics(lambda: view).registry).decode()
+    return generate_latest(Metrics(lambda: view, local=True).registry).decode()
 
 
 def queries():
@@ -282,6 +279,16 @@ def test_the_settings_of_the_pod_load_and_fit_its_ports_and_timeouts(manifests, 
     assert instructions("USER") == ["{runAsUser}:{runAsGroup}".format(**pod["securityContext"])]
 
 
+def test_the_settings_of_the_ray_cluster_load_and_fit_its_nodes(tmp_path):
+    files, cluster, _ = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    (tmp_path / "api-key").write_text(KEY)
+    (file := tmp_path / "config.toml").write_text(files["data"]["config.toml"].replace("/run/secrets/shardkeeper", "."))
+    config, (nodes,) = load([file], image_environment()), cluster["spec"]["workerGroupSpecs"]
+    gpus = nodes["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert (config.cluster.ray_address, config.server.api_key) == ("auto", KEY)
+    assert (config.shards.replicas, config.shards.tensor_parallel) == (nodes["replicas"], gpus)
+
+
 def test_the_three_probes_pass_without_the_key(manifests, server):
     (container,) = manifests["Deployment"]["spec"]["template"]["spec"]["containers"]
     paths = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
@@ -293,18 +300,6 @@ def test_the_three_probes_pass_without_the_key(manifests, server):
 
 def check_health(pid):
     return run(sys.executable, "-I", DEPLOY / "healthcheck.py", pid)
-
-
-def self_signed(folder):
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=llm.example")
-    period = datetime.datetime(2020, 1, 1), datetime.datetime(2100, 1, 1)
-    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *period).sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    (folder / "cert").write_bytes(certificate.public_bytes(pem))
-    (folder / "key").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return {"server.tls_cert": folder / "cert", "server.tls_key": folder / "key"}
 
 
 def test_the_health_check_finds_the_launcher_by_its_pid_or_by_its_parent(server):
@@ -337,7 +332,7 @@ def test_the_health_check_follows_a_server_with_tls_from_start_to_end(launch, tm
         return f'"state":"{state}"' in output and [code]
 
     fault = "while role == 'shard' and not triggered(): time.sleep(0.01)"
-    server = launch({**self_signed(tmp_path), "supervisor.drain_delay": 600}, fault=fault, wait=False)
+    server = launch({**write_certificate(tmp_path), "supervisor.drain_delay": 600}, fault=fault, wait=False)
     assert server.wait(lambda: says("starting")) == [1]
     server.trigger()
     assert server.wait(lambda: says("ready")) == [0]

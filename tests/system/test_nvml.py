@@ -193,3 +193,15 @@ def broken_link(all_reduce, tensor, *rest, **options):
     assert Stream(server, "a").result().usage == (1, 60)
     server.kill_shard(signal.SIGKILL, rank=1)
     server.wait_restarts(3)
+
+
+def test_a_worker_is_pinned_by_uuid_and_its_stall_names_the_other_tenants(launch, driver, tmp_path):
+    driver.install({}, {"tenant": 4242})
+    script = "echo $CUDA_VISIBLE_DEVICES; exec sleep 1000"
+    (file := tmp_path / "c.toml").write_text(
+        f'[[worker]]\nname = "w"\ncommand = ["sh", "-c", "{script}"]\ngpus = [1]\nready_log = "up"'
+    )
+    server = launch({"supervisor.startup_stall_timeout": 4}, model=None, arguments=[file], env=driver.env, wait=False)
+    incident = server.wait_event("incident")
+    assert (incident["worker"], incident["log_tail"]) == ("w", ["GPU-1"])
+    assert "4242" in incident["evidence"][-1]

@@ -25,6 +25,26 @@ class Plan(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class BundleEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
@@ -41,6 +61,7 @@ class Plan(_message.Message):
     CUDA_GRAPHS_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     PRELOAD_FIELD_NUMBER: _builtins.int
+    BUNDLE_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     threads: _builtins.int
     """per shard"""
@@ -66,6 +87,10 @@ class Plan(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def bundle(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """in a cluster: each replica's resources. Its node then makes a plan of its own."""
+
     def __init__(
         self,
         *,
@@ -85,10 +110,11 @@ class Plan(_message.Message):
         cuda_graphs: _builtins.bool = ...,
         generation: _builtins.int = ...,
         preload: _builtins.str = ...,
+        bundle: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "generation", b"generation", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "preload", b"preload", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "generation", b"generation", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "preload", b"preload", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,6 +413,7 @@ class Order(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     VIEW_FIELD_NUMBER: _builtins.int
     PRELOAD_FIELD_NUMBER: _builtins.int
+    FROM_ROUTER_FIELD_NUMBER: _builtins.int
     preload: _builtins.str
     """for a spare: a module that its assignment will need"""
     @_builtins.property
@@ -397,6 +424,10 @@ class Order(_message.Message):
     def plan(self) -> Global___Plan: ...
     @_builtins.property
     def view(self) -> Global___View: ...
+    @_builtins.property
+    def from_router(self) -> Global___Report:
+        """for a node: what the router has said of its replica"""
+
     def __init__(
         self,
         *,
@@ -405,12 +436,13 @@ class Order(_message.Message):
         plan: Global___Plan | None = ...,
         view: Global___View | None = ...,
         preload: _builtins.str = ...,
+        from_router: Global___Report | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "from_router", b"from_router", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "from_router", b"from_router", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["setup", "assignment", "plan", "view", "preload"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["setup", "assignment", "plan", "view", "preload", "from_router"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -431,6 +463,9 @@ class Setup(_message.Message):
     CHECK_ONLY_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    LINK_SECRET_FIELD_NUMBER: _builtins.int
+    EXPOSURE_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     config_json: _builtins.str
     run_directory: _builtins.str
     grpc_address: _builtins.str
@@ -438,9 +473,17 @@ class Setup(_message.Message):
     """facts that replace this machine's"""
     check_only: _builtins.bool
     generation: _builtins.int
+    link_secret: _builtins.bytes
+    """the router's key for links to other machines; it never leaves the head"""
+    replica: _builtins.int
+    """for a node"""
     @_builtins.property
     def running(self) -> Global___Checked:
         """in a reload: what is being served, whose memory will be free again"""
+
+    @_builtins.property
+    def exposure(self) -> Global___Exposure:
+        """for a node"""
 
     def __init__(
         self,
@@ -452,14 +495,44 @@ class Setup(_message.Message):
         check_only: _builtins.bool = ...,
         generation: _builtins.int = ...,
         running: Global___Checked | None = ...,
+        link_secret: _builtins.bytes = ...,
+        exposure: Global___Exposure | None = ...,
+        replica: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["running", b"running"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exposure", b"exposure", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "run_directory", b"run_directory", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "exposure", b"exposure", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "link_secret", b"link_secret", "replica", b"replica", "run_directory", b"run_directory", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Setup: _TypeAlias = Setup  # noqa: Y015
+
+@_typing.final
+class Exposure(_message.Message):
+    """Where a replica listens for a router on another machine, and the public key of that router."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    ROUTER_KEY_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    router_key: _builtins.bytes
+    timeout: _builtins.float
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        router_key: _builtins.bytes = ...,
+        timeout: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "router_key", b"router_key", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Exposure: _TypeAlias = Exposure  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):
@@ -493,6 +566,7 @@ class Assignment(_message.Message):
     CPU_ISA_FIELD_NUMBER: _builtins.int
     CACHE_SCALE_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    EXPOSURE_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     rank: _builtins.int
     rendezvous: _builtins.str
@@ -507,6 +581,8 @@ class Assignment(_message.Message):
     def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """set before the device is opened"""
 
+    @_builtins.property
+    def exposure(self) -> Global___Exposure: ...
     def __init__(
         self,
         *,
@@ -518,10 +594,11 @@ class Assignment(_message.Message):
         cpu_isa: _builtins.str = ...,
         cache_scale: _builtins.float = ...,
         environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        exposure: Global___Exposure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exposure", b"exposure", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous", "replica", b"replica"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "exposure", b"exposure", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous", "replica", b"replica"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -564,12 +641,15 @@ class View(_message.Message):
     GENERATIONS_FIELD_NUMBER: _builtins.int
     RELOADS_FIELD_NUMBER: _builtins.int
     LATEST_GENERATION_FIELD_NUMBER: _builtins.int
+    WORKERS_REMAIN_FIELD_NUMBER: _builtins.int
     has_served: _builtins.bool
     refuse_requests: _builtins.bool
     """finish the live ones, then exit"""
     abort_reason: _builtins.str
     """fail the live ones with this, then exit"""
     latest_generation: _builtins.int
+    workers_remain: _builtins.bool
+    """so a drained router stays, to answer probes"""
     @_builtins.property
     def status(self) -> _inference_pb2.Status: ...
     @_builtins.property
@@ -602,10 +682,11 @@ class View(_message.Message):
         generations: _abc.Iterable[_builtins.int] | None = ...,
         reloads: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         latest_generation: _builtins.int = ...,
+        workers_remain: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "admission", b"admission", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "admission", b"admission", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -802,12 +883,15 @@ class Route(_message.Message):
     ENDPOINT_FIELD_NUMBER: _builtins.int
     REQUESTS_SUSPECTED_FIELD_NUMBER: _builtins.int
     PREFIX_TOKENS_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     endpoint: _builtins.str
     """new for each start; empty unless the replica serves"""
     requests_suspected: _builtins.bool
     """whether a request may have caused the replica's latest failure"""
     prefix_tokens: _builtins.int
     """about how many it remembers"""
+    key: _builtins.bytes
+    """the public key of a replica on another machine"""
     @_builtins.property
     def replica(self) -> Global___ReplicaId: ...
     def __init__(
@@ -817,14 +901,58 @@ class Route(_message.Message):
         endpoint: _builtins.str = ...,
         requests_suspected: _builtins.bool = ...,
         prefix_tokens: _builtins.int = ...,
+        key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "prefix_tokens", b"prefix_tokens", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "key", b"key", "prefix_tokens", b"prefix_tokens", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Route: _TypeAlias = Route  # noqa: Y015
+
+@_typing.final
+class NodeView(_message.Message):
+    """From a node's supervisor, whenever it changes and at least once a second."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLICA_FIELD_NUMBER: _builtins.int
+    ROUTE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    INCIDENTS_FIELD_NUMBER: _builtins.int
+    REMEDIES_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    detail: _builtins.str
+    @_builtins.property
+    def replica(self) -> _inference_pb2.ReplicaStatus: ...
+    @_builtins.property
+    def route(self) -> Global___Route: ...
+    @_builtins.property
+    def incidents(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Incident]:
+        """since the last one"""
+
+    @_builtins.property
+    def remedies(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Remedy]: ...
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuSample]: ...
+    def __init__(
+        self,
+        *,
+        replica: _inference_pb2.ReplicaStatus | None = ...,
+        route: Global___Route | None = ...,
+        detail: _builtins.str = ...,
+        incidents: _abc.Iterable[_inference_pb2.Incident] | None = ...,
+        remedies: _abc.Iterable[_inference_pb2.Remedy] | None = ...,
+        gpus: _abc.Iterable[Global___GpuSample] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica", "route", b"route"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "gpus", b"gpus", "incidents", b"incidents", "remedies", b"remedies", "replica", b"replica", "route", b"route"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeView: _TypeAlias = NodeView  # noqa: Y015
 
 @_typing.final
 class IncidentCount(_message.Message):
@@ -867,6 +995,9 @@ class Report(_message.Message):
     GPU_FIELD_NUMBER: _builtins.int
     XID_FIELD_NUMBER: _builtins.int
     HOLDINGS_FIELD_NUMBER: _builtins.int
+    LISTENING_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    UNREACHABLE_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """the child's version"""
     ready: _builtins.bool
@@ -886,6 +1017,12 @@ class Report(_message.Message):
     def xid(self) -> Global___Xid: ...
     @_builtins.property
     def holdings(self) -> Global___Holdings: ...
+    @_builtins.property
+    def listening(self) -> Global___Route: ...
+    @_builtins.property
+    def node(self) -> Global___NodeView: ...
+    @_builtins.property
+    def unreachable(self) -> Global___ReplicaId: ...
     def __init__(
         self,
         *,
@@ -899,12 +1036,15 @@ class Report(_message.Message):
         gpu: Global___GpuSample | None = ...,
         xid: Global___Xid | None = ...,
         holdings: Global___Holdings | None = ...,
+        listening: Global___Route | None = ...,
+        node: Global___NodeView | None = ...,
+        unreachable: Global___ReplicaId | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "log", b"log", "ready", b"ready", "request_finished", b"request_finished", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "conviction", "gpu", "xid", "holdings"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "conviction", "gpu", "xid", "holdings", "listening", "node", "unreachable"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -972,11 +1112,33 @@ class Checked(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class WorkerGpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Group: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Group | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PLAN_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     HARDWARE_JSON_FIELD_NUMBER: _builtins.int
     CROWDED_FIELD_NUMBER: _builtins.int
+    WORKER_GPUS_FIELD_NUMBER: _builtins.int
     exit_code: _builtins.int
     hardware_json: _builtins.str
     @_builtins.property
@@ -987,6 +1149,10 @@ class Checked(_message.Message):
     def crowded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """in a reload: devices with no room for a new shard beside an old one"""
 
+    @_builtins.property
+    def worker_gpus(self) -> _containers.MessageMap[_builtins.str, Global___Group]:
+        """by name, for those that list any; only `devices` is set"""
+
     def __init__(
         self,
         *,
@@ -995,10 +1161,11 @@ class Checked(_message.Message):
         exit_code: _builtins.int = ...,
         hardware_json: _builtins.str = ...,
         crowded: _abc.Iterable[_builtins.str] | None = ...,
+        worker_gpus: _abc.Mapping[_builtins.str, Global___Group] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowded", b"crowded", "exit_code", b"exit_code", "hardware_json", b"hardware_json", "plan", b"plan", "problems", b"problems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowded", b"crowded", "exit_code", b"exit_code", "hardware_json", b"hardware_json", "plan", b"plan", "problems", b"problems", "worker_gpus", b"worker_gpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -621,6 +621,7 @@ class WorkerStatus(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
+    """starting, ready, recovering, draining, exited or failed"""
     pid: _builtins.int
     restarts: _builtins.int
     def __init__(
@@ -660,12 +661,14 @@ class Incident(_message.Message):
     STACK_FIELD_NUMBER: _builtins.int
     LOG_TAIL_FIELD_NUMBER: _builtins.int
     ACTION_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     time: _builtins.str
     cause: _builtins.str
     signal: _builtins.str
     exit_code: _builtins.int
     process: _builtins.str
-    """shard, spare, router, preflight or monitor"""
+    """shard, spare, router, preflight, monitor, worker or placer"""
     replica: _builtins.int
     rank: _builtins.int
     pid: _builtins.int
@@ -674,6 +677,10 @@ class Incident(_message.Message):
     advice: _builtins.str
     stack: _builtins.str
     action: _builtins.str
+    worker: _builtins.str
+    """its name"""
+    node: _builtins.str
+    """in a cluster"""
     @_builtins.property
     def evidence(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -696,13 +703,17 @@ class Incident(_message.Message):
         stack: _builtins.str = ...,
         log_tail: _abc.Iterable[_builtins.str] | None = ...,
         action: _builtins.str = ...,
+        worker: _builtins.str | None = ...,
+        node: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "exit_code", b"exit_code", "pid", b"pid", "rank", b"rank", "replica", b"replica", "signal", b"signal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_node", b"_node", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "_worker", b"_worker", "exit_code", b"exit_code", "node", b"node", "pid", b"pid", "rank", b"rank", "replica", b"replica", "signal", b"signal", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "action", b"action", "advice", b"advice", "cause", b"cause", "evidence", b"evidence", "exit_code", b"exit_code", "log_tail", b"log_tail", "phase", b"phase", "pid", b"pid", "process", b"process", "rank", b"rank", "replica", b"replica", "signal", b"signal", "stack", b"stack", "summary", b"summary", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_node", b"_node", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "_worker", b"_worker", "action", b"action", "advice", b"advice", "cause", b"cause", "evidence", b"evidence", "exit_code", b"exit_code", "log_tail", b"log_tail", "node", b"node", "phase", b"phase", "pid", b"pid", "process", b"process", "rank", b"rank", "replica", b"replica", "signal", b"signal", "stack", b"stack", "summary", b"summary", "time", b"time", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__node: _TypeAlias = _typing.Literal["node"]  # noqa: Y015
+    _WhichOneofArgType__node: _TypeAlias = _typing.Literal["_node", b"_node"]  # noqa: Y015
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
@@ -711,8 +722,12 @@ class Incident(_message.Message):
     _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
     _WhichOneofReturnType__signal: _TypeAlias = _typing.Literal["signal"]  # noqa: Y015
     _WhichOneofArgType__signal: _TypeAlias = _typing.Literal["_signal", b"_signal"]  # noqa: Y015
+    _WhichOneofReturnType__worker: _TypeAlias = _typing.Literal["worker"]  # noqa: Y015
+    _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__node) -> _WhichOneofReturnType__node | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
     @_typing.overload
@@ -721,6 +736,8 @@ class Incident(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__signal) -> _WhichOneofReturnType__signal | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker) -> _WhichOneofReturnType__worker | None: ...
 
 Global___Incident: _TypeAlias = Incident  # noqa: Y015
 

@@ -61,7 +61,7 @@ def routes(service: Service) -> APIRouter:
             "max_stop_sequences": limits.max_stop_sequences,
             "max_input_tokens": longest if limits.max_input_tokens == "auto" else min(longest, limits.max_input_tokens),
             "max_total_tokens": plan.max_context,
-            "max_batch_size": plan.max_batch_size,
+            "max_batch_size": plan.max_batch_size or None,
             "max_client_batch_size": MAX_CHOICES,
             "router": "shardkeeper",
             "version": VERSION,
