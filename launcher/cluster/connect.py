@@ -22,7 +22,7 @@ def connect(address: str) -> None:
             parts = urlsplit(address if "://" in address else f"//{address}")
             socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_TIMEOUT).close()
         ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Ray has many kinds: for a version, a token, a missing node
         raise StartError(
             f"cannot join the Ray cluster at cluster.ray_address = {address}: {str(error).strip().rstrip('.')}. "
             "The launcher must run on one of its nodes",

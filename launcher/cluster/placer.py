@@ -36,7 +36,7 @@ def main(supervisor: Supervisor) -> None:
     try:
         _relay(_place(dict(plan.bundle), config.supervisor.startup_stall_timeout, progress), first, config, supervisor)
     except RayError as error:
-        raise Fault("node_lost", " ".join(str(error).split())[:1000]) from None
+        raise Fault("node_lost", f"its node is gone. Ray says: {' '.join(str(error).split())[:1000]}") from None
 
 
 def _for_a_node(config: Config, plan: Plan) -> Config:

@@ -60,28 +60,41 @@ def threads(pid: int | None) -> str:
 def descendants(pid: int | None) -> list[str]:
     """First those that died and that nobody has waited for: often the cause of a parent's endless wait."""
     found, living = [], []
-    with suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True) if pid else []:
-            with suppress(OSError, IndexError):
-                name, fields = _stat(Path(f"/proc/{child.pid}"))
-                if fields[0] == "Z":
-                    code = os.waitstatus_to_exitcode(int(fields[49]))
-                    end = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
-                    found.append(f"its descendant {child.pid} ({name}) {end} and is an unreaped zombie")
-                else:
-                    living.append(f"its descendant {child.pid} ({name}): {threads(child.pid)}")
+    for child in _tree(pid)[1:]:
+        with suppress(OSError, IndexError):
+            name, fields = _stat(Path(f"/proc/{child.pid}"))
+            if fields[0] == "Z":
+                code = os.waitstatus_to_exitcode(int(fields[49]))
+                end = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+                found.append(f"its descendant {child.pid} ({name}) {end} and is an unreaped zombie")
+            else:
+                living.append(f"its descendant {child.pid} ({name}): {threads(child.pid)}")
     return found[:20] + living[:10]
 
 
 def bytes_moved(pid: int | None) -> int:
     """What a process and its descendants have read and written, mapped files included."""
     total = 0
-    with suppress(psutil.Error):
-        for each in [root := psutil.Process(pid), *root.children(recursive=True)] if pid else []:
-            with suppress(psutil.Error, ValueError):
-                counts = each.io_counters()
-                total += counts.read_chars + counts.write_chars + counts.read_bytes
+    for each in _tree(pid):
+        with suppress(psutil.Error, ValueError):
+            counts = each.io_counters()
+            total += counts.read_chars + counts.write_chars + counts.read_bytes
     return total
+
+
+def interpreters(pid: int | None) -> list[int]:
+    """Those among a process and its descendants that run Python."""
+    found = []
+    for each in _tree(pid):
+        with suppress(psutil.Error):
+            found += [each.pid] * ("python" in Path(each.exe()).name)
+    return found
+
+
+def _tree(pid: int | None) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return [root := psutil.Process(pid), *root.children(recursive=True)] if pid else []
+    return []
 
 
 def main_thread_activity(pid: int | None) -> object:

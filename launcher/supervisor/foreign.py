@@ -18,6 +18,7 @@ from shard_proto.progress import Phase
 _CLOCK = re.compile(r"\d+(?::\d\d)+(?:[.,]\d+)?|\d{10}\.?\d*|[\d.]+ ?(?:s/it|it/s|s|seconds)\b")
 _REMEMBERED_LINES = 4096
 _LOOK_EVERY = 0.25
+_MOST_DUMPS = 9
 _POLLING_BYTES_PER_SECOND = 64 << 10
 
 
@@ -60,15 +61,20 @@ class Foreign(Child):
         if not (spy := shutil.which("py-spy") or shutil.which("py-spy", path=os.path.dirname(sys.executable))):
             os.write(self._stacks, b"(install py-spy to see a worker's Python stacks)")
             return
+        if not (pids := evidence.interpreters(self.process.pid)[:_MOST_DUMPS]):
+            os.write(self._stacks, b"(none of its processes runs Python)")
+            return
         self._end_spy()
-        command = [spy, "dump", "--nonblocking", "--subprocesses", "--full-filenames", "--pid", str(self.process.pid)]
+        # One by one, since py-spy's own walk of the tree ends at the first zombie.
+        script = 'for pid; do "$0" dump --nonblocking --full-filenames --pid "$pid"; done'
+        command = ["/bin/sh", "-c", script, spy, *map(str, pids)]
         with suppress(OSError):
             self._spy = Process(self._reactor, command, {}, {1: self._stacks, 2: self._stacks}, lambda _: None)
 
     def stacks(self) -> str:
         is_writing = self._spy and not self._spy.exit
         # py-spy's heading quotes the arguments, which may hold secrets.
-        return "" if is_writing else re.sub(r"(?m)^(Process \d+):.*", r"\1", super().stacks())
+        return "" if is_writing else re.sub(r"(?ms)^(Process \d+):.*?(?=^Python v|\Z)", r"\1: ", super().stacks())
 
     def close(self) -> None:
         self._end_spy()

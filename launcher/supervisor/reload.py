@@ -99,15 +99,20 @@ class Reload:
         if error := next(filter(None, (replica.error for replica in new.replicas)), self._workers.error):
             self.fail(error)
             return
+        for replica in self.old.replicas:
+            if replica.waits_for_room:  # it would take the room that another makes
+                replica.hold()
         self._release(new, self.old)
-        released = [replica for replica in new.replicas if not replica.held]
+        released = [replica for replica in new.replicas if not (replica.held or replica.waits_for_room)]
         is_routable = self._router.has_loaded(new.number) or not new.plan
         if not (all(replica.ready for replica in released) and is_routable and self._workers.settled):
             return
         waiting = next((replica for replica in new.replicas if replica.held), None)
         in_the_way = self._blockers(waiting, self.old) if waiting else []
         others_serve = any(replica.ready for replica in self.old.replicas if replica not in in_the_way)
-        if not waiting or (released and (2 * len(released) >= len(new.replicas) or not others_serve)):
+        if not new.replicas or (
+            released and (not waiting or 2 * len(released) >= len(new.replicas) or not others_serve)
+        ):
             self.state, self.detail = "draining", "the old replicas are finishing their requests"
             self._router.admit(new.number)
             return

@@ -9,17 +9,29 @@ from launcher.supervisor.unit import Context
 from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Plan, ReplicaId, Report, Route, Setup
 from shard_proto.v1.inference_pb2 import Incident, Remedy, ReplicaStatus
 
+_OF_THE_CLUSTER = ("unplaced", "node_lost", "unreachable")
+
 
 class RemoteReplica(Replica):
     role = "placer"
 
     def __init__(self, context: Context, index: int, plan: Plan) -> None:
         super().__init__(context, index, plan)
-        self._node, self._earlier_restarts, self._has_served = NodeView(), 0, False
+        self._node, self._earlier_restarts = NodeView(), 0
+        self._placeless_since: float | None = None
 
     @property
     def ready(self) -> bool:
         return super().ready and bool(self._node.route.endpoint)
+
+    @property
+    def waits_for_room(self) -> bool:
+        since = self._placeless_since
+        return since is not None and self.context.now - since > self.context.config.cluster.node_timeout
+
+    @property
+    def settled(self) -> bool:
+        return super().settled or self.waits_for_room
 
     @property
     def restarts(self) -> int:
@@ -55,6 +67,10 @@ class RemoteReplica(Replica):
             elif self.ready:
                 child.failure = Failure(cause="unreachable", summary=f"no link to {self._node.route.endpoint}")
 
+    def hold(self) -> None:
+        super().hold()
+        self._placeless_since = None
+
     def stop(self) -> None:
         for child in self.children:
             child.on_report = lambda _: None
@@ -65,6 +81,7 @@ class RemoteReplica(Replica):
 
     def _launch(self) -> None:
         context = self.context
+        self._placeless_since = self._placeless_since or context.now
         self.children.append(child := context.family.spawn(self.role, "launcher.cluster.placer:main"))
         child.on_report, child.more_tags = self._hear, {"replica": self.index}
         setup = Setup(config_json=context.config.model_dump_json(), link_secret=context.link_secret, replica=self.index)
@@ -75,7 +92,7 @@ class RemoteReplica(Replica):
         self._node, child = report.node, self.children[0]
         child.more_tags["node"] = self._node.replica.node
         child.ready |= bool(self._node.route.endpoint)
-        self._has_served |= child.ready
+        self._placeless_since = None
         self.context.gpus.samples |= {gpu.uuid: gpu for gpu in self._node.gpus}
         for incident in self._node.incidents:
             incident.node, incident.replica = self._node.replica.node, self.index
@@ -84,6 +101,5 @@ class RemoteReplica(Replica):
 
     def _assess(self, finding: Finding, incident: Incident) -> policy.Failed:
         # A node can be away for hours, and must find its replica still waiting.
-        if incident.cause == "unplaced" and self._has_served:
-            return policy.Failed(remedied=True)
+        self.gives_up = not (self.context.has_served and incident.cause in _OF_THE_CLUSTER)
         return super()._assess(finding, incident)

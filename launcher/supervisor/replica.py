@@ -44,6 +44,11 @@ class Replica(Unit):
         return ReplicaStatus(id=self.index, state=state, restarts=self.restarts)
 
     @property
+    def waits_for_room(self) -> bool:
+        """Whether it cannot start until a machine comes free, so that nothing should wait for it."""
+        return False
+
+    @property
     def details(self) -> list[str]:
         """The cause and the phases behind its not being ready."""
         cause = [self.last_incident.summary] if self.last_incident else []

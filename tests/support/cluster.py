@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import secrets
 import shlex
 import subprocess
 import sys
@@ -23,9 +24,7 @@ _MACHINE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--m
 
 def can_make_machines():
     with suppress(OSError):
-        return (
-            subprocess.run([*_MACHINE, "ip", "link", "add", "a", "type", "veth"], capture_output=True).returncode == 0
-        )
+        return subprocess.run([*_MACHINE, "ip", "link", "add", "type", "veth"], capture_output=True).returncode == 0
     return False
 
 
@@ -38,7 +37,8 @@ class Cluster(ExitStack):
 
     def __init__(self, environment):
         super().__init__()
-        self._environment = {**os.environ, **environment, "RAY_USAGE_STATS_ENABLED": "0"}
+        self.credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        self._environment = {**os.environ, **environment, **self.credentials, "RAY_USAGE_STATS_ENABLED": "0"}
         self._nodes = {}
 
     def start_head(self):
@@ -48,9 +48,9 @@ class Cluster(ExitStack):
         self.callback(libc.setns, home, _NEW_NETWORK)
         for arguments in (
             "link set lo up",
-            "link add hub type bridge",
+            "link add name hub type bridge",
             f"addr add {_HEAD}/24 dev hub",
-            "link set hub up",
+            "link set dev hub up",
         ):
             _ip(arguments)
         folder = self.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp"))  # short, for its sockets
@@ -80,7 +80,7 @@ class Cluster(ExitStack):
             self.callback(node.kill)
             self._nodes[name] = node
             node.stdout.readline()
-            _ip(f"link add {name} master hub up type veth peer name eth0 netns {node.pid}")
+            _ip(f"link add name {name} master hub up type veth peer name eth0 netns {node.pid}")
             print(file=node.stdin, flush=True)
         for name in names:
             self._wait_for_ray(self._nodes[name].stdout)
@@ -95,7 +95,7 @@ class Cluster(ExitStack):
 
     def connect(self, name, state):
         """`state` is up or down. Packets are lost without a word, as in a real partition."""
-        _ip(f"link set {name} {'master hub' if state == 'up' else 'nomaster'}")
+        _ip(f"link set dev {name} {'master hub' if state == 'up' else 'nomaster'}")
 
     def kill(self, name):
         self._nodes[name].kill()
