@@ -6,6 +6,7 @@ other process, so that the router has a core to itself.
 
 import asyncio
 import json
+import logging
 import multiprocessing
 import os
 import socket
@@ -124,6 +125,7 @@ async def _measure(plan: Plan, replicas: int) -> None:
 def main(counts: list[int]) -> None:
     plan = local.preflight(checkpoints.download(checkpoints.SMOL)).plan
     plan.generation = 1
+    logging.disable()  # each round ends by failing its requests
     for replicas in counts:
         uvloop.new_event_loop().run_until_complete(_measure(plan, replicas))
 

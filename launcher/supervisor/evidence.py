@@ -93,7 +93,9 @@ def interpreters(pid: int | None) -> list[int]:
 
 def _tree(pid: int | None) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        return [root := psutil.Process(pid), *root.children(recursive=True)] if pid else []
+        if pid:
+            root = psutil.Process(pid)
+            return [root, *root.children(recursive=True)]
     return []
 
 

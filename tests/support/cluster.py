@@ -53,7 +53,9 @@ class Cluster(ExitStack):
             "link set dev hub up",
         ):
             _ip(arguments)
-        folder = self.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp"))  # short, for its sockets
+        self._folder = folder = self.enter_context(
+            tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")
+        )  # short, for its sockets
         options = [
             "--head",
             f"--node-ip-address={_HEAD}",
@@ -72,7 +74,8 @@ class Cluster(ExitStack):
             address = f"10.77.0.{len(self._nodes) + 2}"
             ray = shlex.join([*_RAY, f"--address={self.address}", f"--node-ip-address={address}", "--num-cpus=1"])
             network = f"ip link set lo up; ip addr add {address}/24 dev eth0; ip link set eth0 up"
-            script = f"hostname {name}; echo; read _; {network}; {ray}"
+            disk = f"mount -t tmpfs none {self._folder}"  # nodes that shared it would race for their sockets' names
+            script = f"hostname {name}; {disk}; echo; read _; {network}; {ray}"
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             node = self.enter_context(
                 subprocess.Popen([*_MACHINE, "sh", "-ec", script], env=self._environment, **pipes)
