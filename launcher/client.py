@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 
+from launcher.proxies import is_loopback
 from launcher.records import as_dict
 from shard_proto.v1 import inference_pb2 as api
 from shard_proto.v1.inference_pb2_grpc import InferenceStub
@@ -47,6 +48,8 @@ class Client(AbstractContextManager["Client"]):
     ) -> None:
         """`tls` is True to trust the usual authorities, or the file of the certificate to trust."""
         self._address, options = address, [("grpc.max_receive_message_length", -1)]
+        if is_loopback(address):
+            options.append(("grpc.enable_http_proxy", 0))
         self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
         if tls:
             trusted = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())

@@ -16,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_TIMED = {"chaos", "crashes", "hygiene", "nvml", "reload", "startup", "systemd", "tensor_parallel", "workers"}
+
 for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
     del os.environ[name]
 
@@ -27,18 +29,14 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes: tests of real processes mostly wait, and the others compute in the time that this leaves."""
+    """Two lanes: tests with short stall timeouts mostly wait, and the others run in the time that this leaves."""
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group(
-                "processes" if "launch" in item.fixturenames or item.path.parent.name == "system" else "computing"
-            )
-        )
+        item.add_marker(pytest.mark.xdist_group("timed" if item.path.stem.removeprefix("test_") in _TIMED else "other"))
 
 
 @pytest.fixture(autouse=True)
-def _give_way_to_real_processes(request):
-    if "PYTEST_XDIST_WORKER" in os.environ and request.node.get_closest_marker("xdist_group").args == ("computing",):
+def _give_way_to_the_timed_lane(request):
+    if "PYTEST_XDIST_WORKER" in os.environ and request.node.get_closest_marker("xdist_group").args == ("other",):
         os.setpriority(os.PRIO_PROCESS, 0, max(10, os.nice(0)))
 
 

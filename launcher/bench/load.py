@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.bench.figures import Figures, Timing
+from launcher.proxies import open_url
 
 # In every vocabulary, and in the usual ones whole words, so that any server can decode them.
 _TOKEN_IDS = range(300, 1000)
@@ -101,7 +102,7 @@ class Target:
             request = urllib.request.Request(
                 f"{self.url}/v1/{route}", json.dumps(body).encode() if body else None, headers
             )
-            return urllib.request.urlopen(request, timeout=_TIMEOUT)
+            return open_url(request, _TIMEOUT)
         except urllib.error.HTTPError as error:
             raise BenchError(f"{self.url} answered {error.code}: {error.read(500).decode(errors='replace')}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from launcher.cli.options import ApiKey, AsJson, CaCert, fail, http_url
+from launcher.proxies import open_url
 from launcher.wording import printable
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ def _fetch(url: str, api_key: str | None, ca_cert: Path | None) -> dict[str, Any
         headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         request = urllib.request.Request(f"{url.removesuffix('/status')}/status", headers=headers)
         trusted = ssl.create_default_context(cafile=ca_cert) if ca_cert else None
-        with urllib.request.urlopen(request, timeout=10, context=trusted) as response:
+        with open_url(request, 10, trusted) as response:
             report = json.load(response)
         if not isinstance(report, dict) or "launcher_pid" not in report:
             raise ValueError("the answer is not shardkeeper's")

@@ -5,6 +5,7 @@ import io
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+_LONGEST_SIDE = 65535  # resizing takes memory by the side, whatever the area
 
 
 class ImageError(Exception):
@@ -17,7 +18,10 @@ def decode(data: bytes, max_pixels: int) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise ImageError(f"has {image.width} x {image.height} pixels; server.max_image_pixels is {max_pixels}")
+        if max(image.size) > _LONGEST_SIDE:
+            raise ImageError(f"has a side of {max(image.size)} pixels; the limit is {_LONGEST_SIDE}")
         image.load()
+        return as_shown(image)
     except UnidentifiedImageError:
         raise ImageError(f"is not one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
@@ -26,7 +30,6 @@ def decode(data: bytes, max_pixels: int) -> Image.Image:
         raise
     except Exception as error:  # each decoder has its own ways to fail
         raise ImageError(f"is damaged: {error}") from None
-    return as_shown(image)
 
 
 def as_shown(image: Image.Image) -> Image.Image:

@@ -15,11 +15,15 @@ _SECONDS = 20
 _REDIRECTS = 3
 
 
+def is_remote(source: bytes | str) -> bool:
+    return isinstance(source, str) and source[:5].lower() != "data:"
+
+
 async def read(source: bytes | str, hosts: Collection[str], max_bytes: int) -> bytes:
     if isinstance(source, bytes):
         _check_size(len(source), max_bytes)
         return source
-    if source[:5].lower() == "data:":
+    if not is_remote(source):
         return await asyncio.to_thread(_from_data_url, source, max_bytes)
     try:
         async with asyncio.timeout(_SECONDS):

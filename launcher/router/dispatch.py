@@ -64,6 +64,12 @@ class Dispatcher:
     def held(self) -> int:
         return len(self._held)
 
+    @property
+    def busy(self) -> bool:
+        """A job that is over needs no replica, however slowly its client reads."""
+        places = (self._held, *(replica.jobs for replica in self._replicas.values()))
+        return any(not job.over for jobs in places for job in jobs.values())
+
     def submit(self, job: Job) -> None:
         self._held[job.number] = job
         self._place()

@@ -32,3 +32,7 @@ class RequestError(Exception):
 
 def invalid(field: str, problem: str) -> RequestError:
     return RequestError(Kind.INVALID, f"{field}: {problem}", field)
+
+
+def full(setting: str, limit: int) -> RequestError:
+    return RequestError(Kind.OVERLOADED, f"the server is full: {setting} is {limit}; retry shortly")

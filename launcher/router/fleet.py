@@ -45,11 +45,11 @@ class Fleet:
                 del self.loaded[number], self._dispatchers[number]
         self._changed.set()
         self._changed = asyncio.Event()
-        self._tell_supervisor()
+        self.tell_supervisor()
 
     @asynccontextmanager
     async def admitted(self, patience: float) -> AsyncIterator[tuple[Generation, Dispatcher] | None]:
-        """The generation for a new request, kept alive inside the block. None if none has come in time."""
+        """The generation for a request, kept alive inside the block and by its jobs. None if none comes in time."""
         self._waiting += 1
         try:
             async with asyncio.timeout(patience):
@@ -67,17 +67,16 @@ class Fleet:
             yield self.loaded[number], self._dispatchers[number]
         finally:
             self._users -= Counter([number])
-            if number != self._view.admission.generation:
-                self._tell_supervisor()
 
     @property
     def _open(self) -> bool:
         number = self._view.admission.generation
         return number in self.loaded and number in self._view.generations
 
-    def _tell_supervisor(self) -> None:
+    def tell_supervisor(self) -> None:
         admission = self._view.admission
-        in_use = sorted({*self._users, admission.generation})
+        busy = (number for number, each in self._dispatchers.items() if number != admission.generation and each.busy)
+        in_use = sorted({*self._users, *busy, admission.generation})
         if (holdings := Holdings(serial=admission.serial, loaded=self.loaded, in_use=in_use)) != self._reported:
             self._reported = holdings
             self._report(Report(holdings=holdings))

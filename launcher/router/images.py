@@ -10,7 +10,7 @@ from itertools import groupby
 from launcher.config.schema import ServerConfig
 from launcher.images import sources, tiling
 from launcher.images.decode import ImageError, decode
-from launcher.router.errors import invalid
+from launcher.router.errors import full, invalid
 from launcher.router.request import Chat, Encoded
 from launcher.text.codec import Codec
 from shard_proto.v1.control_pb2 import Plan
@@ -31,6 +31,7 @@ def _naming(index: int) -> Iterator[None]:
 class Illustrator:
     def __init__(self, plan: Plan, codec: Codec) -> None:
         self._vision, self._context, self._codec = plan.model.vision, plan.max_context, codec
+        self._undecoded_bytes = 0
 
     def render(self, chat: Chat) -> list[str]:
         """The texts before, between and after its images."""
@@ -44,6 +45,17 @@ class Illustrator:
     async def encode(self, chat: Chat, texts: Sequence[str], limits: ServerConfig) -> Encoded:
         if len(chat.images) > limits.max_images:
             raise invalid("messages", f"hold {len(chat.images)} images; server.max_images is {limits.max_images}")
+        # What is yet to be fetched may be as large as is allowed.
+        size = sum(limits.max_image_bytes if sources.is_remote(source) else len(source) for source in chat.images)
+        if size and self._undecoded_bytes and self._undecoded_bytes + size > limits.max_image_queue_bytes:
+            raise full("server.max_image_queue_bytes", limits.max_image_queue_bytes)
+        self._undecoded_bytes += size
+        try:
+            return await self._encode(chat, texts, limits)
+        finally:
+            self._undecoded_bytes -= size
+
+    async def _encode(self, chat: Chat, texts: Sequence[str], limits: ServerConfig) -> Encoded:
         files = []
         for index, source in enumerate(chat.images):
             with _naming(index):

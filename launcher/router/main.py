@@ -110,6 +110,7 @@ class _Router:
     async def _tick(self) -> None:
         while True:  # the event loop is the router's working thread, so its turning is progress
             self._supervisor.progress.advance()
+            self._service.fleet.tell_supervisor()
             self._supervisor.flush()
             self._grpc.publish_health()  # a link comes and goes without an order
             await asyncio.sleep(IDLE_TICK)

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 from launcher.config import Config
 from launcher.router.constraints import grammar_for
-from launcher.router.errors import Kind, RequestError, invalid
+from launcher.router.errors import Kind, RequestError, full, invalid
 from launcher.router.fleet import Fleet
 from launcher.router.generation import Generation
 from launcher.router.job import Job
@@ -75,7 +75,7 @@ class Service:
         jobs: list[Job] = []
         self._live += len(requests)
         try:
-            async with AsyncExitStack() as held:
+            with ExitStack() as held:
                 await self._admit(requests, jobs, held)
                 yield jobs
             outcome = "finished" if all(job.over for job in jobs) else outcome
@@ -89,30 +89,29 @@ class Service:
                 self._retire(job, caller, outcome, reason)
             self._note_if_drained()
 
-    async def _admit(self, requests: Sequence[Request], admitted: list[Job], held: AsyncExitStack) -> None:
+    async def _admit(self, requests: Sequence[Request], admitted: list[Job], held: ExitStack) -> None:
         began, limits = time.monotonic(), self.config.server
         if not self.view.has_served or self.view.refuse_requests or not self.config.model.id:
             raise self._unavailable()
         if len(requests) > limits.max_queue:
             raise invalid("n", f"{len(requests)} choices are more than server.max_queue ({limits.max_queue})")
         if self._live > limits.max_queue:
-            raise RequestError(
-                Kind.OVERLOADED, f"the server is full: server.max_queue is {limits.max_queue}; retry shortly"
-            )
-        if not (found := await held.enter_async_context(self.fleet.admitted(self.config.supervisor.recovery_timeout))):
-            raise self._unavailable()
-        generation, dispatcher = found
-        jobs = await self._prepare(requests, generation)
-        if self.view.abort_reason or generation.number not in self.view.generations:
-            raise self._unavailable()
-        self._check_room_for_images(jobs)
-        for job in jobs:
-            job.began = job.last_token_at = began
-            self.metrics.prompt_tokens.inc(len(job.prompt))
-            self._jobs.add(job)
-            admitted.append(job)
-            held.callback(dispatcher.withdraw, job)
-            dispatcher.submit(job)
+            raise full("server.max_queue", limits.max_queue)
+        async with self.fleet.admitted(self.config.supervisor.recovery_timeout) as found:
+            if not found:
+                raise self._unavailable()
+            generation, dispatcher = found
+            jobs = await self._prepare(requests, generation)
+            if self.view.abort_reason or generation.number not in self.view.generations:
+                raise self._unavailable()
+            self._check_room_for_images(jobs)
+            for job in jobs:
+                job.began = job.last_token_at = began
+                self.metrics.prompt_tokens.inc(len(job.prompt))
+                self._jobs.add(job)
+                admitted.append(job)
+                held.callback(dispatcher.withdraw, job)
+                dispatcher.submit(job)
 
     async def _prepare(self, requests: Sequence[Request], generation: Generation) -> list[Job]:
         """The requests of one call differ only in prompt and seed."""
@@ -137,9 +136,7 @@ class Service:
                 "n", f"{len(jobs)} copies of these images are more than server.max_image_queue_bytes ({limit})"
             )
         if held and held + asked > limit:
-            raise RequestError(
-                Kind.OVERLOADED, f"the server is full: server.max_image_queue_bytes is {limit}; retry shortly"
-            )
+            raise full("server.max_image_queue_bytes", limit)
 
     def _retire(self, job: Job, caller: Caller, outcome: str, error: str | None) -> None:
         self._jobs.remove(job)

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 from launcher.config.schema import WorkerConfig
 from launcher.supervisor import evidence, keeper
@@ -26,21 +27,27 @@ class Foreign(Child):
     stack_patience = 5.0
 
     def __init__(
-        self, reactor: Reactor, config: WorkerConfig, environment: Mapping[str, str], stall_timeout: float
+        self, reactor: Reactor, config: WorkerConfig, environment: Mapping[str, str], stall_timeout: Callable[[], float]
     ) -> None:
         self._config = config
         self._seen: dict[int, None] = {}
         self._looked_at, self._bytes = reactor.now, 0
         self._activity: object = None
+        path = urlsplit(config.ready_url or "").path
+        self._probes_echo = "\n" if not config.ready_url else path if len(path) > 1 else "GET / "
         self._spy: Process | None = None
         super().__init__(reactor, "worker", config.cwd, environment)
         self.more_tags["worker"] = config.name
-        self._probe = Probe(config.ready_url, min(2.0, stall_timeout / 4)) if config.ready_url else None
+        self._probe = Probe(config.ready_url, lambda: min(2.0, stall_timeout() / 4)) if config.ready_url else None
 
     @property
     def unchecked(self) -> bool:
         """Whether nothing says how it shows that it works."""
         return not (self._config.ready_log or self._config.ready_url)
+
+    @property
+    def probe_evidence(self) -> list[str]:
+        return [f"ready_url: {self._probe.last_error}"] if self._probe else []
 
     def observe(self) -> None:
         if self._probe and self._probe.has_answered():
@@ -111,8 +118,8 @@ class Foreign(Child):
             self._become_ready()
         if self.ready and not self.unchecked:
             return
-        # A line that it has printed before, but for the time, is only a polling thread's.
-        for line in lines[-20:]:
+        # A line that it has printed before, but for the time, is only a polling thread's. Nor do our own probes count.
+        for line in (each for each in lines[-20:] if self._probes_echo not in each):
             if (key := hash(_CLOCK.sub("", line))) not in self._seen:
                 self._seen[key] = None
                 self.progress.advance()

@@ -48,17 +48,19 @@ class Generations:
         """A reload that is under way may yet save a server whose replicas have all failed."""
         if self.reload and self.reload.state in ("checking", "starting"):
             return None
-        return self.current.error or (self.workers.error if self.has_nothing_left else None)
+        return self.current.error or (self.workers.error() if self.has_nothing_left else None)
 
     @property
     def has_nothing_left(self) -> bool:
-        return not self.current.config.model.id and self.workers.ended and not self.reloading
+        if self.current.config.model.id or self.reloading or not self.current.workers:
+            return False
+        return self.workers.settled(self.current.workers) and not self.workers.any_ready
 
     @property
     def serves(self) -> bool:
         if self.current.config.model.id:
             return any(replica.ready for replica in self.current.replicas)
-        return self.workers.settled and any(worker.ready for worker in self.workers.all)
+        return self.workers.settled(self.current.workers) and self.workers.any_ready
 
     def start_early(self) -> None:
         """The first shards import torch while preflight runs."""

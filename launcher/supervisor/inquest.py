@@ -1,6 +1,6 @@
 """Notices that a group of processes has failed, and finds the one at fault."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from launcher.config.schema import SupervisorConfig
@@ -25,7 +25,7 @@ class Finding:
 class Inquest:
     """Watches one start of a group. Call `poll` until it returns a finding."""
 
-    def __init__(self, children: Sequence[Child], config: SupervisorConfig) -> None:
+    def __init__(self, children: Sequence[Child], config: Callable[[], SupervisorConfig]) -> None:
         self._children, self._config = children, config
         self._trouble_at: float | None = None
         self._stall: Finding | None = None
@@ -62,8 +62,9 @@ class Inquest:
     def _has_stalled(self, child: Child, now: float) -> bool:
         if child.in_collective and any(self._is_catching_up(peer, child) for peer in self._children):
             child.moved_at = now  # that peer's own clock decides
+        limits = self._config()  # a reload may have changed them
         starting = child.phase not in (Phase.SERVING, Phase.WAITING, Phase.PROBING)
-        return now - child.moved_at > (self._config.startup_stall_timeout if starting else self._config.stall_timeout)
+        return now - child.moved_at > (limits.startup_stall_timeout if starting else limits.stall_timeout)
 
     @staticmethod
     def _is_catching_up(peer: Child, waiter: Child) -> bool:

@@ -1,15 +1,16 @@
 """Keeps asking a worker's URL, from a thread, since the supervisor's loop must never wait."""
 
 import threading
-from contextlib import suppress
+from collections.abc import Callable
 
 _TIMEOUT = 10.0
 _UNTIL_IT_ANSWERS = 0.2
 
 
 class Probe:
-    def __init__(self, url: str, interval: float) -> None:
+    def __init__(self, url: str, interval: Callable[[], float]) -> None:
         self._interval = interval  # once it has answered
+        self.last_error = "no answer"
         self._answered, self._stopped = threading.Event(), threading.Event()
         threading.Thread(target=self._run, args=[url], daemon=True).start()
 
@@ -32,7 +33,11 @@ class Probe:
         opener = request.build_opener(request.ProxyHandler({}), request.HTTPSHandler(context=unverified))
         pause = _UNTIL_IT_ANSWERS
         while not self._stopped.wait(pause):
-            with suppress(Exception), opener.open(url, timeout=_TIMEOUT) as response:
-                response.read(1 << 16)
+            try:
+                with opener.open(url, timeout=_TIMEOUT) as response:
+                    response.read(1 << 16)
+            except Exception as error:
+                self.last_error = str(error)
+            else:
                 self._answered.set()
-                pause = self._interval
+                self.last_error, pause = "no answer", self._interval()

@@ -41,6 +41,7 @@ class Reload:
         self.state: Literal["checking", "starting", "draining", "done", "failed"] = "checking"
         self.detail = ""
         self._loaded: Config | Exception | None = None
+        self._has_made_way = False
         self._began = old.context.now
         threading.Thread(target=self._load, args=[load], daemon=True).start()  # a mount can hang
 
@@ -96,7 +97,8 @@ class Reload:
             self.fail("reading the config did not finish within supervisor.stall_timeout")
 
     def _start(self, new: Deployment) -> None:
-        if error := next(filter(None, (replica.error for replica in new.replicas)), self._workers.error):
+        unchanged = self.old.workers  # how those fare is not this reload's doing
+        if error := next(filter(None, (replica.error for replica in new.replicas)), self._workers.error(unchanged)):
             self.fail(error)
             return
         for replica in self.old.replicas:
@@ -105,7 +107,13 @@ class Reload:
         self._release(new, self.old)
         released = [replica for replica in new.replicas if not (replica.held or replica.waits_for_room)]
         is_routable = self._router.has_loaded(new.number) or not new.plan
-        if not (all(replica.ready for replica in released) and is_routable and self._workers.settled):
+        if not (
+            all(replica.ready for replica in released) and is_routable and self._workers.settled(new.workers, unchanged)
+        ):
+            return
+        if self._has_made_way and not released:  # that did not help, so no other must go
+            if incident := next(filter(None, (replica.last_incident for replica in new.replicas)), None):
+                self.fail(incident.summary)
             return
         waiting = next((replica for replica in new.replicas if replica.held), None)
         in_the_way = self._blockers(waiting, self.old) if waiting else []
@@ -120,6 +128,7 @@ class Reload:
             self.detail = "there is no room for old and new together, so new requests wait"
             self._router.admit(0)
         if others_serve or self._router.is_done_with(self.old.number):
+            self._has_made_way |= bool(in_the_way)
             for replica in in_the_way:
                 replica.hold()
 

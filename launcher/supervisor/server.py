@@ -67,7 +67,8 @@ class Server:
     def _reconcile(self) -> None:
         context, generations, router = self._context, self._generations, self._router
         stopping, had_router = bool(self._shutdown), router.ready
-        router.poll(may_start=not stopping)
+        if not (stopping and self._router_has_left):  # workers may still be draining
+            router.poll(may_start=not stopping)
         generations.poll(stopping=stopping)
         generations.poll_reload(self._reread, router, stopping=stopping)
         if context.config is not generations.current.config:
@@ -131,10 +132,13 @@ class Server:
         """The router goes first, by itself once its requests are over; shards are needed until then."""
         if not self._shutdown:
             return False
-        listening = [child for child in self._router.children if child.phase in (Phase.WAITING, Phase.SERVING)]
-        finished = all(child.process.exit and child.process.exit.code == 0 for child in listening)
-        idle = (finished or not self._context.has_served) and not self._generations.workers.running
+        idle = (self._router_has_left or not self._context.has_served) and not self._generations.workers.running
         return idle or self._context.now >= self._shutdown.kill_at
+
+    @property
+    def _router_has_left(self) -> bool:
+        listening = [child for child in self._router.children if child.phase in (Phase.WAITING, Phase.SERVING)]
+        return all(child.process.exit and child.process.exit.code == 0 for child in listening)
 
     def _view(self) -> View:
         view = status.view(self._context, self._generations, self._shutdown)

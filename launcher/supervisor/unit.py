@@ -123,7 +123,7 @@ class Unit(ABC):
         self._fail(incident, self._assess(finding, incident))
 
     def _watch(self) -> None:
-        self._inquest = Inquest(self.children, self.context.config.supervisor)
+        self._inquest = Inquest(self.children, lambda: self.context.config.supervisor)
 
     def _start(self) -> None:
         self.starts += 1

@@ -59,12 +59,12 @@ class Worker(Unit):
 
     def poll(self, *, may_start: bool = True) -> None:
         for child in self.children:
-            end = child.process.exit
+            if end := child.process.exit:
+                child.process.read_all_output()
             if self._kill_at is not None and not end and self.context.now >= self._kill_at:
                 child.log.warning("killed: it outlasted SIGTERM by supervisor.drain_timeout")
                 self.stop()
-            elif end and (end.code == 0 or self.retiring):
-                child.process.read_all_output()
+            elif end and ((end.code == 0 and child.ready) or self.retiring):
                 child.log.info("worker exited", exit_code=end.code)
                 self.stop()
                 self.exited = self.wanted.config.restart != "always"
@@ -79,13 +79,17 @@ class Worker(Unit):
         (config, gpus), family = self.wanted, self.context.family
         pinned = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         environment = {"PYTHONUNBUFFERED": "1", **family.inherited, "PWD": config.cwd, **config.env, **pinned}
-        self.children.append(Foreign(family.reactor, config, environment, self.context.config.supervisor.stall_timeout))
+        self.children.append(
+            Foreign(family.reactor, config, environment, lambda: self.context.config.supervisor.stall_timeout)
+        )
         family.children += self.children
 
     def _conclude(self, finding: Finding, incident: Incident) -> None:
         child = finding.culprit
         incident.evidence.extend(self.context.gpus.evidence(self.wanted.gpus or list(self.context.gpus.samples)))
         incident.advice = FOR_WORKERS.get(incident.cause, incident.advice)
+        if isinstance(child, Foreign) and finding.stalled_for is not None:
+            incident.evidence.extend(child.probe_evidence)
         if not (isinstance(child, Foreign) and child.unchecked and finding.stalled_for is not None):
             super()._conclude(finding, incident)
             return
@@ -99,24 +103,24 @@ class Worker(Unit):
 class Workers:
     def __init__(self) -> None:
         self.all: list[Worker] = []
-        self._wanted: Sequence[Wanted] = ()
 
-    @property
-    def settled(self) -> bool:
-        """Whether those that are wanted, and no others, are up or have ended."""
-        return len(self.all) == len(self._wanted) and all(each.settled and not each.retiring for each in self.all)
+    def settled(self, wanted: Sequence[Wanted], ignored: Sequence[Wanted] = ()) -> bool:
+        """Whether these, and no others, are there, and are up or have ended."""
+        present = [each for each in self.all if each.wanted in wanted and not each.retiring]
+        is_complete = len(present) == len(self.all) == len(wanted)
+        return is_complete and all(each.settled or each.wanted in ignored for each in present)
 
     @property
     def running(self) -> bool:
         return any(worker.children or worker.dying for worker in self.all)
 
     @property
-    def ended(self) -> bool:
-        return bool(self.all) and self.settled and not any(worker.ready for worker in self.all)
+    def any_ready(self) -> bool:
+        return any(worker.ready for worker in self.all)
 
-    @property
-    def error(self) -> StartError | None:
-        return next(filter(None, (worker.error for worker in self.all if not worker.retiring)), None)
+    def error(self, ignored: Sequence[Wanted] = ()) -> StartError | None:
+        errors = (each.error for each in self.all if not each.retiring and each.wanted not in ignored)
+        return next(filter(None, errors), None)
 
     def forget_failed(self) -> None:
         self.all = [worker for worker in self.all if not worker.error]
@@ -127,7 +131,6 @@ class Workers:
 
     def poll(self, context: Context, wanted: Sequence[Wanted], *, stopping: bool) -> None:
         """Unchanged ones are left alone. The others go before any new one starts, which may need their ports."""
-        self._wanted = wanted
         for worker in self.all:
             worker.context = replace(context, has_served=worker.context.has_served or worker.ready)
             if worker.wanted not in wanted:

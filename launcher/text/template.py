@@ -56,7 +56,8 @@ class ChatTemplate:
 
         `image` is written for an image part where the template does not know of them.
         """
-        return self._render([{**each, "content": self._fitted(each["content"], image)} for each in messages], tools)
+        fitted = [{**m, "content": self._fitted(m["content"], image)} if "content" in m else m for m in messages]
+        return self._render(fitted, tools)
 
     def _fitted(self, content: Any, image: str) -> Any:
         if isinstance(content, str):

@@ -35,6 +35,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self._by_request: dict[int, Sequence] = {}
+        self._encoded: set[bytes] = set()  # the last step's crops, which the tower still holds
 
     def __len__(self) -> int:
         return len(self._by_request)
@@ -85,6 +86,7 @@ class Scheduler:
             if not sequence.uncached:
                 wanted += range(len(tokens) - len(draft) - 1, len(tokens))
                 sampled.append((sequence, draft))
+        self._encoded = {each.crop.key for each in images}
         return Scheduled(Batch(tokens, spans, wanted + scoring_rows, images), sampled, scored, preemptions, reused)
 
     def _take_crops(self, sequence: Sequence, length: int, row: int, images: list[ImageRows]) -> int:
@@ -94,7 +96,8 @@ class Scheduler:
             first, end = max(start, crop.position), min(start + length, crop.position + crop.length)
             if first >= end:
                 continue
-            if first == crop.position and sum(each.crop.tiles for each in images if not each.offset) >= self._max_tiles:
+            new = {each.crop.key: each.crop.tiles for each in images if each.crop.key not in self._encoded}
+            if crop.key not in self._encoded and crop.key not in new and sum(new.values()) >= self._max_tiles:
                 return first - start
             images.append(ImageRows(row + first - start, first - crop.position, end - first, crop))
         return length

@@ -40,9 +40,10 @@ def test_streams_outlive_shards_nodes_and_partitions(tiny, tmp_path):
         server.wait(lambda: sorted(nodes()) == list(names), "the replicas to be placed")
         server.wait(lambda: server.metric("launcher_recovery_seconds_count") == len(server.status()["incidents"]))
 
-    def has_reloaded_while_serving():
+    def serves_until(event):
         assert Stream(server, protocol="http", **ASKED[0]).result() == expected[0]
-        return server.events("reloaded") and sorted(nodes()) == ["node-b", "node-c"]
+        assert server.metric("launcher_replica_ready") >= 1
+        return server.events(event)
 
     (tmp_path / "fault.py").write_text(GATE_BY_NODE)
     site = Path(servers.__file__).with_name("site")
@@ -50,7 +51,10 @@ def test_streams_outlive_shards_nodes_and_partitions(tiny, tmp_path):
         cluster.start_head()
         cluster.start_nodes("node-a", "node-b")
         settings = {"cluster.ray_address": cluster.address, "cluster.node_timeout": 5, "supervisor.spares": 1}
-        server = cluster.enter_context(servers.Server(tiny, tmp_path, settings, env=cluster.credentials)).wait_ready()
+        (file := tmp_path / "config.toml").touch()
+        options = {"env": cluster.credentials, "arguments": [file]}
+        server = cluster.enter_context(servers.Server(tiny, tmp_path, settings | {"shards.threads": None}, **options))
+        server.wait_ready()
         assert sorted(nodes()) == ["node-a", "node-b"]
         expected = [Stream(server, protocol="http", **each).result() for each in ASKED]
         assert [len(each.tokens) for each in expected] == [60, 60]
@@ -88,7 +92,13 @@ def test_streams_outlive_shards_nodes_and_partitions(tiny, tmp_path):
 
         # Ray may still count node-a, and then one of the new replicas never finds room.
         server.process.send_signal(signal.SIGHUP)
-        server.wait(has_reloaded_while_serving)
+        server.wait(lambda: serves_until("reloaded") and sorted(nodes()) == ["node-b", "node-c"])
+
+        # A replica that fits no node costs one old replica a while, and no request.
+        file.write_text("[shards]\nreplicas = 2\nthreads = 2\n[supervisor]\nstartup_stall_timeout = 8")
+        server.process.send_signal(signal.SIGHUP)
+        assert "no node had" in server.wait(lambda: serves_until("reload failed; the old config stays"))[0]["reason"]
+        server.wait(lambda: sorted(nodes()) == ["node-b", "node-c"])
 
         server.process.kill()
         cluster.wait_for_no_shards("node-b", "node-c")

@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from launcher.config.schema import ServerConfig
 from launcher.router.errors import RequestError
 from launcher.router.generation import Generation
 from tests.support import checkpoints, hardware, oracle, vision
@@ -209,9 +210,9 @@ def test_an_added_token_past_the_embedding_is_refused_in_a_prompt_not_at_the_sta
     added = {str(index): {"content": f"<{index}>", "special": True} for index in range(1024, 1032)}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
     generation = Generation(preflight(folder).plan)
-    assert asyncio.run(generation.tokenize("<1030>")) == [1030]
+    assert asyncio.run(generation.encode("<1030>", ServerConfig())).tokens == [1030]
     with pytest.raises(RequestError, match="holds '<1031>', for which the model has no embedding"):
-        asyncio.run(generation.tokenize("<1031>"))
+        asyncio.run(generation.encode("<1031>", ServerConfig()))
 
 
 def test_yarn_lengthens_the_context_as_qwen_documents_it(folder):

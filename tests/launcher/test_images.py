@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 
 from launcher.images import sources, tiling
 from launcher.images.decode import FORMATS, ImageError, decode
@@ -52,6 +52,16 @@ def test_pixels_are_counted_before_decoding(monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     with pytest.raises(ImageError, match="has 60 x 40 pixels"):
         decode(data, 2399)
+
+
+def test_a_thin_or_oddly_transparent_image_is_refused():
+    (text := PngImagePlugin.PngInfo()).add_text("transparency", "yes")
+    for data, message in [
+        (file_of(Image.new("1", (70_000, 1))), "has a side of 70000"),
+        (file_of(PHOTO, pnginfo=text), "damaged"),
+    ]:
+        with pytest.raises(ImageError, match=message):
+            decode(data, 10**6)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")

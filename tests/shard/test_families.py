@@ -1,5 +1,6 @@
 """Every family against transformers, on one rank and on two, past its window and across chunks."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -150,7 +151,7 @@ def test_codeshell_is_starcoder2_with_fused_heads(codeshell_chat, monkeypatch):
 def test_codeshell_chat_has_its_own_format(codeshell_chat):
     from launcher.router.generation import Generation
     from launcher.router.job import Job
-    from launcher.router.request import Chat, Parameters, Request
+    from launcher.router.request import Chat, Encoded, Parameters, Request
     from shard_proto.v1.engine_pb2 import Sampling, Token
 
     generation = Generation(preflight(codeshell_chat[0]).plan)
@@ -159,7 +160,7 @@ def test_codeshell_chat_has_its_own_format(codeshell_chat):
         generation.codec.template.render(talk)
         == "## human:a|<end>|## assistant: b|<end>|## human:c|<end>|## assistant:"
     )
-    job = Job(1, Request("", Chat(talk), Parameters()), [1], Sampling(), generation)
+    job = Job(Request("", Chat(talk), Parameters()), Encoded([1]), Sampling(), generation, asyncio.Event())
     for token in generation.codec.encode("done|<end>|"):
         assert not job.over
         job.accept(Token(id=token))

@@ -51,12 +51,29 @@ def test_a_step_takes_one_new_tile_and_shows_progress_by_layer(seeing):
     local, calls = Local(seeing("internvl").folder), []
     encode_crop = local.runner.tower._encode
     local.runner.tower._encode = lambda *arguments: calls.append(local.progress.step) or encode_crop(*arguments)
-    prompts = [encode(local, picture(96, 64, seed)) for seed in range(3)]
+    prompts = [encode(local, picture(96, 64, seed), text="") for seed in range(3)]
     local.generate(prompts, max_tokens=1)
     assert len(calls) == len(set(calls)) == 21
+    calls.clear()
+    local.generate(prompts, max_tokens=1)  # the prefix cache ends inside each one's last tile, and the tower holds one
+    assert len(calls) == len(set(calls)) == 2
     layers = []
     encode_crop(prompts[0].crops[0], lambda: layers.append(1))
     assert len(layers) == 3
+
+
+def test_files_that_wait_to_be_decoded_are_bounded(seeing):
+    generation, data = Generation(Local(seeing("internvl").folder).plan), file_of(picture(40, 40))
+    chat, limits = (
+        Chat([{"role": "user", "content": [{"type": "image"}]}], images=[data]),
+        ServerConfig(max_image_queue_bytes=2 * len(data)),
+    )
+
+    async def burst():
+        results = await asyncio.gather(*(generation.encode(chat, limits) for _ in range(3)), return_exceptions=True)
+        return ["the server is full" in str(each) for each in results]
+
+    assert asyncio.run(burst()) == asyncio.run(burst()) == [False, False, True]
 
 
 def test_text_alone_works_with_a_template_that_takes_only_parts(seeing):

@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import uuid
 from contextlib import suppress
@@ -32,6 +34,11 @@ def wait_until(condition, what=None, timeout=90):
 def command(*arguments, **options):
     options = {"capture_output": True, "text": True, "timeout": 200, **options}
     return subprocess.run([*LAUNCHER, *map(str, arguments)], check=False, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
 
 
 def alive(pid):
@@ -62,13 +69,14 @@ class Server:
             )
         self.http = httpx.Client(timeout=120, trust_env=False)
         self._events, self._read, self._client = [], 0, None
+        self._reading = threading.Lock()  # streams ask for the address from their own threads
 
     def events(self, name=None):
-        with self.log_path.open("rb") as log:
+        with self._reading, self.log_path.open("rb") as log:
             log.seek(self._read)
             complete = log.read().rpartition(b"\n")[0]
-        self._read += len(complete) + bool(complete)
-        self._events += map(json.loads, complete.splitlines())
+            self._read += len(complete) + bool(complete)
+            self._events += map(json.loads, complete.splitlines())
         return [event for event in self._events if name in (None, event["event"])]
 
     def wait(self, condition, what=None):

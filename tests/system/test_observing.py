@@ -43,7 +43,10 @@ def test_a_request_can_be_followed_from_its_client_to_the_log_and_the_collector(
 
 def test_watch_keeps_drawing_on_a_terminal(plain):
     ours, theirs = pty.openpty()
-    arguments, environment = ["status", "--watch", "--url", plain.url], {**os.environ, "TERM": "xterm"}
+    arguments, environment = (
+        ["status", "--watch", "--url", plain.url],
+        {**os.environ, "TERM": "xterm", "http_proxy": plain.url, "no_proxy": ""},
+    )
     with subprocess.Popen([*LAUNCHER, *arguments], stdout=theirs, env=environment) as watch:
         os.close(theirs)
         try:

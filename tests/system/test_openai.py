@@ -68,6 +68,10 @@ def test_echo_repeats_the_text_as_given(sdk):
     asked = {"model": "tiny", "prompt": "naïve 你好 ", "temperature": 0}
     bare, echoed = (sdk.completions.create(echo=echo, **asked).choices[0].text for echo in (False, True))
     assert echoed == "naïve 你好 " + bare
+    assert (
+        "".join(each.choices[0].text for each in sdk.completions.create(echo=True, logprobs=1, stream=True, **asked))
+        == echoed
+    )
 
 
 def test_the_sdk_parses_a_structured_answer(sdk):

@@ -13,7 +13,7 @@ import pytest
 
 import launcher
 from tests.support import checkpoints
-from tests.support.server import alive, wait_until
+from tests.support.server import alive, free_port, wait_until
 from tests.support.vision import QUESTION, file_of, picture
 
 SMALL = {"device": "cpu", "threads": 1, "spares": 0}
@@ -59,6 +59,7 @@ def test_from_a_thread_that_ends_and_inside_an_event_loop(seeing, tmp_path, capl
 def test_a_script_without_a_main_guard_leaves_nothing(tiny, tmp_path, ending):
     (script := tmp_path / "script.py").write_text(f"""
 import os, sys
+os.environ.update(http_proxy="http://127.0.0.1:{free_port()}", no_proxy="")
 from launcher import pipeline
 pipe = pipeline({str(tiny)!r}, **{SMALL})
 if not os.fork():

@@ -1,7 +1,9 @@
 """SIGHUP, under load."""
 
 import itertools
+import json
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -157,3 +159,14 @@ def test_a_stop_during_a_reload_drains_as_usual(serve, other):
     server.wait(lambda: server.status()["state"] == "draining")
     release(server)
     assert (stream.result().finish_reason, server.wait_exit()) == ("length", 0)
+
+
+def test_a_client_that_stops_reading_holds_up_no_reload(serve, other):
+    server = serve(fault=NO_ROOM)
+    body = json.dumps({"prompt": "a", "stream": True, "n": 8, "max_tokens": 2000, "logprobs": 20, "ignore_eos": True})
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as deaf:
+        deaf.sendall(f"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        server.wait(lambda: server.metric("launcher_generated_tokens_total"))
+        reload(server, f'[model]\nid = "{other}"')
+        server.wait_event("reloaded")
+        assert server.metric("launcher_requests_live") == 8

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 import textwrap
 
@@ -12,7 +11,7 @@ import pytest
 
 from tests.support.hardware import machine
 from tests.support.local import preflight
-from tests.support.server import alive, command
+from tests.support.server import alive, command, free_port
 
 QUICK = {"supervisor.stall_timeout": 1.5, "supervisor.startup_stall_timeout": 3}
 HANGS_AS_REPORTED = """
@@ -75,8 +74,7 @@ def wait_ready(server, name, restarts):
 
 
 def test_a_real_server_is_killed_stalled_diagnosed_and_restarted(supervise, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     (tmp_path / "app.py").write_text("import fastapi\napp = fastapi.FastAPI()\napp.get('/health')(lambda: 'fine')")
     uvicorn, url = [sys.executable, "-m", "uvicorn", "app:app", f"--port={port}"], f"http://127.0.0.1:{port}/health"
     server = supervise(table("web", command=uvicorn, ready_url=url), settings={"supervisor.stall_timeout": 2})
@@ -220,3 +218,39 @@ def test_a_bad_table_is_explained(tmp_path, text, message):
     (tmp_path / "config.toml").write_text(text)
     result = command("check", tmp_path / "config.toml")
     assert (result.returncode, message in result.stdout) == (78, True), result.stdout
+
+
+@pytest.mark.parametrize("program", ["false", "true"])
+def test_the_only_worker_comes_back_if_its_successor_never_gets_ready(supervise, tmp_path, program):
+    server = supervise(
+        table("w", command=["sh", "-c", "echo up; exec sleep 1000"], ready_log="up"),
+        settings={"supervisor.max_restarts": 0},
+    )
+    (tmp_path / "config.toml").write_text(table("w", command=[program], ready_log="up", restart="always"))
+    server.process.send_signal(signal.SIGHUP)
+    server.wait_event("reload failed; the old config stays")
+    server.wait_event("worker ready", 2)
+
+
+def test_a_broken_worker_does_not_veto_a_reload_that_leaves_it_unchanged(supervise):
+    tables = table("bad", command=["false"], ready_log="up"), table("good", command=["sleep", "1000"])
+    server = supervise(*tables, settings={"supervisor.max_restarts": 0}, wait=False)
+    server.wait_event("ready")
+    server.process.send_signal(signal.SIGHUP)
+    server.wait_event("reloaded")
+
+
+def test_a_log_of_our_own_probes_is_no_progress(supervise, tmp_path):
+    (tmp_path / "app.py").write_text("import fastapi\napp = fastapi.FastAPI()")
+    uvicorn = [sys.executable, "-m", "uvicorn", "app:app", f"--port={(port := free_port())}"]
+    server = supervise(table("web", command=uvicorn, ready_url=f"http://127.0.0.1:{port}/helth"), wait=False)
+    incident = server.wait_event("incident")
+    assert (incident["cause"], incident["evidence"][-1]) == ("stalled", "ready_url: HTTP Error 404: Not Found")
+
+
+def test_a_second_signal_is_no_failure(supervise):
+    server = supervise(table("w", DRAINS, ready_log="listening"))
+    server.process.terminate()
+    server.wait_event("finishing")
+    server.wait(lambda: server.process.terminate() or server.events("stopping at once"))
+    assert (server.wait_exit(), server.events("incident")) == (0, [])

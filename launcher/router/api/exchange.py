@@ -69,7 +69,10 @@ class Exchange(Response):
         self._extra_headers = [(b"x-request-id", (self.caller.request_id or request_id).encode())]
 
     async def reply(self, body: Any) -> None:
-        response = Response(pydantic_core.to_json(body), media_type="application/json")
+        """Takes a value, or its JSON as bytes."""
+        response = Response(
+            body if isinstance(body, bytes) else pydantic_core.to_json(body), media_type="application/json"
+        )
         response.raw_headers += self._extra_headers
         await response(self._scope, self._receive, self._send)
 

@@ -74,6 +74,8 @@ async def _answer(
             return
         await exchange.write(b"".join(map(event, answer.opening())))
         async for found in follow(jobs):
-            await exchange.write(b"".join(map(event, answer.chunks(found))) if found else KEEP_ALIVE)
+            events = partial(b"".join, map(event, answer.chunks(found)))
+            data = await asyncio.to_thread(events) if requests[0].score_prompt else events()
+            await exchange.write(data or KEEP_ALIVE)
         usage = event(answer.usage_chunk()) if body.stream_options.include_usage else b""
         await exchange.write(usage + b"data: [DONE]\n\n", last=True)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Response
+from pydantic_core import to_json
 
 from launcher.router.api.exchange import KEEP_ALIVE, Exchange, event
 from launcher.router.api.tgi.answers import Answer
@@ -93,6 +94,8 @@ async def _generate(service: Service, streamed: bool | None, exchange: Exchange,
 async def _tokenize(service: Service, exchange: Exchange, data: Any) -> None:
     body = GenerateBody.parse(data)
     located = (await service.generation.locate(body.inputs))[-(body.parameters.truncate or 0) :]
-    await exchange.reply(
-        [{"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop} for token, start, stop in located]
+    tokens = (
+        {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop} for token, start, stop in located
     )
+    # One by one and on a thread, since there may be millions and the encoder holds the GIL.
+    await exchange.reply(await asyncio.to_thread(lambda: b"[%s]" % b",".join([to_json(each) for each in tokens])))

@@ -1,0 +1,19 @@
+"""Keeps a proxy from the environment out of connections to this machine, which gRPC and urllib would not."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+    from urllib.request import Request
+
+
+def is_loopback(address: str) -> bool:
+    return bool(re.fullmatch(r"(localhost|127\.[\d.]+|\[::1\])(:\d+)?", address))
+
+
+def open_url(request: "Request", timeout: float, context: "SSLContext | None" = None) -> Any:
+    from urllib.request import HTTPSHandler, ProxyHandler, build_opener
+
+    proxies = ProxyHandler({} if is_loopback(request.host) else None)
+    return build_opener(proxies, *[HTTPSHandler(context=context)] if context else []).open(request, timeout=timeout)
