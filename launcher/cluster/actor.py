@@ -9,6 +9,7 @@ import sys
 
 import ray
 
+from launcher.logs.lines import Line, parse_line
 from launcher.supervisor.process import spawn_kept
 from shard_proto.boot import Descriptor
 from shard_proto.channel import Channel
@@ -42,10 +43,6 @@ class NodeActor:
 
 
 def _as_log(line: bytes) -> Log:
-    try:
-        fields = json.loads(line)
-        event, level = fields.pop("event"), getattr(logging, fields.pop("level").upper())
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return Log(level=logging.ERROR, event=line.decode(errors="replace"), fields_json="{}")
+    level, event, fields = parse_line(line) or Line(logging.ERROR, line.decode(errors="replace"), {})
     kept = {name: value for name, value in fields.items() if name not in ("timestamp", "replica")}
     return Log(level=level, event=event, fields_json=json.dumps(kept))

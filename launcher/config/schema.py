@@ -14,6 +14,7 @@ from launcher.config.values import (
     Fraction,
     Gpus,
     Hosts,
+    Name,
     NonNegative,
     Pattern,
     Port,
@@ -98,7 +99,7 @@ class ClusterConfig(Section):
 
 
 class WorkerConfig(Section):
-    name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+    name: Name
     command: Command
     gpus: WorkerGpus | None = None
     env: Annotated[dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Word], Field(repr=False)] = {}

@@ -67,6 +67,12 @@ def _worker_gpus(value: Any) -> Any:
     return value
 
 
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", value):
+        raise ValueError("should be 1 to 64 letters, digits, dots, dashes or underscores")
+    return value
+
+
 def _command(value: Any) -> Any:
     if not isinstance(value, list) or not value or value[0] == "":
         raise ValueError('should be a list of arguments, such as ["python", "serve.py"]; no shell reads it')
@@ -125,6 +131,7 @@ Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Gpus = Annotated[Literal["auto"] | list[str], BeforeValidator(_gpus)]
 Hosts = Annotated[tuple[str, ...], BeforeValidator(_hosts)]
 WorkerGpus = Annotated[list[str], BeforeValidator(_worker_gpus)]
+Name = Annotated[str, AfterValidator(_name)]
 Word = Annotated[str, BeforeValidator(_word)]
 Command = Annotated[list[Word], BeforeValidator(_command)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]

@@ -1,6 +1,5 @@
 """Runs `launcher run` under a keeper, so that it ends with this process however that ends."""
 
-import json
 import logging
 import os
 import secrets
@@ -16,6 +15,7 @@ from typing import Any
 
 from launcher.config.sources import full_name, load_config
 from launcher.errors import StartError
+from launcher.logs.lines import parse_line
 from launcher.supervisor.process import spawn_kept
 from launcher.wording import printable
 from shard_proto.child import EXIT_TEMPORARY
@@ -93,12 +93,10 @@ class PrivateServer:
             self._settled.set()
 
     def _hear(self, line: str) -> None:
-        try:
-            fields = json.loads(line)
-            event, level = fields.pop("event"), getattr(logging, fields.pop("level").upper())
-        except (ValueError, KeyError, TypeError, AttributeError):  # such as a traceback of the launcher's own
+        if not (parsed := parse_line(line)):
             self._last_words.append(line.rstrip())
             return
+        level, event, fields = parsed
         if event == "ready":
             self.address = fields["grpc"]
             self._settled.set()

@@ -15,7 +15,7 @@ class Systemd:
         is_ours = watchdog.isdigit() and os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self._interval = min(1.0, int(watchdog) / 2e6) if is_ours else 1.0
         self._watchdog = ["WATCHDOG=1"] * is_ours
-        self._stage, self._status, self._sent_at = "starting", "", 0.0
+        self._stage, self._sent_at = "starting", 0.0
 
     def tell(self, stage: str, status: str, patience: float) -> None:
         """Call it from the supervisor's loop, so that the watchdog watches that loop.

@@ -85,7 +85,8 @@ class Tower:
         return embeddings
 
     def _tiles(self, crop: Crop) -> Sequence[Tensor]:
-        pixels = torch.frombuffer(crop.pixels, dtype=torch.uint8).view(1, crop.height, crop.width, 3).to(self._device)
+        pixels = torch.frombuffer(crop.pixels, dtype=torch.uint8).view(1, crop.height, crop.width, 3)
+        pixels = pixels.to(self._device, non_blocking=True)
         image, side = (pixels.permute(0, 3, 1, 2) / 255 - self._mean) / self._std, self._spec.tile
         if crop.shrink:
             image = functional.interpolate(image, (side, side), mode="bicubic")

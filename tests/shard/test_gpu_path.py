@@ -35,7 +35,7 @@ SMALL = {
 def planned_for_a_gpu(tiny, monkeypatch):
     """Builds what a GPU's plan calls for, on another device."""
 
-    def build(device, card, settings=None, **changes):
+    def build(device, card, settings=None, model=tiny, **changes):
         opened = startup._open
         monkeypatch.setattr(startup.cuda, "open_device", lambda *_: torch.device(device))
         monkeypatch.setattr(startup, "_open", lambda *arguments: replace(opened(*arguments), **changes))
@@ -44,7 +44,7 @@ def planned_for_a_gpu(tiny, monkeypatch):
             monkeypatch.setattr(startup, "sample", lambda *_: None)
         else:
             monkeypatch.setattr(varlen, "varlen_attn", kernels.varlen_as_documented)
-        return Local(tiny, SMALL | (settings or {}), machine(card))
+        return Local(model, SMALL | (settings or {}), machine(card))
 
     return build
 
@@ -78,6 +78,17 @@ def test_a_p40_keeps_16_bit_weights_and_computes_in_float32(planned_for_a_gpu, t
     )
     (output,) = local.generate([prompt])
     oracle.assert_greedy(tiny, prompt, output.tokens, output.logprobs)
+
+
+@pytest.mark.parametrize("card", ["P40", "A100"])
+@pytest.mark.parametrize("name", ["smolvlm", "internlm2", "xcomposer"])
+def test_a_tower_keeps_to_the_device_and_the_types_of_its_plan(planned_for_a_gpu, seeing, name, card):
+    local = planned_for_a_gpu("meta", card, {"shards.attention": "sdpa"}, seeing(name).folder, triton=False)
+    tower, dtype = local.runner.tower, local.runner.backend.settings.dtype
+    with torch.inference_mode():
+        assert tower.embed([tower.blank()], lambda: None).embeddings.dtype == dtype
+        with OnlyOnTheDevice():
+            assert local.runner.run(Batch([0] * 5, [Span(0, 5, [0])], [4], [tower.blank()])).is_meta
 
 
 class OnlyOnTheDevice(TorchDispatchMode):
