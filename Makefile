@@ -20,7 +20,9 @@ TORCH := $(VENV)/.torch-$(TORCH_BUILD)
 run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
 
+# Hundreds of processes start, and where Python may not write bytecode each would compile the project again.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q launcher shard kernels proto
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster $(ARGS)
 
 test-cluster: $(VENV)/.installed-dev

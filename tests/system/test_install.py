@@ -1,5 +1,6 @@
 """The package installs outside the checkout, and serves from there."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -54,7 +55,9 @@ def install(tmp_path, monkeypatch):
 
 
 def test_from_a_wheel_built_from_the_source_distribution(source, install, launch, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
+    (compiler := tmp_path / "c++").write_text('#!/bin/sh\nexec c++ "$@" -O0')  # optimising takes most of a minute
+    compiler.chmod(0o755)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, env={**os.environ, "CXX": str(compiler)})
     home = install(f"{next((tmp_path / 'dist').glob('*.whl'))}[all]")
     server = launch(cwd=tmp_path)
     assert Stream(server, "a").result().usage == (1, 60)
