@@ -45,6 +45,7 @@ def measure(settings: dict[str, object], folder: Path, bandwidth: float, matrix_
     table = int(str(settings["vocab_size"])) * int(str(settings["hidden_size"]))
     in_layers = parameters - table * (1 if settings.get("tie_word_embeddings") else 2)
     options = {**DEFAULTS, "shards.device": device, "shards.replicas": 1, "shards.tensor_parallel": 1}
+    options["shards.speculate"] = 0  # random weights repeat themselves
     with closing(Server(folder / "model", folder, options, quiet=True)) as server:
         target, rng = Target(server.wait_ready().url, None, None), random.Random(0)
         server.wait_spares()

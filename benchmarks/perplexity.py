@@ -24,7 +24,9 @@ def perplexity(model: str | Path, text: str, quantize: str) -> float:
 
 
 def main(path: str, model: str = SMOL) -> None:
-    plain, int8 = (perplexity(model, Path(path).read_text(), each) for each in ("none", "int8"))
+    if len((text := Path(path).read_text()).split()) < 2:
+        sys.exit(f"{path} holds no text to score")
+    plain, int8 = (perplexity(model, text, each) for each in ("none", "int8"))
     print(f"perplexity {plain:.3f}, with int8 {int8:.3f} ({int8 / plain - 1:+.2%})")
 
 
