@@ -157,11 +157,15 @@ class Server:
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
     def processes(self):
-        """All that this server started and that still run, whoever their parent is by now."""
+        """All that this server started and that still run, whoever their parent is by now.
+
+        Each has its `arguments` and `variables`, read at once because it may end at any time.
+        """
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("SERVER_UNDER_TEST") == self._mark:
+                if (variables := process.environ()).get("SERVER_UNDER_TEST") == self._mark:
+                    process.arguments, process.variables = process.cmdline(), variables
                     found.append(process)
         return found
 

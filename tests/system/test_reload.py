@@ -88,7 +88,7 @@ def test_new_replicas_start_first_and_a_stream_keeps_its_model_even_through_a_cr
     assert stream.result() == before
     server.wait_event("reloaded")
     server.wait(
-        lambda: sum("shard.main:main" in each.cmdline() for each in server.processes()) == 2, "one shard and its keeper"
+        lambda: sum("shard.main:main" in each.arguments for each in server.processes()) == 2, "one shard and its keeper"
     )
     server.wait(lambda: server.metric("launcher_reloads_total", outcome="done") == 1)
 

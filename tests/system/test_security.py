@@ -54,7 +54,7 @@ def test_the_key_guards_all_but_probes_and_is_kept_secret(launch):
     status = command("status", "--url", server.url, "--json", env={**os.environ, "LAUNCHER_API_KEY": KEY}).stdout
     assert json.loads(status)["incidents"][0]["cause"] == "segfault"
     children = [each for each in server.processes() if each.pid != server.process.pid]
-    shown = status + server.log_path.read_text() + repr([(each.cmdline(), each.environ()) for each in children])
+    shown = status + server.log_path.read_text() + repr([(each.arguments, each.variables) for each in children])
     assert KEY not in shown
     assert PRIVATE not in shown
 
@@ -62,7 +62,7 @@ def test_the_key_guards_all_but_probes_and_is_kept_secret(launch):
 def test_tgis_variable_for_the_key_reaches_no_child(launch, tiny):
     server = launch(model=None, env={"MODEL_ID": str(tiny), "API_KEY": KEY})
     assert server.get("/info").status_code == 401
-    assert [each.pid for each in server.processes() if KEY in repr(each.environ())] == [server.process.pid]
+    assert [each.pid for each in server.processes() if KEY in repr(each.variables)] == [server.process.pid]
 
 
 def test_tls_and_key_rotate_on_a_reload(launch, tmp_path):

@@ -77,7 +77,7 @@ def test_systemd_hears_of_the_start_of_reloads_good_and_bad_and_of_the_stop(laun
     manager.wait_changes("READY")
     assert server.post("/v1/completions", prompt="a", max_tokens=1).status_code == 200
     assert manager.expect("WATCHDOG", 3)[-1] == {"WATCHDOG": "1", "STATUS": "ready"}
-    heard_by = [each.pid for each in server.processes() if "NOTIFY_SOCKET" in each.environ()]
+    heard_by = [each.pid for each in server.processes() if "NOTIFY_SOCKET" in each.variables]
     assert heard_by == [server.process.pid]
 
     before = time.monotonic()
