@@ -244,11 +244,10 @@ def test_a_terminal_gets_bars_a_banner_and_a_readable_incident(tiny):
     try:
         wait_until(lambda: shows("curl http://127.0.0.1:"))
         assert shows("importing  ━")
-        shards = [
-            each
-            for each in psutil.Process(process.pid).children(recursive=True)
-            if each.cmdline()[1::3] == ["-P", "shard.main:main"]
-        ]
+        shards = []
+        for each in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                shards += [each] * (each.cmdline()[1::3] == ["-P", "shard.main:main"])
         min(shards, key=lambda each: each.create_time()).send_signal(signal.SIGSEGV)
         wait_until(lambda: shows("│ action      restarted"))
         assert shows("[replica 0 rank 0] was killed by SIGSEGV\r\n  │ cause       segfault, in phase serving")
