@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from launcher.text.codec import Codec
-from shard.engine.batch import Batch, Span
+from shard.batch import Batch, Span
 from tests.support.checkpoints import SMOL
 from tests.support.local import Local
 

@@ -19,11 +19,11 @@ import zmq
 from zmq.utils import z85
 
 from launcher.router.api.http import HttpServer
-from launcher.router.generation import Generation
+from launcher.router.requests.served_model import Generation
 from launcher.router.service import Service
-from shard.engine.listener import Listener, listen_for
+from shard.engine.router_socket import Listener, listen_for
 from shard_proto.progress import Progress
-from shard_proto.v1.control_pb2 import Admission, Exposure, Plan, Route, View
+from shard_proto.v1.control_pb2 import Intake, Plan, RemoteAccess, Route, View
 from shard_proto.v1.engine_pb2 import Command, StepOutput
 from shard_proto.v1.inference_pb2 import Status
 from tests.support import checkpoints, local
@@ -75,7 +75,9 @@ async def _stream(port: int, first_length: int, received: list[int]) -> None:
 
 def _surroundings(replicas: int, router_key: bytes, port: int, pipe: Connection) -> None:
     async def run() -> None:
-        listeners = [listen_for(Exposure(host="127.0.0.1", router_key=router_key, timeout=60)) for _ in range(replicas)]
+        listeners = [
+            listen_for(RemoteAccess(host="127.0.0.1", router_key=router_key, timeout=60)) for _ in range(replicas)
+        ]
         pipe.send([each.route.SerializeToString() for each in listeners])
         pipe.recv()
         received, streams = [0], replicas * _STREAMS_PER_REPLICA
@@ -103,10 +105,8 @@ async def _measure(plan: Plan, replicas: int) -> None:
     routes = list(map(Route.FromString, ours.recv()))
     for index, route in enumerate(routes):
         route.replica.index, route.prefix_tokens, route.replica.generation = index, 100_000, plan.generation
-    status, admission = Status(state="ready", generation=plan.generation), Admission(generation=plan.generation)
-    service.update(
-        View(status=status, routes=routes, admission=admission, generations=[plan.generation], has_served=True)
-    )
+    status, intake = Status(state="ready", generation=plan.generation), Intake(generation=plan.generation)
+    service.update(View(status=status, routes=routes, intake=intake, generations=[plan.generation], has_served=True))
     service.fleet.add(Generation(plan))
     serving = asyncio.create_task(HttpServer(service, listening, None).run_until_stopped())
     await asyncio.sleep(1)

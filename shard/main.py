@@ -6,20 +6,20 @@ from functools import partial
 
 import torch
 
-from shard.cuda.device import naming_gpu_errors
-from shard.engine.listener import listen_for, listen_locally
-from shard.engine.service import Service
-from shard.models.files import WeightFiles
-from shard.parallel.plans import Follower, Leader
+from shard.engine.loop import EngineLoop
+from shard.engine.router_socket import listen_for, listen_locally
+from shard.models.mapped_files import WeightFiles
+from shard.runner.cuda_device import naming_gpu_errors
+from shard.runner.followers import Follower, Leader
 from shard.startup import build_engine, start
-from shard_proto.child import Supervisor
+from shard_proto.child import SupervisorLink
 from shard_proto.progress import Phase
 from shard_proto.v1.control_pb2 import Report
 
 
 @torch.inference_mode()
 @naming_gpu_errors()
-def main(supervisor: Supervisor) -> None:
+def main(supervisor: SupervisorLink) -> None:
     progress = supervisor.progress
     while True:
         gc.freeze()  # a full collection would walk all that has been imported, in the middle of a step
@@ -35,10 +35,10 @@ def main(supervisor: Supervisor) -> None:
     runner = start(assignment, files, progress)
     if assignment.rank == 0:
         leader = Leader(runner, len(plan.replicas[assignment.replica].devices), rendezvous, progress)
-        is_remote = assignment.HasField("exposure")
-        listener = listen_for(assignment.exposure) if is_remote else listen_locally(f"{rendezvous}.router")
+        is_remote = assignment.HasField("remote_access")
+        listener = listen_for(assignment.remote_access) if is_remote else listen_locally(f"{rendezvous}.router")
         supervisor.report(Report(listening=listener.route))
-        service = Service(build_engine(assignment, runner, leader.run), listener.socket, progress)
+        service = EngineLoop(build_engine(assignment, runner, leader.run), listener.socket, progress)
         serve = partial(service.serve, files.verify)
     else:
         serve = partial(Follower(runner, assignment.rank, rendezvous, progress).serve)

@@ -16,8 +16,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_TIMED = {"chaos", "crashes", "hygiene", "nvml", "reload", "startup", "systemd", "tensor_parallel", "workers"}
-
 for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
     del os.environ[name]
 
@@ -31,7 +29,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Two lanes: tests with short stall timeouts mostly wait, and the others run in the time that this leaves."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("timed" if item.path.stem.removeprefix("test_") in _TIMED else "other"))
+        item.add_marker(pytest.mark.xdist_group("timed" if item.path.parent.name == "supervision" else "other"))
 
 
 @pytest.fixture(autouse=True)

@@ -16,11 +16,11 @@ from shard_kernels.interface import (
     Attention,
     AttentionOp,
     Backend,
+    BackendSettings,
     Linear,
     LinearOp,
     Norm,
     NormOp,
-    Settings,
     Span,
     lazy_zeros,
     upload,
@@ -39,7 +39,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 class EagerStep:
     """A step's positions and cache slots, on the device."""
 
-    def __init__(self, spans: Sequence[Span], settings: Settings) -> None:
+    def __init__(self, spans: Sequence[Span], settings: BackendSettings) -> None:
         self.spans, self.page_size = spans, settings.page_size
         self.first_rows = [0, *accumulate(span.length for span in spans)]
         size, widest = settings.page_size, max(len(span.pages) for span in spans)
@@ -100,7 +100,7 @@ class SmallSteps:
 
 
 class EagerBackend(Backend):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
         fused = settings.triton and self.replayable
         self.steps: SmallSteps = (

@@ -16,7 +16,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Settings:
+class BackendSettings:
     device: torch.device
     dtype: torch.dtype  # of arithmetic and of the cache
     weight_dtype: torch.dtype
@@ -90,7 +90,7 @@ class AttentionOp(ABC):
 class Backend(ABC):
     replayable = False  # whether a step has `refill`, so that a CUDA graph can replay it with other spans
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BackendSettings) -> None:
         self.settings = settings
 
     @abstractmethod

@@ -7,13 +7,13 @@ import numpy
 import torch
 from torch import Tensor
 
-from shard_kernels.interface import Settings, Span, upload
+from shard_kernels.interface import BackendSettings, Span, upload
 
 
 class PagedStep:
     """All of it is int32 on the device. With `max_keys` it has room for any later spans of the same lengths."""
 
-    def __init__(self, spans: Sequence[Span], settings: Settings, max_keys: int = 0) -> None:
+    def __init__(self, spans: Sequence[Span], settings: BackendSettings, max_keys: int = 0) -> None:
         self._page_size, self._device = settings.page_size, settings.device
         self.lengths = [span.length for span in spans]
         self.max_keys = max_keys or max(span.start + span.length for span in spans)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from shard_kernels.eager import EagerAttention, EagerBackend, EagerStep, visible
-from shard_kernels.interface import Attention, AttentionOp, Settings, Span
+from shard_kernels.interface import Attention, AttentionOp, BackendSettings, Span
 
 _MAX_GATHERED = 1 << 16  # cached tokens copied out for one call
 _MAX_QUERIES = 256  # tokens of one sequence in one call, which bounds the mask
@@ -49,7 +49,7 @@ class _Call:
 
 
 class _SdpaStep(EagerStep):
-    def __init__(self, spans: Sequence[Span], settings: Settings) -> None:
+    def __init__(self, spans: Sequence[Span], settings: BackendSettings) -> None:
         super().__init__(spans, settings)
         self._calls: dict[int, list[_Call]] = {}
 

@@ -12,7 +12,7 @@ from launcher.wording import printable, size
 
 if TYPE_CHECKING:
     from launcher.config import Config
-    from shard_proto.v1.control_pb2 import Checked, Plan
+    from shard_proto.v1.control_pb2 import Plan, PreflightResult
 
 _OF_PLAN = ("device", "quantize", "threads", "max_context", "max_batch_size", "max_step_tokens")
 _OF_GROUP = ("dtype", "compute_dtype", "weight_dtype", "weight_bytes", "cache_bytes", "cache_tokens")
@@ -43,12 +43,12 @@ def check(
     raise typer.Exit(checked.exit_code)
 
 
-def _preflight(load: Callable[[], "Config"], hardware: Path | None) -> "Checked":
+def _preflight(load: Callable[[], "Config"], hardware: Path | None) -> "PreflightResult":
     from launcher import logs
     from launcher.errors import StartError
     from launcher.host.hardware import read_overrides
     from launcher.supervisor import main
-    from shard_proto.v1.control_pb2 import Checked
+    from shard_proto.v1.control_pb2 import PreflightResult
 
     try:
         loaded, facts = load(), read_overrides(hardware) if hardware else ""
@@ -58,7 +58,7 @@ def _preflight(load: Callable[[], "Config"], hardware: Path | None) -> "Checked"
         finally:
             sink.close()
     except StartError as error:
-        return Checked(problems=error.problems, exit_code=error.exit_code)
+        return PreflightResult(problems=error.problems, exit_code=error.exit_code)
 
 
 def _describe(plan: "Plan") -> dict[str, Any]:

@@ -10,7 +10,7 @@ import sys
 import ray
 
 from launcher.logs.lines import Line, parse_line
-from launcher.supervisor.process import spawn_kept
+from launcher.supervisor.processes.process import spawn_kept
 from shard_proto.boot import Descriptor
 from shard_proto.channel import Channel
 from shard_proto.progress import IDLE_TICK
@@ -32,7 +32,7 @@ class NodeActor:
         """Waits a moment for reports. Also returns whether the supervisor still runs."""
         for order in map(Order.FromString, orders):
             if order.HasField("setup"):
-                order.setup.exposure.host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+                order.setup.remote_access.host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self._channel.send(order)
         reports: list[Report] = []
         if self._output in select.select([self._output, self._channel.socket.fileno()], [], [], IDLE_TICK)[0]:

@@ -17,26 +17,31 @@ from launcher.cluster.connect import connect
 from launcher.config import Config
 from launcher.config.schema import LogConfig
 from launcher.errors import StartError
-from shard_proto.child import Fault, Supervisor
+from shard_proto.causes import Cause
+from shard_proto.child import Fault, SupervisorLink
 from shard_proto.progress import IDLE_TICK, Phase, Progress
-from shard_proto.v1.control_pb2 import Exposure, Order, Plan, Report, Setup
+from shard_proto.v1.control_pb2 import Order, Plan, RemoteAccess, Report, Setup
 
 
-def main(supervisor: Supervisor) -> None:
+def main(supervisor: SupervisorLink) -> None:
     setup, plan = supervisor.wait_for_order().setup, supervisor.wait_for_order().plan
     config, progress = Config.model_validate_json(setup.config_json), supervisor.progress
     progress.enter(Phase.CONNECTING)
     try:
         connect(str(config.cluster.ray_address))
     except StartError as error:
-        raise Fault("unplaced", str(error)) from None
-    exposure = Exposure(router_key=zmq.curve_public(z85.encode(setup.link_secret)), timeout=config.cluster.node_timeout)
-    first = Setup(config_json=_for_a_node(config, plan).model_dump_json(), exposure=exposure, replica=setup.replica)
+        raise Fault(Cause.UNPLACED, str(error)) from None
+    remote_access = RemoteAccess(
+        router_key=zmq.curve_public(z85.encode(setup.link_secret)), timeout=config.cluster.node_timeout
+    )
+    first = Setup(
+        config_json=_for_a_node(config, plan).model_dump_json(), remote_access=remote_access, replica=setup.replica
+    )
     progress.enter(Phase.PLACING)
     try:
         _relay(_place(dict(plan.bundle), config.supervisor.startup_stall_timeout, progress), first, config, supervisor)
     except RayError as error:
-        raise Fault("node_lost", f"its node is gone. Ray says: {' '.join(str(error).split())[:1000]}") from None
+        raise Fault(Cause.NODE_LOST, f"its node is gone. Ray says: {' '.join(str(error).split())[:1000]}") from None
 
 
 def _for_a_node(config: Config, plan: Plan) -> Config:
@@ -54,7 +59,7 @@ def _for_a_node(config: Config, plan: Plan) -> Config:
 def _place(bundle: dict[str, float], patience: float, progress: Progress) -> Any:
     group = ray.util.placement_group([bundle])
     if not _arrives(group.ready(), time.monotonic() + patience, progress):
-        raise Fault("unplaced", f"no node had {bundle} free for {patience:g} s")
+        raise Fault(Cause.UNPLACED, f"no node had {bundle} free for {patience:g} s")
     actor_class: Any = ray.remote(NodeActor)
     return actor_class.options(
         num_cpus=bundle.get("CPU", 0),
@@ -72,13 +77,13 @@ def _arrives(result: Any, deadline: float, progress: Progress) -> bool:
     return True
 
 
-def _relay(actor: Any, first: Setup, config: Config, supervisor: Supervisor) -> None:
+def _relay(actor: Any, first: Setup, config: Config, supervisor: SupervisorLink) -> None:
     progress, orders, running = supervisor.progress, [Order(setup=first)], True
     patience, heard_at = config.supervisor.startup_stall_timeout, time.monotonic()
     while running:
         answer = actor.exchange.remote([order.SerializeToString() for order in orders])
         if not _arrives(answer, heard_at + patience, progress) or time.monotonic() > heard_at + patience:
-            raise Fault("node_lost", f"the node has not answered for {patience:g} s")
+            raise Fault(Cause.NODE_LOST, f"the node has not answered for {patience:g} s")
         reports, running = ray.get(answer)
         for report in map(Report.FromString, reports):
             supervisor.report(report)
@@ -86,4 +91,4 @@ def _relay(actor: Any, first: Setup, config: Config, supervisor: Supervisor) -> 
                 patience, heard_at = config.cluster.node_timeout, time.monotonic()
                 progress.enter(Phase.SERVING)
         orders = supervisor.orders() or [Order()]  # any order renews the node's lease
-    raise Fault("node_lost", "the node's supervisor has ended")
+    raise Fault(Cause.NODE_LOST, "the node's supervisor has ended")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from launcher.config.values import (
     AnyCase,
@@ -46,7 +46,11 @@ class ShardsConfig(Section):
     gpus: Gpus = "auto"
     tensor_parallel: AutoCount = "auto"
     replicas: AutoCount = "auto"
-    attention: Annotated[Literal["auto", "flash", "triton", "sdpa", "cpu", "reference"], AnyCase] = "auto"
+    backend: Annotated[
+        Literal["auto", "flash", "triton", "sdpa", "cpu", "reference"],
+        AnyCase,
+        Field(validation_alias=AliasChoices("backend", "attention")),
+    ] = "auto"
     cpu_isa: Annotated[Literal["auto", "avx512", "avx2", "neon", "baseline"], AnyCase] = "auto"
     speculate: AutoAmount = "auto"
     threads: AutoCount = "auto"
@@ -56,6 +60,11 @@ class ShardsConfig(Section):
     max_step_tokens: AutoCount = "auto"
     gpu_memory_fraction: Fraction = 0.92
     cuda_graphs: bool = True
+
+    @property
+    def attention(self) -> str:
+        """The first release's name for `backend`."""
+        return self.backend
 
 
 class ServerConfig(Section):

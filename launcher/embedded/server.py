@@ -16,7 +16,7 @@ from typing import Any
 from launcher.config.sources import full_name, load_config
 from launcher.errors import StartError
 from launcher.logs.lines import parse_line
-from launcher.supervisor.process import spawn_kept
+from launcher.supervisor.processes.process import spawn_kept
 from launcher.wording import printable
 from shard_proto.child import EXIT_TEMPORARY
 

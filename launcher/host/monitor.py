@@ -8,7 +8,7 @@ import pynvml
 
 from launcher import wording
 from launcher.host import nvml
-from shard_proto.child import Supervisor
+from shard_proto.child import SupervisorLink
 from shard_proto.progress import IDLE_TICK, Phase
 from shard_proto.v1.control_pb2 import GpuSample, Report, Xid
 
@@ -17,7 +17,7 @@ _SAMPLE_EVERY = 2.0
 _OFF_THE_BUS = 79
 
 
-def main(supervisor: Supervisor) -> None:
+def main(supervisor: SupervisorLink) -> None:
     plan = supervisor.wait_for_order().plan
     supervisor.progress.enter(Phase.PROBING)
     pynvml.nvmlInit()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import StartError
-from launcher.preflight.helper import Helper
+from launcher.preflight.ask_python import Helper
 
 # Private, but get_arch_list() initialises the driver in some releases, and returns nothing if that fails.
 _ASK = "import torch; print(); print(torch._C._cuda_getArchFlags() or '')"

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from launcher.config.schema import WorkerConfig
 from launcher.errors import StartError
 from launcher.host.hardware import Hardware
-from launcher.preflight.devices import named_gpus
-from shard_proto.v1.control_pb2 import Checked
+from launcher.preflight.plan.devices import named_gpus
+from shard_proto.v1.control_pb2 import PreflightResult
 
 
 def check_commands(workers: Sequence[WorkerConfig]) -> None:
@@ -28,7 +28,9 @@ def _problems(worker: WorkerConfig) -> Iterator[str]:
         yield f"worker {worker.name}: {program.split()[0]!r} is not on the PATH{hint}"
 
 
-def pin_gpus(workers: Sequence[WorkerConfig], hardware: Hardware, running: Checked, checked: Checked) -> set[str]:
+def pin_gpus(
+    workers: Sequence[WorkerConfig], hardware: Hardware, running: PreflightResult, checked: PreflightResult
+) -> set[str]:
     """Notes each worker's UUIDs in `checked`, and returns them all. Workers may share a GPU with each other."""
     for worker in workers:
         if worker.gpus is not None:

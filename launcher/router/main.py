@@ -13,10 +13,10 @@ from launcher.errors import StartError
 from launcher.router.api.grpc import GrpcServer
 from launcher.router.api.http import HttpServer
 from launcher.router.api.security import Certificate
-from launcher.router.generation import Generation
+from launcher.router.requests.served_model import Generation
 from launcher.router.service import Service
 from shard_proto.boot import Descriptor
-from shard_proto.child import Supervisor
+from shard_proto.child import SupervisorLink
 from shard_proto.progress import IDLE_TICK, Phase
 from shard_proto.v1.control_pb2 import Order, Plan, Report
 
@@ -25,13 +25,13 @@ _KEEP_ALIVE = 2.0
 _GOODBYE = 2.0  # for finished responses to leave
 
 
-def main(supervisor: Supervisor) -> None:
+def main(supervisor: SupervisorLink) -> None:
     # Not uvloop.run: its clean-up would wait for every task that a stuck client keeps alive.
     uvloop.new_event_loop().run_until_complete(_Router(supervisor).run())
 
 
 class _Router:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: SupervisorLink) -> None:
         self._supervisor = supervisor
         self._setup = supervisor.wait_for_order().setup
 

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from launcher.router.errors import Kind
-from launcher.router.job import Job
+from launcher.router.requests.errors import Kind
+from launcher.router.requests.job import Job
 from shard_proto.v1.control_pb2 import ReplicaId, View
 from shard_proto.v1.engine_pb2 import StepOutput
 

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 
 from launcher.config import Config
-from launcher.router.constraints import grammar_for
-from launcher.router.errors import Kind, RequestError, full, invalid
-from launcher.router.fleet import Fleet
-from launcher.router.generation import Generation
-from launcher.router.job import Job
+from launcher.router.generations import Fleet
 from launcher.router.metrics import Metrics
-from launcher.router.request import Caller, Request
+from launcher.router.requests.constraints import grammar_for
+from launcher.router.requests.errors import Kind, RequestError, full, invalid
+from launcher.router.requests.job import Job
+from launcher.router.requests.request import Caller, Request
+from launcher.router.requests.served_model import Generation
 from launcher.router.tracing import Tracing
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Report, View

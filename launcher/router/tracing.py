@@ -4,8 +4,8 @@ import threading
 import time
 from typing import Any
 
-from launcher.router.job import Job
-from launcher.router.request import Caller
+from launcher.router.requests.job import Job
+from launcher.router.requests.request import Caller
 from shard_proto import VERSION
 
 

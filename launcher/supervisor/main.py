@@ -7,14 +7,14 @@ from pathlib import Path
 
 from launcher.config import Config
 from launcher.logs.sink import Sink
-from launcher.supervisor.family import Family
-from launcher.supervisor.narrator import Narrator
-from launcher.supervisor.reactor import Reactor
+from launcher.supervisor.announce import Narrator
+from launcher.supervisor.processes.children import Family
+from launcher.supervisor.processes.reactor import Reactor
 from launcher.supervisor.rundir import run_directory
-from launcher.supervisor.server import BUSY_TICK, Server
-from launcher.supervisor.services import Preflight
-from launcher.supervisor.unit import Context
-from shard_proto.v1.control_pb2 import Checked, Setup
+from launcher.supervisor.supervisor import BUSY_TICK, Server
+from launcher.supervisor.units.base import Context
+from launcher.supervisor.units.services import Preflight
+from shard_proto.v1.control_pb2 import PreflightResult, Setup
 
 
 def serve(config: Config, reread: Callable[[], Config], sink: Sink) -> None:
@@ -22,7 +22,7 @@ def serve(config: Config, reread: Callable[[], Config], sink: Sink) -> None:
         Server(context, reread, run, Narrator(sink)).run()
 
 
-def check(config: Config, hardware_json: str, sink: Sink) -> Checked:
+def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
     with supervision(config, sink) as (context, run):
         setup = Setup(
             config_json=config.model_dump_json(), run_directory=str(run), hardware_json=hardware_json, check_only=True

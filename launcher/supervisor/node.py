@@ -7,11 +7,11 @@ from dataclasses import replace
 from launcher import logs
 from launcher.config import Config
 from launcher.supervisor import status
-from launcher.supervisor.generations import Generations
+from launcher.supervisor.announce import Narrator
+from launcher.supervisor.generations.rollout import Generations
 from launcher.supervisor.main import supervision
-from launcher.supervisor.narrator import Narrator
-from launcher.supervisor.server import BUSY_TICK
-from launcher.supervisor.unit import Context
+from launcher.supervisor.supervisor import BUSY_TICK
+from launcher.supervisor.units.base import Context
 from shard_proto import VERSION
 from shard_proto.boot import Descriptor
 from shard_proto.channel import Channel
@@ -86,8 +86,8 @@ def main() -> None:
     try:
         with supervision(config, sink) as (shared, run):
             tags = {"replica": setup.replica, "node": socket.gethostname()}
-            context = replace(shared, exposure=setup.exposure, shard_tags=tags)
-            failure = _Node(context, Generations(context, run), uplink, Narrator(sink)).run(setup.exposure.timeout)
+            context = replace(shared, remote_access=setup.remote_access, shard_tags=tags)
+            failure = _Node(context, Generations(context, run), uplink, Narrator(sink)).run(setup.remote_access.timeout)
     finally:
         sink.close()
     uplink.send(Report(failure=failure))

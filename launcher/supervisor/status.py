@@ -2,10 +2,10 @@
 
 import os
 
-from launcher.supervisor.deployment import Deployment
-from launcher.supervisor.generations import Generations
+from launcher.supervisor.generations.generation import Deployment
+from launcher.supervisor.generations.rollout import Generations
 from launcher.supervisor.shutdown import Shutdown
-from launcher.supervisor.unit import Context
+from launcher.supervisor.units.base import Context
 from shard_proto import VERSION
 from shard_proto.v1.control_pb2 import IncidentCount, View
 from shard_proto.v1.inference_pb2 import Reload, Remedy, Status

@@ -8,7 +8,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from shard_proto.grammars import first_line
+from shard.grammar_compiler import first_line
 
 MAX_CHARACTERS = 100_000
 # With a choice of white space, a small model can fill its whole answer with it.

@@ -55,9 +55,9 @@ def main(entry: str) -> None:
     for descriptor in (Descriptor.CONTROL, Descriptor.PROGRESS, Descriptor.STACKS):
         os.set_inheritable(descriptor, False)
 
-    from shard_proto.child import Supervisor
+    from shard_proto.child import SupervisorLink
 
-    supervisor = Supervisor(Descriptor.CONTROL, progress)
+    supervisor = SupervisorLink(Descriptor.CONTROL, progress)
     status = 0
     try:
         pkgutil.resolve_name(entry)(supervisor)

@@ -9,6 +9,7 @@ import traceback
 from collections import deque
 
 from shard_proto import VERSION
+from shard_proto.causes import Cause
 from shard_proto.channel import Channel
 from shard_proto.progress import IDLE_TICK, Progress
 from shard_proto.v1.control_pb2 import Failure, Log, Order, Report
@@ -23,12 +24,12 @@ _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "color_messag
 class Fault(Exception):
     """A failure whose cause the child knows. With an exit code, a restart cannot help."""
 
-    def __init__(self, cause: str, summary: str, exit_code: int = 0) -> None:
+    def __init__(self, cause: Cause, summary: str, exit_code: int = 0) -> None:
         super().__init__(summary)
         self.cause, self.exit_code = cause, exit_code
 
 
-class Supervisor:
+class SupervisorLink:
     def __init__(self, descriptor: int, progress: Progress) -> None:
         self.progress = progress
         self.channel = Channel(socket.socket(fileno=descriptor), Order)
@@ -78,7 +79,7 @@ class Supervisor:
 class _Forwarder(logging.Handler):
     """Hands log records, with their `extra` fields, to the supervisor, which tags and writes them."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: SupervisorLink) -> None:
         super().__init__()
         self._supervisor = supervisor
 

@@ -4,13 +4,13 @@ import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from shard.checkpoint.stored import ITEM_SIZES, Stored
+from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def mismatches(
-    expected: Mapping[str, Sequence[int]], sources: Mapping[str, str], found: Mapping[str, Stored]
+    expected: Mapping[str, Sequence[int]], sources: Mapping[str, str], found: Mapping[str, StoredTensor]
 ) -> list[str]:
     """`sources` gives the stored name of each expected tensor that is there."""
     wrong: dict[str, list[str]] = {}
@@ -23,7 +23,7 @@ def mismatches(
     ]
 
 
-def _flaw(stored: Stored, shape: tuple[int, ...]) -> str | None:
+def _flaw(stored: StoredTensor, shape: tuple[int, ...]) -> str | None:
     if stored.dtype not in ITEM_SIZES:
         return f"has type {stored.dtype}, so it is quantised; only 16-bit and wider floats load"
     if stored.shape != shape:

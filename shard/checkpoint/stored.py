@@ -9,7 +9,7 @@ ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     path: Path
     dtype: str  # a key of ITEM_SIZES, or the file's own word for any other type
     shape: tuple[int, ...]

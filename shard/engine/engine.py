@@ -6,12 +6,12 @@ from itertools import islice
 
 from torch import Tensor
 
-from shard.engine.batch import Batch
+from shard.batch import Batch
 from shard.engine.grammar import Compiler, Constraint
 from shard.engine.sampler import Choice, Draw, sample, score
 from shard.engine.scheduler import Scheduled, Scheduler
 from shard.engine.sequence import Sequence
-from shard_proto.grammars import first_line
+from shard.grammar_compiler import first_line
 from shard_proto.v1.engine_pb2 import StepOutput, Token
 
 _NOT_FINITE = "the model produced non-finite logits; if it runs in float16, set model.dtype to bfloat16 or float32"

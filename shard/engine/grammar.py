@@ -10,7 +10,7 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-from shard_proto.grammars import compiler_threads
+from shard.grammar_compiler import compiler_threads
 from shard_proto.v1.control_pb2 import ModelPlan
 
 

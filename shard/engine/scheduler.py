@@ -8,7 +8,7 @@ from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
-from shard.engine.batch import Batch, ImageRows, Span
+from shard.batch import Batch, ImageRows, Span
 from shard.engine.pages import PagePool
 from shard.engine.sequence import Sequence
 

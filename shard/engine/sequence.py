@@ -1,7 +1,7 @@
 """A request as a shard knows it. All of this can be rebuilt from what the router keeps."""
 
 from shard.engine.grammar import Constraint
-from shard.engine.lookup import Lookup
+from shard.engine.ngram_draft import Lookup
 from shard_proto.v1.engine_pb2 import Submit
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 

@@ -1,18 +1,18 @@
 """The one decoder. A ModelSpec says which parts it has, a back end computes them, and a group joins the ranks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shard.checkpoint.spec import ModelSpec, Rope
-from shard.checkpoint.split import Share, shares
+from shard.architecture.cache import KvCacheSpec
+from shard.architecture.sharding import RankShare, rank_shares
+from shard.architecture.spec import ModelSpec, Rope
 from shard.models.adapters import Adapters
 from shard.models.loader import Loader
-from shard.models.model import Images, Model
-from shard.parallel.group import Group
+from shard.models.model import Model
+from shard.models.step import Step
+from shard.parallel.group import RankGroup
 from shard_kernels.interface import Attention, AttentionOp, Backend, LinearOp, Norm, NormOp
 
 
@@ -31,11 +31,11 @@ class Layer:
 
 class Decoder(Model):
     def __init__(
-        self, spec: ModelSpec, share: Share, weights: Loader, backend: Backend, group: Group, max_context: int
+        self, spec: ModelSpec, share: RankShare, weights: Loader, backend: Backend, group: RankGroup, max_context: int
     ) -> None:
         self.spec, self._share, self._group, self._dtype = spec, share, group, backend.settings.dtype
-        self._vocab_parts = [len(each.vocab) for each in shares(spec, group.size)]
-        self.cache_elements = 2 * spec.layers * len(share.kv_heads) * spec.head_dim
+        self._vocab_parts = [len(each.vocab) for each in rank_shares(spec, group.size)]
+        self.caches = [KvCacheSpec(len(share.kv_heads), spec.head_dim)] * spec.layers
         self._adapters = Adapters(backend) if spec.vision and spec.vision.adapter_rank else None
         parts = _Parts(spec, weights, backend, self._adapters)
         attention = describe_attention(spec, share, max_context, backend.settings.device)
@@ -51,15 +51,8 @@ class Decoder(Model):
         for layer in self.layers:
             layer.attention.allocate(pages)
 
-    def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        step: Any,
-        wanted: Tensor | None,
-        layer_done: Callable[[], None],
-        images: Images | None = None,
-    ) -> Tensor | None:
+    def forward(self, step: Step) -> Tensor | None:
+        tokens, positions, wanted, images = step.tokens, step.positions, step.logit_rows, step.images
         all_reduce, last = self._group.all_reduce, self.layers[-1]
         reductions = 1 + 2 * len(self.layers)
         x, delta, adapters = self._embed(tokens, positions), None, self._adapters
@@ -70,7 +63,7 @@ class Decoder(Model):
                 x.new_zeros(len(x), 1, dtype=torch.bool).index_fill_(0, images.rows, True) if images else None
             )
         for layer in self.layers:
-            attended = layer.attention(layer.qkv(layer.attention_norm(x, delta)), step)
+            attended = layer.attention(layer.qkv(layer.attention_norm(x, delta)), step.attention_metadata)
             if layer is last and wanted is not None:  # the cache is complete, so the other rows are done
                 if not len(wanted):
                     self._group.confirm(reductions - 2)
@@ -84,7 +77,7 @@ class Decoder(Model):
             delta = all_reduce(layer.down(layer.up(layer.mlp_norm(x, delta))))
             if layer.mlp_post_norm:
                 delta = layer.mlp_post_norm(delta, None)
-            layer_done()
+            step.layer_done()
         self._group.confirm(reductions)
         logits = self._group.gather_columns(self._head(self._final_norm(x, delta)), self._vocab_parts)
         if logits is None:
@@ -107,7 +100,7 @@ class Decoder(Model):
         return x
 
 
-def describe_attention(spec: ModelSpec, share: Share, max_context: int, device: torch.device) -> Attention:
+def describe_attention(spec: ModelSpec, share: RankShare, max_context: int, device: torch.device) -> Attention:
     """What all layers' attention has in common."""
     return Attention(
         heads=len(share.heads),

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shard.checkpoint.catalog import Catalog
-from shard.checkpoint.layout import cuts
-from shard.checkpoint.split import Share
+from shard.architecture.catalog import Catalog
+from shard.architecture.sharding import RankShare
+from shard.architecture.tensors import tensor_slices
 from shard.checkpoint.stored import ITEM_SIZES
-from shard.models.files import WeightFiles
+from shard.models.mapped_files import WeightFiles
 from shard_kernels.interface import Backend, Linear
 from shard_kernels.quantize import quantize
 
 
 class Loader:
-    def __init__(self, catalog: Catalog, share: Share, files: WeightFiles, backend: Backend, *, int8: bool) -> None:
+    def __init__(self, catalog: Catalog, share: RankShare, files: WeightFiles, backend: Backend, *, int8: bool) -> None:
         self._tensors, self._files, self._backend = catalog.tensors, files, backend
         self._int8 = int8
-        self._cuts = cuts(catalog.spec, share)
+        self._cuts = tensor_slices(catalog.spec, share)
         self.total_bytes = sum(
             cut.elements * ITEM_SIZES[catalog.tensors[cut.tensor].dtype] for cut in self._cuts.values()
         )

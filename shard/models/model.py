@@ -1,34 +1,21 @@
 """What the runner needs of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from torch import Tensor
 
-
-class Images(NamedTuple):
-    """The rows of a step that stand for parts of images, and what they have in place of a token's embedding."""
-
-    rows: Tensor
-    embeddings: Tensor
+from shard.architecture.cache import KvCacheSpec
+from shard.models.step import Step
 
 
 class Model(ABC):
-    cache_elements: int  # per token, on this rank
+    caches: Sequence[KvCacheSpec]  # what each layer keeps on this rank
 
     @abstractmethod
     def allocate(self, pages: int) -> None:
         """Replaces the cache with an empty one."""
 
     @abstractmethod
-    def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        step: Any,
-        wanted: Tensor | None,
-        layer_done: Callable[[], None],
-        images: Images | None = None,
-    ) -> Tensor | None:
-        """The fp32 logits of the wanted rows (None: all), on rank 0, if there are any."""
+    def forward(self, step: Step) -> Tensor | None:
+        """Caches every row of the step. On rank 0, returns the float32 logits of its `logit_rows`, if it has any."""

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.functional import pad
 
-from shard.parallel.group import Group
+from shard.parallel.group import RankGroup
+from shard_proto.causes import Cause
 from shard_proto.child import Fault
 from shard_proto.progress import Progress
 
@@ -21,7 +22,7 @@ _ON_THIS_MACHINE = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCC
 _PROBE_ELEMENTS = 1 << 20  # enough to take the same route as a prefill's all-reduce
 
 
-class DistributedGroup(Group):
+class DistributedGroup(RankGroup):
     def __init__(self, rank: int, size: int, device: torch.device, rendezvous: str, progress: Progress) -> None:
         """Connects, and proves the link: broken peer-to-peer access can hang or corrupt rather than fail."""
         self.size, self._rank, self._device, self._progress = size, rank, device, progress
@@ -50,7 +51,9 @@ class DistributedGroup(Group):
     def confirm(self, reductions: int) -> None:
         # Collectives pair up by order alone: after a skipped one the sums are wrong, and then the others hang.
         if (made := self._issued() - self._confirmed) != reductions:
-            raise Fault("desynchronized", f"it made {made} of {reductions} all-reduces in step {self._progress.step}")
+            raise Fault(
+                Cause.DESYNCHRONIZED, f"it made {made} of {reductions} all-reduces in step {self._progress.step}"
+            )
         self._confirmed += reductions
 
     def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor | None:
@@ -83,6 +86,6 @@ class DistributedGroup(Group):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # usually the echo of a peer's death, which the supervisor then reports
-            raise Fault("collective_failed", str(error).partition("\n")[0]) from error
+            raise Fault(Cause.COLLECTIVE_FAILED, str(error).partition("\n")[0]) from error
         self._progress.collectives_left += 1
         self._progress.advance()

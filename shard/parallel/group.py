@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 
-class Group:
+class RankGroup:
     """A group of one, in which every collective is free."""
 
     size = 1

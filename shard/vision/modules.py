@@ -1,4 +1,4 @@
-"""One rank's part of a vision tower, built from transformers' modules. shard.checkpoint.tower_layout names them."""
+"""One rank's part of a vision tower, built from transformers' modules. shard.architecture.vision_tensors names them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +11,8 @@ from transformers.models.idefics3 import modeling_idefics3 as idefics3
 from transformers.models.internvl import modeling_internvl as internvl
 from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 
-from shard.checkpoint.spec import VisionSpec
-from shard.checkpoint.split import Share
+from shard.architecture.sharding import RankShare
+from shard.architecture.spec import VisionSpec
 
 _INTERNVL = InternVLVisionConfig, internvl.InternVLVisionEmbeddings, internvl.InternVLVisionLayer
 _CLASSES: dict[str, tuple[Any, Any, Any]] = {
@@ -27,7 +27,7 @@ _CLASSES: dict[str, tuple[Any, Any, Any]] = {
 class Stage(nn.Module):
     """Its parameters are placeholders until a state dict is assigned."""
 
-    def __init__(self, spec: VisionSpec, share: Share, width: int) -> None:
+    def __init__(self, spec: VisionSpec, share: RankShare, width: int) -> None:
         super().__init__()
         self._spec = spec
         config_class, embeddings, layer = _CLASSES[spec.kind]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard.checkpoint.spec import ModelSpec, VisionSpec
-from shard.checkpoint.split import Share
-from shard.checkpoint.tower_layout import PREFIX, tower_cuts
-from shard.engine.batch import ImageRows
+from shard.architecture.sharding import RankShare
+from shard.architecture.spec import ModelSpec, VisionSpec
+from shard.architecture.vision_tensors import PREFIX, vision_slices
+from shard.batch import ImageRows
 from shard.models.loader import Loader
-from shard.models.model import Images
+from shard.models.step import ImageEmbeddings
 from shard.models.widening import Widening
-from shard.parallel.group import Group
+from shard.parallel.group import RankGroup
 from shard.vision.modules import Stage
 from shard_kernels.interface import Backend, upload
 from shard_proto.v1.control_pb2 import VisionPlan
@@ -27,10 +27,10 @@ class Tower:
         model: ModelSpec,
         spec: VisionSpec,
         plan: VisionPlan,
-        share: Share,
+        share: RankShare,
         weights: Loader,
         backend: Backend,
-        group: Group,
+        group: RankGroup,
     ) -> None:
         self._spec, self._share, self._group, self._width = spec, share, group, model.hidden_size
         self._device, self._dtype = backend.settings.device, backend.settings.dtype
@@ -39,7 +39,7 @@ class Tower:
         )
         state = {
             key.removeprefix(PREFIX): weights[key] if cut.columns else weights[key].to(self._device, self._dtype)
-            for key, cut in tower_cuts(model, share).items()
+            for key, cut in vision_slices(model, share).items()
         }
         self._stage = Stage(spec, share, model.hidden_size).requires_grad_(False).eval()
         self._stage.load_state_dict(state, assign=True)
@@ -48,7 +48,7 @@ class Tower:
         self._arithmetic = Widening(self._stage, backend) if widened else nullcontext()
         self._recent: dict[bytes, Tensor] = {}
 
-    def embed(self, wanted: Sequence[ImageRows], layer_done: Callable[[], None]) -> Images:
+    def embed(self, wanted: Sequence[ImageRows], layer_done: Callable[[], None]) -> ImageEmbeddings:
         """A crop that a step has cut short is kept for the next, and all ranks keep the same ones."""
         recent, self._recent = self._recent, {}
         for crop in (each.crop for each in wanted):
@@ -56,7 +56,7 @@ class Tower:
                 self._recent[crop.key] = recent[crop.key] if crop.key in recent else self._encode(crop, layer_done)
         rows = [row for each in wanted for row in range(each.row, each.row + each.length)]
         parts = [self._recent[each.crop.key][each.offset : each.offset + each.length] for each in wanted]
-        return Images(upload(rows, torch.int64, self._device), torch.cat(parts))
+        return ImageEmbeddings(upload(rows, torch.int64, self._device), torch.cat(parts))
 
     def blank(self) -> ImageRows:
         """For measuring memory."""

@@ -5,8 +5,8 @@ import signal
 import pytest
 import torch
 
-from shard_kernels import proof
-from shard_kernels.interface import Settings
+from shard_kernels import self_test
+from shard_kernels.interface import BackendSettings
 from shard_kernels.selection import BACKENDS
 from tests.support import kernels, oracle
 from tests.support.streams import GATE, held_stream, release
@@ -32,7 +32,9 @@ def skip_unless_it_fits(name):
 def test_kernels(name, dtype):
     skip_unless_it_fits(name)
     dtype = getattr(torch, dtype)
-    backend = proof.create(name, Settings(torch.device("cuda"), dtype, dtype, BACKENDS[name].page_size, triton=True))
+    backend = self_test.create(
+        name, BackendSettings(torch.device("cuda"), dtype, dtype, BACKENDS[name].page_size, triton=True)
+    )
     kernels.check_norm(backend)
     kernels.check_linear(backend, dtype)
     kernels.check_stale_nan(backend)

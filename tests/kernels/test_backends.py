@@ -10,20 +10,20 @@ import pytest
 import torch
 
 from launcher.host import cpu
-from shard_kernels import proof
+from shard_kernels import self_test
 from shard_kernels.cpu import isa
-from shard_kernels.interface import Attention, Linear, Settings
+from shard_kernels.interface import Attention, BackendSettings, Linear
 from shard_kernels.selection import supported_instruction_sets
 from tests.support import kernels
 
 ISAS = supported_instruction_sets(platform.machine(), cpu.describe()[1])
-EXACT = Settings(torch.device("cpu"), torch.float32, torch.float32, 16)
+EXACT = BackendSettings(torch.device("cpu"), torch.float32, torch.float32, 16)
 CASES = {"sdpa": ("sdpa", EXACT), **{name: ("cpu", replace(EXACT, cpu_isa=name)) for name in ISAS}}
 
 
 @pytest.fixture(params=CASES)
 def backend(request):
-    return proof.create(*CASES[request.param])
+    return self_test.create(*CASES[request.param])
 
 
 def test_every_instruction_set_is_built_from_this_source():
@@ -52,16 +52,16 @@ def test_a_dead_requests_nan_does_not_reach_the_next_owner_of_its_page(backend):
 @pytest.mark.parametrize("name", ISAS)
 def test_every_float16_weight_widens_exactly(name):
     values = torch.arange(-32768, 32768).to(torch.int16).view(torch.float16)
-    result = proof.create(*CASES[name]).linear(Linear([values[:, None]]))(torch.ones(1, 1))[0]
+    result = self_test.create(*CASES[name]).linear(Linear([values[:, None]]))(torch.ones(1, 1))[0]
     torch.testing.assert_close(result, values.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_self_test_catches_a_wrong_kernel(monkeypatch):
     attention = Attention(4, 2, 16, 0.25)
-    proof.self_test("sdpa", EXACT, attention, "silu")
+    self_test.self_test("sdpa", EXACT, attention, "silu")
     monkeypatch.setattr("shard_kernels.sdpa.visible", lambda queries, keys, window: queries + 1 >= keys)
-    with pytest.raises(proof.SelfTestError, match="sdpa computes prefill attention wrongly"):
-        proof.self_test("sdpa", EXACT, attention, "silu")
+    with pytest.raises(self_test.SelfTestError, match="sdpa computes prefill attention wrongly"):
+        self_test.self_test("sdpa", EXACT, attention, "silu")
 
 
 def test_the_kernels_share_torchs_thread_pool():

@@ -8,19 +8,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shard.engine.batch import Span
-from shard_kernels import proof
-from shard_kernels.interface import Attention, Linear, Norm, Settings
+from shard.batch import Span
+from shard_kernels import self_test
+from shard_kernels.interface import Attention, BackendSettings, Linear, Norm
 from tests.support import kernels
 
 triton = pytest.importorskip("triton")
-SETTINGS = Settings(torch.device("cpu"), torch.float16, torch.float16, 16, triton=True)
+SETTINGS = BackendSettings(torch.device("cpu"), torch.float16, torch.float16, 16, triton=True)
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
 
 def interpreted_checks():
     """In float16, because the interpreter's bfloat16 products are wrong."""
-    backend = proof.create("triton", SETTINGS)
+    backend = self_test.create("triton", SETTINGS)
     kernels.check_norm(backend)
     kernels.check_linear(backend, torch.float16, shapes=((2, 37, 5), (3, 64, 1100), (40, 72, 70)))
     kernels.check_stale_nan(backend)
@@ -31,9 +31,9 @@ def interpreted_checks():
         kernels.check_attention(backend, "no groups, no rotary", long=150)
         kernels.check_attention(backend, "window, partial rotary", long=30)
         patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
-        flash = proof.create("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
+        flash = self_test.create("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
         kernels.check_attention(flash, "no groups, no rotary", long=70)
-    proof.self_test("triton", SETTINGS, Attention(4, 2, 16, 0.25), "silu", int8=True)
+    self_test.self_test("triton", SETTINGS, Attention(4, 2, 16, 0.25), "silu", int8=True)
 
 
 def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig):
@@ -56,7 +56,7 @@ def launches(monkeypatch, dtype, attention):
         "run",
         lambda kernel, *arguments, grid, warmup, **options: seen.append((kernel, arguments, options)),
     )
-    backend = proof.create("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
+    backend = self_test.create("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
     x, ones = torch.zeros(2, 4096, dtype=dtype), torch.ones(4096)
     backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
     backend.linear(Linear([x, x], (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)

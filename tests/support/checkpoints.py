@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from launcher.config.schema import ModelConfig
-from launcher.preflight.download import locate
+from launcher.preflight.model.locate import locate
 from shard_proto.progress import Progress
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

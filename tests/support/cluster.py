@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from launcher.supervisor import keeper
-from launcher.supervisor.process import spawn_kept
+from launcher.supervisor.processes import keeper
+from launcher.supervisor.processes.process import spawn_kept
 from tests.support.server import wait_until
 
 _NEW_NETWORK = 0x40000000

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from launcher.host.builds import BUILDS
 from launcher.host.hardware import Hardware
-from launcher.preflight.plan import make_plan
-from shard.checkpoint.catalog import Catalog
-from shard.checkpoint.families import FAMILIES, read_spec
-from shard.checkpoint.layout import cuts
-from shard.checkpoint.split import shares
-from shard.checkpoint.stored import Stored
+from launcher.preflight.plan.make import make_plan
+from shard.architecture.catalog import Catalog
+from shard.architecture.families import FAMILIES, read_spec
+from shard.architecture.sharding import rank_shares
+from shard.architecture.tensors import tensor_slices
+from shard.checkpoint.stored import StoredTensor
 from tests.support.local import config
 
 GIB = 1 << 30
@@ -73,12 +73,13 @@ def machine(*cards, build="cu126", **facts):
 
 def tensor_shapes(settings):
     spec = read_spec(settings)
-    return {cut.tensor: cut.shape for cut in cuts(spec, shares(spec, 1)[0]).values()}
+    return {cut.tensor: cut.shape for cut in tensor_slices(spec, rank_shares(spec, 1)[0]).values()}
 
 
 def plan(model, hardware, settings=None, dtype="bfloat16"):
     tensors = {
-        name: Stored(Path(), dtype, size, (size[-1], 1)[-len(size) :], 0) for name, size in tensor_shapes(model).items()
+        name: StoredTensor(Path(), dtype, size, (size[-1], 1)[-len(size) :], 0)
+        for name, size in tensor_shapes(model).items()
     }
     host = {"cpu_cores": 32, "host_memory": 64 * GIB, "host_memory_available": 64 * GIB}
     return make_plan(config("a/b", settings), Hardware(**host | hardware), Catalog(read_spec(model), tensors))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from shard.engine.batch import Span
+from shard.batch import Span
 from shard_kernels.interface import Attention, Linear, Norm
 from shard_kernels.quantize import quantize
 from shard_kernels.reference import ReferenceBackend

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 from launcher.config import load_config
-from launcher.preflight.job import check
-from launcher.router.request import Encoded
+from launcher.preflight.main import check
+from launcher.router.requests.request import Encoded
 from shard.engine.sequence import Sequence
-from shard.models.files import WeightFiles
+from shard.models.mapped_files import WeightFiles
 from shard.startup import build_engine, start
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Assignment, Setup

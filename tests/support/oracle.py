@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from shard.engine.batch import Batch, Span
+from shard.batch import Batch, Span
 from tests.support.checkpoints import corpus
 
 LOGPROB_TOLERANCE = 0.02

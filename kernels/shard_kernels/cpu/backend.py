@@ -13,11 +13,11 @@ from shard_kernels.interface import (
     Attention,
     AttentionOp,
     Backend,
+    BackendSettings,
     Linear,
     LinearOp,
     Norm,
     NormOp,
-    Settings,
     Span,
     lazy_zeros,
 )
@@ -39,7 +39,7 @@ class _Output:
 
 
 class CpuBackend(Backend):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
         self.library = native.load(settings.cpu_isa)
         self._unwatched = c_uint64()

@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from launcher.router.errors import Kind, RequestError
-from launcher.router.request import Caller, parse_json
+from launcher.router.requests.errors import Kind, RequestError
+from launcher.router.requests.request import Caller, parse_json
 
 ErrorFormat = Callable[[RequestError], tuple[int, Any]]
 """A protocol's status and body for an error."""

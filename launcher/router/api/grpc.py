@@ -12,9 +12,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from launcher.router.api.security import Certificate, check_key
-from launcher.router.errors import RequestError, invalid
-from launcher.router.job import Job, Piece, collect, follow
-from launcher.router.request import (
+from launcher.router.requests.errors import RequestError, invalid
+from launcher.router.requests.job import Job, Piece, collect, follow
+from launcher.router.requests.request import (
     MAX_LOGPROBS,
     MAX_MESSAGES,
     Caller,
@@ -27,6 +27,7 @@ from launcher.router.request import (
 )
 from launcher.router.service import Service
 from shard_proto import VERSION
+from shard_proto.causes import Cause
 from shard_proto.child import EXIT_TEMPORARY, Fault
 from shard_proto.v1 import inference_pb2 as api
 from shard_proto.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
@@ -58,7 +59,7 @@ class GrpcServer:
             else:
                 self._server.add_insecure_port(address)
         except RuntimeError:
-            raise Fault("port_in_use", f"cannot listen for gRPC on {address}", EXIT_TEMPORARY) from None
+            raise Fault(Cause.PORT_IN_USE, f"cannot listen for gRPC on {address}", EXIT_TEMPORARY) from None
 
     async def start(self) -> None:
         await self._publish()

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from launcher.router.api import openai, probes, tgi
 from launcher.router.api.exchange import error_response
 from launcher.router.api.security import Certificate, check_key
-from launcher.router.errors import Kind, RequestError
+from launcher.router.requests.errors import Kind, RequestError
 from launcher.router.service import Service
 
 _KEEP_ALIVE = 75  # longer than the idle timeout of common load balancers, which would otherwise race the close

@@ -9,7 +9,7 @@ import grpc
 
 from launcher.config.credentials import load_certificate
 from launcher.config.schema import ServerConfig
-from launcher.router.errors import Kind, RequestError
+from launcher.router.requests.errors import Kind, RequestError
 
 
 def check_key(config: ServerConfig, authorization: str) -> None:

@@ -78,7 +78,7 @@ class Plan(_message.Message):
     @_builtins.property
     def model(self) -> Global___ModelPlan: ...
     @_builtins.property
-    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]: ...
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaPlan]: ...
     @_builtins.property
     def cpu_isas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the first is used, the others are what it may give way to"""
@@ -96,7 +96,7 @@ class Plan(_message.Message):
         *,
         model: Global___ModelPlan | None = ...,
         device: _builtins.str = ...,
-        replicas: _abc.Iterable[Global___Group] | None = ...,
+        replicas: _abc.Iterable[Global___ReplicaPlan] | None = ...,
         cpu_isas: _abc.Iterable[_builtins.str] | None = ...,
         threads: _builtins.int = ...,
         max_context: _builtins.int = ...,
@@ -121,7 +121,7 @@ class Plan(_message.Message):
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
 
 @_typing.final
-class Group(_message.Message):
+class ReplicaPlan(_message.Message):
     """One replica. Its weakest device decided all of this."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -220,7 +220,7 @@ class Group(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Group: _TypeAlias = Group  # noqa: Y015
+Global___ReplicaPlan: _TypeAlias = ReplicaPlan  # noqa: Y015
 
 @_typing.final
 class ModelPlan(_message.Message):
@@ -464,7 +464,7 @@ class Setup(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     LINK_SECRET_FIELD_NUMBER: _builtins.int
-    EXPOSURE_FIELD_NUMBER: _builtins.int
+    REMOTE_ACCESS_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     config_json: _builtins.str
     run_directory: _builtins.str
@@ -478,11 +478,11 @@ class Setup(_message.Message):
     replica: _builtins.int
     """for a node"""
     @_builtins.property
-    def running(self) -> Global___Checked:
+    def running(self) -> Global___PreflightResult:
         """in a reload: what is being served, whose memory will be free again"""
 
     @_builtins.property
-    def exposure(self) -> Global___Exposure:
+    def remote_access(self) -> Global___RemoteAccess:
         """for a node"""
 
     def __init__(
@@ -494,21 +494,21 @@ class Setup(_message.Message):
         hardware_json: _builtins.str = ...,
         check_only: _builtins.bool = ...,
         generation: _builtins.int = ...,
-        running: Global___Checked | None = ...,
+        running: Global___PreflightResult | None = ...,
         link_secret: _builtins.bytes = ...,
-        exposure: Global___Exposure | None = ...,
+        remote_access: Global___RemoteAccess | None = ...,
         replica: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exposure", b"exposure", "running", b"running"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["remote_access", b"remote_access", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "exposure", b"exposure", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "link_secret", b"link_secret", "replica", b"replica", "run_directory", b"run_directory", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "link_secret", b"link_secret", "remote_access", b"remote_access", "replica", b"replica", "run_directory", b"run_directory", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Setup: _TypeAlias = Setup  # noqa: Y015
 
 @_typing.final
-class Exposure(_message.Message):
+class RemoteAccess(_message.Message):
     """Where a replica listens for a router on another machine, and the public key of that router."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -532,7 +532,7 @@ class Exposure(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Exposure: _TypeAlias = Exposure  # noqa: Y015
+Global___RemoteAccess: _TypeAlias = RemoteAccess  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):
@@ -566,7 +566,7 @@ class Assignment(_message.Message):
     CPU_ISA_FIELD_NUMBER: _builtins.int
     CACHE_SCALE_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
-    EXPOSURE_FIELD_NUMBER: _builtins.int
+    REMOTE_ACCESS_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     rank: _builtins.int
     rendezvous: _builtins.str
@@ -582,7 +582,7 @@ class Assignment(_message.Message):
         """set before the device is opened"""
 
     @_builtins.property
-    def exposure(self) -> Global___Exposure: ...
+    def remote_access(self) -> Global___RemoteAccess: ...
     def __init__(
         self,
         *,
@@ -594,11 +594,11 @@ class Assignment(_message.Message):
         cpu_isa: _builtins.str = ...,
         cache_scale: _builtins.float = ...,
         environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        exposure: Global___Exposure | None = ...,
+        remote_access: Global___RemoteAccess | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exposure", b"exposure", "plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "remote_access", b"remote_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "exposure", b"exposure", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous", "replica", b"replica"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "remote_access", b"remote_access", "rendezvous", b"rendezvous", "replica", b"replica"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -637,7 +637,7 @@ class View(_message.Message):
     REFUSE_REQUESTS_FIELD_NUMBER: _builtins.int
     ABORT_REASON_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
-    ADMISSION_FIELD_NUMBER: _builtins.int
+    INTAKE_FIELD_NUMBER: _builtins.int
     GENERATIONS_FIELD_NUMBER: _builtins.int
     RELOADS_FIELD_NUMBER: _builtins.int
     LATEST_GENERATION_FIELD_NUMBER: _builtins.int
@@ -659,7 +659,7 @@ class View(_message.Message):
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuSample]: ...
     @_builtins.property
-    def admission(self) -> Global___Admission: ...
+    def intake(self) -> Global___Intake: ...
     @_builtins.property
     def generations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """those that still can, or may come to, generate"""
@@ -678,22 +678,22 @@ class View(_message.Message):
         refuse_requests: _builtins.bool = ...,
         abort_reason: _builtins.str = ...,
         gpus: _abc.Iterable[Global___GpuSample] | None = ...,
-        admission: Global___Admission | None = ...,
+        intake: Global___Intake | None = ...,
         generations: _abc.Iterable[_builtins.int] | None = ...,
         reloads: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         latest_generation: _builtins.int = ...,
         workers_remain: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["intake", b"intake", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "admission", b"admission", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___View: _TypeAlias = View  # noqa: Y015
 
 @_typing.final
-class Admission(_message.Message):
+class Intake(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SERIAL_FIELD_NUMBER: _builtins.int
@@ -714,10 +714,10 @@ class Admission(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Admission: _TypeAlias = Admission  # noqa: Y015
+Global___Intake: _TypeAlias = Intake  # noqa: Y015
 
 @_typing.final
-class Holdings(_message.Message):
+class RouterGenerations(_message.Message):
     """The router's answer to plans and admissions."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -726,7 +726,7 @@ class Holdings(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
-    """of the admission that it follows"""
+    """of the intake that it follows"""
     @_builtins.property
     def loaded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -746,7 +746,7 @@ class Holdings(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
+Global___RouterGenerations: _TypeAlias = RouterGenerations  # noqa: Y015
 
 @_typing.final
 class ReplicaId(_message.Message):
@@ -991,10 +991,10 @@ class Report(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     CHECKED_FIELD_NUMBER: _builtins.int
     REQUEST_FINISHED_FIELD_NUMBER: _builtins.int
-    CONVICTION_FIELD_NUMBER: _builtins.int
+    BLAME_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     XID_FIELD_NUMBER: _builtins.int
-    HOLDINGS_FIELD_NUMBER: _builtins.int
+    ROUTER_GENERATIONS_FIELD_NUMBER: _builtins.int
     LISTENING_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
@@ -1006,17 +1006,17 @@ class Report(_message.Message):
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
-    def checked(self) -> Global___Checked: ...
+    def checked(self) -> Global___PreflightResult: ...
     @_builtins.property
     def request_finished(self) -> Global___ReplicaId: ...
     @_builtins.property
-    def conviction(self) -> Global___Conviction: ...
+    def blame(self) -> Global___Blame: ...
     @_builtins.property
     def gpu(self) -> Global___GpuSample: ...
     @_builtins.property
     def xid(self) -> Global___Xid: ...
     @_builtins.property
-    def holdings(self) -> Global___Holdings: ...
+    def router_generations(self) -> Global___RouterGenerations: ...
     @_builtins.property
     def listening(self) -> Global___Route: ...
     @_builtins.property
@@ -1030,21 +1030,21 @@ class Report(_message.Message):
         log: Global___Log | None = ...,
         ready: _builtins.bool = ...,
         failure: Global___Failure | None = ...,
-        checked: Global___Checked | None = ...,
+        checked: Global___PreflightResult | None = ...,
         request_finished: Global___ReplicaId | None = ...,
-        conviction: Global___Conviction | None = ...,
+        blame: Global___Blame | None = ...,
         gpu: Global___GpuSample | None = ...,
         xid: Global___Xid | None = ...,
-        holdings: Global___Holdings | None = ...,
+        router_generations: Global___RouterGenerations | None = ...,
         listening: Global___Route | None = ...,
         node: Global___NodeView | None = ...,
         unreachable: Global___ReplicaId | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "checked", b"checked", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "conviction", b"conviction", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "holdings", b"holdings", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "checked", b"checked", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "conviction", "gpu", "xid", "holdings", "listening", "node", "unreachable"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1107,7 +1107,7 @@ class Failure(_message.Message):
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
-class Checked(_message.Message):
+class PreflightResult(_message.Message):
     """The preflight job's result."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1120,12 +1120,12 @@ class Checked(_message.Message):
         VALUE_FIELD_NUMBER: _builtins.int
         key: _builtins.str
         @_builtins.property
-        def value(self) -> Global___Group: ...
+        def value(self) -> Global___ReplicaPlan: ...
         def __init__(
             self,
             *,
             key: _builtins.str = ...,
-            value: Global___Group | None = ...,
+            value: Global___ReplicaPlan | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -1150,7 +1150,7 @@ class Checked(_message.Message):
         """in a reload: devices with no room for a new shard beside an old one"""
 
     @_builtins.property
-    def worker_gpus(self) -> _containers.MessageMap[_builtins.str, Global___Group]:
+    def worker_gpus(self) -> _containers.MessageMap[_builtins.str, Global___ReplicaPlan]:
         """by name, for those that list any; only `devices` is set"""
 
     def __init__(
@@ -1161,7 +1161,7 @@ class Checked(_message.Message):
         exit_code: _builtins.int = ...,
         hardware_json: _builtins.str = ...,
         crowded: _abc.Iterable[_builtins.str] | None = ...,
-        worker_gpus: _abc.Mapping[_builtins.str, Global___Group] | None = ...,
+        worker_gpus: _abc.Mapping[_builtins.str, Global___ReplicaPlan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -1169,10 +1169,10 @@ class Checked(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Checked: _TypeAlias = Checked  # noqa: Y015
+Global___PreflightResult: _TypeAlias = PreflightResult  # noqa: Y015
 
 @_typing.final
-class Conviction(_message.Message):
+class Blame(_message.Message):
     """A request was found to crash shards."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1193,4 +1193,4 @@ class Conviction(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Conviction: _TypeAlias = Conviction  # noqa: Y015
+Global___Blame: _TypeAlias = Blame  # noqa: Y015

@@ -308,7 +308,7 @@ Global___StepOutput: _TypeAlias = StepOutput  # noqa: Y015
 
 @_typing.final
 class StepPlan(_message.Message):
-    """From rank 0 to the other ranks: one step, as in shard.engine.batch."""
+    """From rank 0 to the other ranks: one step, as in shard.batch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -16,7 +16,7 @@ if os.environ.get("FAULT_DIR"):
     entries = {
         "shard.main:main": "shard",
         "launcher.router.main:main": "router",
-        "launcher.preflight.job:main": "preflight",
+        "launcher.preflight.main:main": "preflight",
     }
     role = entries.get(sys.orig_argv[-1], "other")
 

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Response
 from launcher.router.api.exchange import KEEP_ALIVE, Exchange, event
 from launcher.router.api.openai.answers import Answer, ChatAnswer, CompletionAnswer
 from launcher.router.api.openai.bodies import ChatBody, CompletionBody
-from launcher.router.errors import RequestError
-from launcher.router.job import collect, follow
+from launcher.router.requests.errors import RequestError
+from launcher.router.requests.job import collect, follow
 from launcher.router.service import Service
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from launcher.router.api.openai.bodies import ChatBody, CompletionBody
-from launcher.router.constraints import offered_tools
-from launcher.router.job import Job, Piece
+from launcher.router.requests.constraints import offered_tools
+from launcher.router.requests.job import Job, Piece
 from launcher.text.calls import CallDelta, CallParser
 from shard_proto import VERSION
 from shard_proto.v1.inference_pb2 import TokenLogprobs

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from launcher.router.api.openai.messages import Message, Tool, read_tools
-from launcher.router.errors import invalid
-from launcher.router.request import (
+from launcher.router.requests.errors import invalid
+from launcher.router.requests.request import (
     MAX_CHOICES,
     MAX_MESSAGES,
     MAX_TOOLS,

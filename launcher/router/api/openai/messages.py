@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from launcher.router.errors import RequestError, invalid
-from launcher.router.request import MAX_TOOLS, Body, at_most, parse_json
+from launcher.router.requests.errors import RequestError, invalid
+from launcher.router.requests.request import MAX_TOOLS, Body, at_most, parse_json
 from launcher.text.tools import Tools
 
 _MAX_PARTS = 256

@@ -10,9 +10,9 @@ from pydantic_core import to_json
 from launcher.router.api.exchange import KEEP_ALIVE, Exchange, event
 from launcher.router.api.tgi.answers import Answer
 from launcher.router.api.tgi.bodies import GenerateBody
-from launcher.router.errors import RequestError, invalid
-from launcher.router.job import collect, follow
-from launcher.router.request import MAX_CHOICES
+from launcher.router.requests.errors import RequestError, invalid
+from launcher.router.requests.job import collect, follow
+from launcher.router.requests.request import MAX_CHOICES
 from launcher.router.service import Service
 from shard_proto import VERSION
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.router.api.tgi.bodies import GenerateBody
-from launcher.router.job import Job, Piece
+from launcher.router.requests.job import Job, Piece
 
 Json = dict[str, Any]
 

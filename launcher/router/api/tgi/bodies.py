@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from launcher.router.errors import invalid
-from launcher.router.request import (
+from launcher.router.requests.errors import invalid
+from launcher.router.requests.request import (
     Body,
     Parameters,
     Request,

@@ -1,0 +1,1 @@
+"""A generation is one config with its plan and replicas. A reload goes from one to the next."""

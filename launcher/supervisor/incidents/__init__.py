@@ -1,0 +1,1 @@
+"""Failures: noticing one, gathering evidence, naming its cause, and keeping the record."""

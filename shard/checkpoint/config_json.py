@@ -1,0 +1,65 @@
+"""Reads a checkpoint's JSON files, naming the file and key when something is off."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shard.checkpoint.bad_downloads import identify
+from shard.checkpoint.errors import CheckpointError
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        if not required:
+            return {}
+        raise CheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} {identify(path) or f'is not valid JSON: {error}'}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} should hold a JSON object")
+    return content
+
+
+class ConfigJson:
+    """Typed access to config.json. A null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigJson":
+        """For keys that are absent. Here a null stays, since it often means "off"."""
+        return ConfigJson({**defaults, **self.values})
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def section(self, key: str) -> "ConfigJson":
+        return ConfigJson(self._checked(key, None, "an object", (dict,), lambda _: True))
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return int(self._checked(key, default, "a positive integer", (int,), lambda value: value > 0))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._checked(key, default, "a number", (int, float), math.isfinite))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._checked(key, default, "true or false", (bool,), lambda _: True))
+
+    def choice(self, key: str, default: str, meanings: Mapping[str, str]) -> str:
+        expected = f"one of {', '.join(meanings)}"
+        return meanings[self._checked(key, default, expected, (str,), meanings.__contains__)]
+
+    def _checked(self, key: str, default: Any, expected: str, types: tuple[type, ...], valid: Any) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            raise CheckpointError(f"config.json lacks {key}")
+        if type(value) not in types or not valid(value):
+            raise CheckpointError(f"config.json has {key} = {json.dumps(value)}, which should be {expected}")
+        return value

@@ -1,1 +1,0 @@
-"""All that a shard does only on a GPU."""

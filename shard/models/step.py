@@ -1,0 +1,30 @@
+"""One step's inputs on the device. Every part of a model gets this object, and keeps no state of a step itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class ImageEmbeddings(NamedTuple):
+    """The rows of a step that stand for parts of images, and what they have in place of a token's embedding."""
+
+    rows: Tensor
+    embeddings: Tensor
+
+
+def _unwatched() -> None:
+    """For a step whose progress nobody counts."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A row is one token. The rows of all sequences in the step stand one after another."""
+
+    tokens: Tensor
+    positions: Tensor
+    attention_metadata: Any  # from `Backend.begin`: where each row's sequence has its cache
+    logit_rows: Tensor | None = None  # None means every row, in order
+    images: ImageEmbeddings | None = None
+    layer_done: Callable[[], None] = _unwatched  # reports progress to the supervisor

@@ -1,0 +1,1 @@
+"""Runs a batch through the model on this rank's device."""

@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import pytest
+
+from launcher.config import Config, load_config
+from launcher.config.schema import SECTIONS
+from launcher.errors import StartError
+
+PLAIN = '[model]\nid = "a/b"\ndtype = "float16"\n\n[server]\nhttp_port = 9000\n\n[supervisor]\nstall_timeout = 90\n'
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(content, overrides=(), environment=None):
+        (tmp_path / "c.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(tmp_path / "c.toml", overrides, environment or {})
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace('"float16"', '" Float16"'),
+        PLAIN.replace("9000", '"9000"'),
+        PLAIN.replace("9000", "9000.0"),
+        *(PLAIN.replace("= 90\n", f'= "{text}"\n') for text in ("90", "90s", "1m30s", "1.5 min", "90000MS")),
+    ],
+)
+def test_files_as_people_save_them_mean_the_same(load, variant):
+    assert load(variant) == load(PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            PLAIN.replace("http_port", "http_prot"),
+            "line 6: unknown key server.http_prot; did you mean server.http_port?",
+        ),
+        (PLAIN.replace("[server]", "[sever]"), "line 5: unknown section sever; did you mean [server]?"),
+        (PLAIN + "replicas = 2", "line 10: unknown key supervisor.replicas; did you mean shards.replicas?"),
+        (PLAIN.replace("9000", "70000"), "line 6: server.http_port = 70000: should be less than or equal to 65535"),
+        (PLAIN.replace("9000", "true"), "line 6: server.http_port = true: should be a number"),
+        (PLAIN.replace("float16", "half"), "line 3: model.dtype = \"half\": should be 'auto', 'float32'"),
+        (PLAIN.replace("= 90\n", '= "soon"\n'), 'line 9: supervisor.stall_timeout = "soon": should be seconds, or a'),
+        (PLAIN.replace("= 90\n", "= nan\n"), "line 9: supervisor.stall_timeout = NaN"),
+        (PLAIN.replace("= 90\n", "= 90s\n"), "text and durations need quotes"),
+        (PLAIN.replace('"a/b"', "“a/b”"), "line 2: not valid TOML for id: Invalid value; use straight quotes"),
+        (PLAIN + "[shards]\nreplicas = 0", 'line 11: shards.replicas = 0: should be "auto" or a positive whole number'),
+        (PLAIN.encode() + b"# caf\xe9", "line 10: not UTF-8"),
+        ('model = "a/b"', "line 1: model should be a table"),
+        ("", "model.id is required"),
+    ],
+)
+def test_a_mistake_gets_one_message_with_its_line(load, content, message):
+    with pytest.raises(StartError) as caught:
+        load(content)
+    (problem,) = caught.value.problems
+    assert message in problem
+    assert caught.value.exit_code == 78
+
+
+def test_flags_beat_the_environment_which_beats_the_file(load):
+    environment = {"LAUNCHER_SERVER__HTTP_PORT": "1", "LAUNCHER_SHARDS__GPUS": "[0, 2]", "LAUNCHER_PORT": "tcp://x"}
+    assert load(PLAIN, [], environment).server.http_port == 1
+    config = load(PLAIN, [("server.http_port", "2", "--set")], environment)
+    assert (config.server.http_port, config.shards.gpus) == (2, ["0", "2"])
+    with pytest.raises(StartError, match=r"LAUNCHER_LOG__FROMAT: unknown key log\.fromat; did you mean log\.format"):
+        load(PLAIN, [], {"LAUNCHER_LOG__FROMAT": "json"})
+
+
+def test_paths_start_at_the_files_folder_and_the_served_name_stays_as_written(load, tmp_path, monkeypatch):
+    (tmp_path / "my model").mkdir()
+    model = load('[model]\nid = "my model"\nchat_template = "t.jinja"').model
+    assert (model.id, model.served_name, model.chat_template) == (
+        f"{tmp_path}/my model",
+        "my model",
+        f"{tmp_path}/t.jinja",
+    )
+    monkeypatch.setenv("HOME", "/home/op")
+    assert load('[model]\nid = "~/m"').model.id == "/home/op/m"
+    assert load(PLAIN, [("model.id", "./m", "--model")]).model.id == str(Path.cwd() / "m")
+
+
+def test_the_config_survives_the_trip_to_a_child(load):
+    config = load(PLAIN + '[shards]\ngpus = [1, "GPU-ab"]\nspeculate = 0')
+    assert Config.model_validate_json(config.model_dump_json()) == config
+
+
+def test_the_manual_lists_every_setting():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    keys = [f"{section}.{key}" for section in Config.model_fields for key in SECTIONS[section].model_fields]
+    assert [key for key in keys if f"`{key}`" not in manual] == []

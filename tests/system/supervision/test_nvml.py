@@ -1,0 +1,207 @@
+"""The real nvidia-ml-py, supervisor and monitor, on a fake driver. The shards compute on the CPU in its place."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.hardware import GIB, machine
+from tests.support.server import command
+from tests.support.streams import GATE, Stream, held_stream, release
+
+AS_IF_ON_GPUS = """
+around("launcher.preflight.torch_build:versions")(lambda _: {"torch_version": "2.13.0", "torch_cuda": "12.6"})
+around("launcher.preflight.torch_build:architectures")(lambda *_: ["sm_60", "sm_70"])
+
+@around("shard.runner.cuda_device:open_device")
+def open_the_cpu(open_device, uuids, rank):
+    import torch
+    torch.cuda.set_device = lambda device: print("opened", device, "of", os.environ["CUDA_VISIBLE_DEVICES"])
+    open_device(uuids, rank)
+    return torch.device("cpu")
+"""
+ON_GPUS = {"shards.device": None, "shards.replicas": 1}
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).parents[2] / "support/fake_nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+class Driver:
+    def __init__(self, library, folder):
+        self.folder = folder
+        inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        self.env = {**inherited, "LD_LIBRARY_PATH": str(library), "FAKE_NVML": str(folder)}
+
+    def install(self, *cards):
+        plain = {"total": GIB + GIB // 4, "free": GIB + GIB // 4, "mode": 0, "tenant": 0, "error": 0, "instances": 0}
+        lines = [
+            f"GPU-{index} P40 6 1 {' '.join(map(str, (plain | card).values()))}\n" for index, card in enumerate(cards)
+        ]
+        self.write("gpus", "".join(lines))
+
+    def write(self, name, text):
+        (self.folder / "new").write_text(text)
+        (self.folder / "new").rename(self.folder / name)
+
+
+@pytest.fixture
+def driver(library, tmp_path):
+    return Driver(library, tmp_path)
+
+
+def check(tiny, driver, *arguments):
+    result = command("check", "--model", tiny, "--json", *arguments, env=driver.env)
+    return result.returncode, json.loads(result.stdout)
+
+
+def test_the_inventory(tiny, driver, tmp_path):
+    driver.install(
+        {"tenant": 4321, "free": GIB, "mode": 3}, {"error": 15}, {"total": 0}, {"instances": 2}, {"error": 4}
+    )
+    _, report = check(tiny, driver, "--set", "shards.device=cpu")
+    busy, lost, unified, *instances, forbidden = report["hardware"]["gpus"]
+    assert report["hardware"]["driver_version"] == "580.65.06"
+    assert (busy["uuid"], busy["compute_capability"], busy["compute_mode"]) == ("GPU-0", "6.1", "exclusive_process")
+    assert (busy["tenants"], busy["distances"]["GPU-2"]) == ([{"pid": 4321, "memory": GIB // 4, "mps": False}], 10)
+    assert (lost["error"], forbidden["error"]) == ("GPU is lost", "Insufficient Permissions")
+    assert unified["memory_total"] > 0
+    assert [(each["uuid"], each["memory_total"]) for each in instances] == [(f"MIG-{n}", 5 * GIB // 8) for n in (1, 2)]
+
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    driver.install()
+    assert check(tiny, driver, "--set", "shards.device=cpu", "--hardware", tmp_path / "report.json")[1] == report
+
+
+@pytest.mark.parametrize(
+    ("fault", "text", "code", "message"), [("init_error", "18", 78, "reboot"), ("hang", "", 75, "no progress")]
+)
+def test_a_broken_or_hanging_driver_is_refused(tiny, driver, fault, text, code, message):
+    driver.install({})
+    driver.write(fault, text)
+    returned, report = check(tiny, driver, "--set", "supervisor.stall_timeout=1")
+    assert (returned, report["ok"], report["plan"]) == (code, False, None)
+    assert message in report["problems"][0]
+
+
+def test_check_plans_for_another_machine(tiny, driver, tmp_path):
+    driver.install()
+    (tmp_path / "p40.json").write_text(json.dumps(machine("P40")))
+    code, report = check(tiny, driver, "--hardware", tmp_path / "p40.json")
+    expected = {
+        "device": "cuda",
+        "dtype": "float16",
+        "attention": "sdpa",
+        "tensor_parallel": 1,
+        "replicas": [["GPU-0"]],
+    }
+    assert (code, report["ok"], {key: report["plan"][key] for key in expected}) == (0, True, expected)
+    assert report["plan"]["rejected"]["flash"] == "needs compute capability 8.0, found 6.1"
+    assert (
+        "float16 weights, float32 arithmetic"
+        in command("check", "--model", tiny, "--hardware", tmp_path / "p40.json").stdout
+    )
+
+
+def test_torchs_architectures_are_asked_for_once_and_a_build_without_the_cards_is_refused(tiny, driver, tmp_path):
+    (torch := tmp_path / "site/torch").mkdir(parents=True)
+    (torch / "version.py").write_text("__version__, cuda = '2.13.0+cu130', '13.0'")
+    (torch / "__init__.py").write_text("class _C: _cuda_getArchFlags = lambda: 'sm_75 sm_120 compute_120'")
+    driver.env |= {"PYTHONPATH": str(torch.parent), "XDG_CACHE_HOME": str(tmp_path)}
+    driver.install({})
+    code, report = check(tiny, driver)
+    assert (code, report["hardware"]["torch_arch_list"]) == (78, ["sm_75", "sm_120", "compute_120"])
+    assert "has compute capability 6.1" in report["problems"][0]
+    assert "TORCH_BUILD=cu126" in report["problems"][0]
+    (torch / "__init__.py").write_text("raise SystemExit('imported again')")
+    assert check(tiny, driver)[1]["problems"] == report["problems"]
+
+
+def test_xids_restart_or_retire_and_a_free_gpu_takes_over(launch, driver):
+    driver.install({"tenant": 99}, {}, {})
+    server = launch(ON_GPUS, fault=AS_IF_ON_GPUS + GATE, env=driver.env)
+    server.wait(lambda: server.metric("launcher_gpu_temperature_celsius", gpu="GPU-1") == 61)
+    assert server.events("opened cuda:0 of GPU-1"), "the busy one is avoided"
+    expected, stream = Stream(server, "a").result(), held_stream(server, "a")
+    for restarts, xid, device in ((0, 63, "GPU-1"), (1, 31, "GPU-1"), (2, 48, "GPU-2")):
+        driver.write("xid", f"1 {xid}")
+        server.wait(lambda xid=xid: server.metric("launcher_gpu_xids_total", gpu="GPU-1", xid=str(xid)))
+        server.wait_restarts(restarts)
+        assert (len(server.status()["incidents"]), server.shard()["device"]) == (restarts, device)
+    release(server)
+    assert stream.result() == expected
+    status = server.status()
+    assert [each["cause"] for each in status["incidents"]] == ["gpu_fault"] * 2
+    assert [(each["setting"], each["value"]) for each in status["remedies"]] == [("retired_gpu", "GPU-1")]
+
+    driver.install({"tenant": 99}, {}, {"error": 15})
+    assert server.wait_exit() == 75
+    assert "GPU-2 is retired after Xid 79 (it fell off the bus), and no other is free" in server.events()[-1]["event"]
+
+
+def test_on_a_shared_gpu_stalls_name_the_tenants_oom_shrinks_the_cache_and_a_hung_driver_stops_nothing(launch, driver):
+    fault = """
+@around("shard.engine.loop:EngineLoop._handle_command")
+def misbehave(obey, *arguments):
+    if triggered("hang"):
+        hang_beside_a_ticking_thread()
+    if triggered("oom"):
+        raise sys.modules["torch"].OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB")
+    print("scale", callers_variable("assignment").cache_scale)
+    obey(*arguments)
+"""
+    driver.install({"tenant": 4321, "total": 2 * GIB, "free": 2 * GIB - GIB // 4})
+    server = launch({**ON_GPUS, "supervisor.stall_timeout": 2}, fault=AS_IF_ON_GPUS + fault, env=driver.env)
+    for trigger in ("hang", "oom"):
+        server.trigger(trigger)
+        assert Stream(server, "a").result().usage == (1, 60)
+    stalled, starved = server.status()["incidents"]
+    assert "GPU-0: compute mode default, MPS off" in stalled["evidence"][-1]
+    assert stalled["evidence"][-1].endswith("4321 (268 MB)")
+    assert (starved["cause"], starved["action"]) == ("gpu_oom", "restarted with cache_scale = 0.8")
+    server.wait_event("scale 0.8")
+
+    driver.write("hang", "")
+    assert server.wait_event("incident", 3)["process"] == "monitor"
+    assert (server.get("/health").status_code, Stream(server, "a").result().usage) == (200, (1, 60))
+
+
+def test_a_link_that_hangs_or_corrupts_is_retried_without_p2p_then_without_shared_memory(launch, driver):
+    fault = """
+@around("torch.distributed:all_reduce")
+def broken_link(all_reduce, tensor, *rest, **options):
+    if "NCCL_P2P_DISABLE" not in os.environ:
+        hang_holding_the_gil()
+    all_reduce(tensor, *rest)
+    if "NCCL_SHM_DISABLE" not in os.environ:
+        tensor[5] += 1
+"""
+    driver.install(*[{"total": 2 * GIB, "free": 2 * GIB}] * 4)
+    settings = {**ON_GPUS, "shards.tensor_parallel": 2, "supervisor.startup_stall_timeout": 5}
+    server = launch(settings, fault=AS_IF_ON_GPUS + fault, env=driver.env)
+    assert [(each["cause"], each["phase"], each["action"]) for each in server.status()["incidents"]] == [
+        ("stalled", "connecting", "restarted with NCCL_P2P_DISABLE = 1"),
+        ("collective_failed", "connecting", "restarted with NCCL_SHM_DISABLE = 1"),
+    ]
+    assert server.events("opened cuda:1 of GPU-0,GPU-2"), "the closest pair, each rank seeing both"
+    assert Stream(server, "a").result().usage == (1, 60)
+    server.kill_shard(signal.SIGKILL, rank=1)
+    server.wait_restarts(3)
+
+
+def test_a_worker_is_pinned_by_uuid_and_its_stall_names_the_other_tenants(launch, driver, tmp_path):
+    driver.install({}, {"tenant": 4242})
+    script = "echo $CUDA_VISIBLE_DEVICES; exec sleep 1000"
+    (file := tmp_path / "c.toml").write_text(
+        f'[[worker]]\nname = "w"\ncommand = ["sh", "-c", "{script}"]\ngpus = [1]\nready_log = "up"'
+    )
+    server = launch({"supervisor.startup_stall_timeout": 4}, model=None, arguments=[file], env=driver.env, wait=False)
+    incident = server.wait_event("incident")
+    assert (incident["worker"], incident["log_tail"]) == ("w", ["GPU-1"])
+    assert "4242" in incident["evidence"][-1]
