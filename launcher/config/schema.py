@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 from launcher.config.values import (
     AnyCase,
@@ -32,7 +33,7 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    id: Text | None = None  # only a server of workers has none
+    id: Text | None = None  # Only a server of workers has none.
     revision: Text | None = None
     served_name: Text | None = None
     chat_template: Text | None = None
@@ -103,7 +104,7 @@ class LogConfig(Section):
 
 
 class ClusterConfig(Section):
-    ray_address: Text | None = None  # set whenever the table is there
+    ray_address: Text | None = None  # It is set whenever the table is there.
     node_timeout: Annotated[StallSeconds, Field(ge=2, le=3600)] = 10
 
 
@@ -141,3 +142,25 @@ SECTIONS: dict[str, type[Section]] = {
     "cluster": ClusterConfig,
     "worker": WorkerConfig,
 }
+
+
+def _accepted_names(key: str, field: FieldInfo) -> list[str]:
+    if isinstance(field.validation_alias, AliasChoices):
+        return [str(name) for name in field.validation_alias.choices]
+    return [key]
+
+
+KEYS: dict[str, list[str]] = {
+    section: [name for key, field in table.model_fields.items() for name in _accepted_names(key, field)]
+    for section, table in SECTIONS.items()
+}
+"""Every key that a user may write in each section, old names included."""
+
+OLD_NAMES: dict[tuple[str, str], str] = {
+    (section, name): key
+    for section, table in SECTIONS.items()
+    for key, field in table.model_fields.items()
+    for name in _accepted_names(key, field)
+    if name != key
+}
+"""Maps a section and the name under which a key was released to the name that the key has in the schema."""

@@ -1,27 +1,30 @@
 """Merges the file, the environment and the flags into a Config, and says where each mistake was made."""
 
-import difflib
-import json
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
+from launcher.config import mistakes
 from launcher.config.credentials import with_credentials
 from launcher.config.file import ConfigFile
-from launcher.config.schema import SECTIONS, Config
+from launcher.config.schema import KEYS, OLD_NAMES, Config
+from launcher.config.values import fold_case
 from launcher.errors import StartError
 
 _ENVIRONMENT_PREFIX = "LAUNCHER_"
-_KEYS = {name: list(section.model_fields) for name, section in SECTIONS.items()}
-_PATHS = {"model": ("id", "chat_template"), "server": ("api_key_file", "tls_cert", "tls_key")}
+_PATH_KEYS = (
+    ("model", "id"),
+    ("model", "chat_template"),
+    ("server", "api_key_file"),
+    ("server", "tls_cert"),
+    ("server", "tls_key"),
+)
 
 Override = tuple[str, Any, str]
-"""section.key, the value, and where it was given."""
+"""A setting from outside the file: section.key, the value, and the flag or variable that gave it."""
 
 
 def load_config(
@@ -30,117 +33,163 @@ def load_config(
     environment: Mapping[str, str] = os.environ,
     fallbacks: Sequence[Override] = (),
 ) -> Config:
-    """`overrides` beat the environment and the file; `fallbacks` count only where all three are silent."""
+    """`overrides` beat the environment, which beats the file. `fallbacks` count only where all three are silent."""
     file = ConfigFile(Path(os.path.expanduser(path))) if path else None
-    values: dict[str, Any] = {"model": {}, **(file.values if file else {})}
-    origins: dict[tuple[str, ...], str] = {}
-    for name, value, origin in [*_from_environment(environment), *overrides]:
-        section, _, key = name.partition(".")
-        if section == "worker":
-            raise StartError(f"{origin}: workers can be set only in the config file")
-        if isinstance(values.setdefault(section, {}), dict):
-            values[section][key], origins[section, key] = value, origin
-        if section not in _KEYS:
-            origins[section,] = origin
-    # Variables such as MODEL_ID and PORT, beside workers alone, are meant for those.
-    for name, value, origin in fallbacks if values["model"] or not values.get("worker") else ():
-        section, _, key = name.partition(".")
-        if isinstance(values.setdefault(section, {}), dict) and key not in values[section]:
-            values[section][key], origins[section, key] = value, origin
-
-    if isinstance(values["model"], dict) and isinstance(given := values["model"].get("id"), str) and given.strip():
-        values["model"].setdefault("served_name", given)
-    for section, key in ((section, key) for section, keys in _PATHS.items() for key in keys):
-        if isinstance(values.get(section), dict) and isinstance(values[section].get(key), str):
-            base = file.path.parent if file and (section, key) not in origins else Path()
-            values[section][key] = _resolve(values[section][key].strip(), base, may_be_hub_id=key == "id")
-    if isinstance(values.get("cluster"), dict):
-        values["cluster"].setdefault("ray_address", "auto")
-    for worker in values["worker"] if isinstance(values.get("worker"), list) and file else ():
-        if isinstance(worker, dict) and isinstance(cwd := worker.get("cwd", "."), str) and file:
-            worker["cwd"] = _resolve(cwd.strip(), file.path.parent, may_be_hub_id=False)
-
-    problems = []
-    wants_model = values["model"] or not values.get("worker") or "cluster" in values
-    if wants_model and isinstance(values["model"], dict) and values["model"].get("id") is None:
-        where = f"{file.where(('model',))}: " if file else ""
-        problems.append(f"{where}model.id is required: set it in the config file, or pass --model")
-    try:
-        config = Config.model_validate(values)
-        problems += _contradictions(config)
-    except ValidationError as invalid:
-        for error in invalid.errors():
-            keys, index = tuple(part for part in error["loc"] if isinstance(part, str))[:2], error["loc"][1:2]
-            table = index[0] if index and isinstance(index[0], int) else 0
-            origin = origins.get(keys) or (file.where(keys, table) if file else "")
-            problems.append(f"{origin}: {_describe(keys, error)}".removeprefix(": "))
-    if problems:
-        raise StartError(*problems)
-    return with_credentials(config)
-
-
-def _contradictions(config: Config) -> Iterator[str]:
-    for name, count in Counter(worker.name for worker in config.worker).items():
-        if count > 1:
-            yield f"{count} workers are named {name}"
-    for worker in config.worker:
-        if worker.gpus is not None and "CUDA_VISIBLE_DEVICES" in worker.env:
-            yield f"worker {worker.name} has both gpus and env.CUDA_VISIBLE_DEVICES; keep gpus"
-    if config.cluster.ray_address == "local":
-        yield "cluster.ray_address must name a running cluster; start one with `ray start --head`"
-    if config.cluster.ray_address and config.shards.gpus != "auto":
-        yield "shards.gpus cannot be set in a cluster, where Ray hands out the GPUs"
-
-
-def _from_environment(environment: Mapping[str, str]) -> list[Override]:
-    # Kubernetes sets LAUNCHER_PORT and the like for a service of that name; ours all have two underscores.
-    return [
-        (name.removeprefix(_ENVIRONMENT_PREFIX).lower().replace("__", ".", 1), value, name)
-        for name, value in sorted(environment.items())
-        if name.startswith(_ENVIRONMENT_PREFIX) and "__" in name and value
-    ]
+    raw = _RawConfig(file)
+    raw.override(_from_environment(environment))
+    raw.override(overrides)
+    raw.fall_back_on(fallbacks)
+    raw.fill_in_dependent_defaults()
+    raw.resolve_paths()
+    return with_credentials(raw.validate())
 
 
 def full_name(key: str) -> str:
-    """section.key, for a key that is given without its section."""
-    if sections := [section for section, known in _KEYS.items() if key in known and section != "worker"]:
-        return f"{sections[0]}.{key}"
-    raise StartError(f"unknown setting {key}; {_suggest((key,), 'key')}")
+    """Gives section.key for a key that was given without its section."""
+    for section, known in KEYS.items():
+        if key in known and section != "worker":
+            return f"{section}.{key}"
+    raise StartError(f"unknown setting {key}; {mistakes.suggest_key((key,))}")
 
 
-def _resolve(value: str, base: Path, *, may_be_hub_id: bool) -> str:
-    path = base / os.path.expanduser(value)  # Path.expanduser raises for an unknown user
-    looks_like_hub_id = not value.startswith(("/", ".", "~")) and value.count("/") <= 1
-    if not value or (may_be_hub_id and looks_like_hub_id and not os.path.exists(path)):
-        return value
+class _RawConfig:
+    """The settings as the user wrote them. Until `validate`, any value or table may be of the wrong type."""
+
+    def __init__(self, file: ConfigFile | None) -> None:
+        self._file = file
+        # Between two sources, a table holds a setting under one name at most: the one that its last source used.
+        self._values: dict[str, Any] = {"model": {}}
+        # The flag or variable behind each key that did not come from the file, and behind each unknown section.
+        self._origins: dict[tuple[str, ...], str] = {}
+        self._problems: list[str] = []
+        if file:
+            self._values.update(file.values)
+            self._keep_one_name_of_each_setting()
+
+    def override(self, source: Sequence[Override]) -> None:
+        """Lays one source over those before it."""
+        names = {name for name, _, _ in source}
+        for (section, old_key), key in OLD_NAMES.items():
+            if names & {f"{section}.{old_key}", f"{section}.{key}"}:
+                table = self._table(section)
+                table.pop(old_key, None)
+                table.pop(key, None)
+        for name, value, origin in source:
+            section, _, key = name.partition(".")
+            if section == "worker":
+                raise StartError(f"{origin}: workers can be set only in the config file")
+            if section not in KEYS:
+                self._origins[(section,)] = origin
+            self._set(section, key, value, origin)
+        self._keep_one_name_of_each_setting()
+
+    def fall_back_on(self, source: Sequence[Override]) -> None:
+        if self._has_only_workers():  # Variables such as MODEL_ID and PORT are then meant for the workers.
+            return
+        for name, value, origin in source:
+            section, _, key = name.partition(".")
+            if key not in self._table(section):
+                self._set(section, key, value, origin)
+
+    def fill_in_dependent_defaults(self) -> None:
+        """This comes before `resolve_paths`, so that clients name the model as the user wrote it."""
+        model = self._table("model")
+        model_id = model.get("id")
+        if isinstance(model_id, str) and model_id.strip():
+            model.setdefault("served_name", model_id)
+        self._table("cluster").setdefault("ray_address", "auto")
+
+    def resolve_paths(self) -> None:
+        """A relative path starts at the file's folder if the file gave it, and otherwise at the current one."""
+        file_folder = self._file.path.parent if self._file else Path()
+        for section, key in _PATH_KEYS:
+            table = self._table(section)
+            if isinstance(table.get(key), str):
+                base = Path() if (section, key) in self._origins else file_folder
+                table[key] = _resolve(table[key], base, may_be_hub_id=key == "id")
+        for worker in self._worker_tables():
+            cwd = worker.get("cwd", ".")
+            if isinstance(cwd, str):
+                worker["cwd"] = _resolve(cwd, file_folder, may_be_hub_id=False)
+
+    def validate(self) -> Config:
+        """Raises StartError with every problem at once."""
+        problems = list(self._problems)
+        if self._lacks_model_id():
+            missing = "model.id is required: set it in the config file, or pass --model"
+            problems.append(mistakes.located(self._where(("model",)), missing))
+        try:
+            config = Config.model_validate(self._values)
+        except ValidationError as invalid:
+            for error in invalid.errors():
+                keys, table_index = mistakes.position(error)
+                problems.append(mistakes.located(self._where(keys, table_index), mistakes.describe(keys, error)))
+            raise StartError(*problems) from None
+        problems.extend(mistakes.contradictions(config))
+        if problems:
+            raise StartError(*problems)
+        return config
+
+    def _table(self, section: str) -> dict[str, Any]:
+        """If the section is absent or is no table, this is an empty one that belongs to nothing."""
+        table = self._values.get(section)
+        return table if isinstance(table, dict) else {}
+
+    def _worker_tables(self) -> Iterator[dict[str, Any]]:
+        workers = self._values.get("worker")
+        if isinstance(workers, list):
+            yield from (worker for worker in workers if isinstance(worker, dict))
+
+    def _set(self, section: str, key: str, value: Any, origin: str) -> None:
+        table = self._values.setdefault(section, {})
+        if isinstance(table, dict):
+            table[key] = value
+            self._origins[section, key] = origin
+
+    def _keep_one_name_of_each_setting(self) -> None:
+        """Where the latest source used both names of a setting, the two values must agree."""
+        for (section, old_key), key in OLD_NAMES.items():
+            table = self._table(section)
+            if old_key not in table or key not in table:
+                continue
+            old_value = table.pop(old_key)
+            if fold_case(old_value) != fold_case(table[key]):
+                conflict = mistakes.describe_conflict(f"{section}.{old_key}", old_value, f"{section}.{key}", table[key])
+                self._problems.append(mistakes.located(self._where((section, old_key)), conflict))
+
+    def _has_only_workers(self) -> bool:
+        return bool(self._values.get("worker")) and not self._values["model"]
+
+    def _lacks_model_id(self) -> bool:
+        if self._has_only_workers() and "cluster" not in self._values:
+            return False
+        model = self._values["model"]
+        return isinstance(model, dict) and model.get("id") is None
+
+    def _where(self, keys: tuple[str, ...], table_index: int = 0) -> str:
+        """The flag, variable or line that gave these keys. It is empty if there is none to name."""
+        if origin := self._origins.get(keys):
+            return origin
+        return self._file.where(keys, table_index) if self._file else ""
+
+
+def _from_environment(environment: Mapping[str, str]) -> list[Override]:
+    overrides: list[Override] = []
+    for variable, value in sorted(environment.items()):
+        # Kubernetes sets LAUNCHER_PORT and the like for a service of that name; ours all have two underscores.
+        if variable.startswith(_ENVIRONMENT_PREFIX) and "__" in variable and value:
+            name = variable.removeprefix(_ENVIRONMENT_PREFIX).lower().replace("__", ".", 1)
+            overrides.append((name, value, variable))
+    return overrides
+
+
+def _resolve(written: str, base: Path, *, may_be_hub_id: bool) -> str:
+    """Makes a path absolute. A hub id stays as it is, unless there is a folder of that name."""
+    written = written.strip()
+    if not written:
+        return written
+    path = base / os.path.expanduser(written)  # Path.expanduser raises for an unknown user.
+    looks_like_hub_id = not written.startswith(("/", ".", "~")) and written.count("/") <= 1
+    if may_be_hub_id and looks_like_hub_id and not os.path.exists(path):
+        return written
     return str(path.absolute())
-
-
-def _describe(keys: tuple[str, ...], error: ErrorDetails) -> str:
-    name = ".".join(keys)
-    if error["type"] == "missing":
-        return f"{name} is required"
-    if error["type"] == "extra_forbidden":
-        kind = "section" if len(keys) == 1 and isinstance(error["input"], dict | list) else "key"
-        return f"unknown {kind} {name}; {_suggest(keys, kind)}"
-    if keys == ("worker",):
-        return "worker should be a list of tables: write [[worker]] above the keys of each"
-    if error["type"] == "model_type":
-        return f"{name} should be a table: write [{name}] above its keys"
-    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
-    if keys[-1] in ("api_key", "env", "command"):  # they may hold secrets
-        return f"{name}: {reason}"
-    return f"{name} = {json.dumps(error['input'], default=str, ensure_ascii=False)}: {reason}"
-
-
-def _suggest(keys: tuple[str, ...], kind: str) -> str:
-    word = keys[-1].lower().replace("-", "_")
-    if kind == "section":
-        names = {section: f"[{section}]" for section in _KEYS}
-    else:
-        names = {key: f"{section}.{key}" for section, known in reversed(_KEYS.items()) for key in known}
-    nearby = list(names) if len(keys) == 1 else _KEYS[keys[0]]
-    if keys[0] == "worker" and len(keys) > 1:
-        names = {key: f"worker.{key}" for key in nearby}
-    nearest = word if word in names else difflib.get_close_matches(word, nearby, n=1, cutoff=0)[0]
-    return f"did you mean {names[nearest]}?"

@@ -16,14 +16,14 @@ _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|sec|s|min|m|h) ?")
 
 
-def _folded(value: Any) -> Any:
+def fold_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
-    return _folded(value)
+    return fold_case(value)
 
 
 def _duration(value: Any) -> Any:
@@ -49,7 +49,7 @@ def _hosts(value: Any) -> Any:
 
 
 def _gpus(value: Any) -> Any:
-    if isinstance(value, str) and _folded(value) == "auto":
+    if isinstance(value, str) and fold_case(value) == "auto":
         return "auto"
     names = _items(value)
     if (
@@ -118,7 +118,7 @@ def expecting(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-AnyCase = BeforeValidator(_folded)
+AnyCase = BeforeValidator(fold_case)
 Number = BeforeValidator(_number)
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: v.strip() if isinstance(v, str) else v)]
 ApiKey = Annotated[str, BeforeValidator(_api_key)]

@@ -1,9 +1,12 @@
+import re
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from launcher.config import Config, load_config
 from launcher.config.schema import SECTIONS
+from launcher.config.sources import full_name
 from launcher.errors import StartError
 
 PLAIN = '[model]\nid = "a/b"\ndtype = "float16"\n\n[server]\nhttp_port = 9000\n\n[supervisor]\nstall_timeout = 90\n'
@@ -73,6 +76,70 @@ def test_flags_beat_the_environment_which_beats_the_file(load):
     assert (config.server.http_port, config.shards.gpus) == (2, ["0", "2"])
     with pytest.raises(StartError, match=r"LAUNCHER_LOG__FROMAT: unknown key log\.fromat; did you mean log\.format"):
         load(PLAIN, [], {"LAUNCHER_LOG__FROMAT": "json"})
+
+
+BACKEND_NAMES = ("backend", "attention")
+
+
+def load_backend(load, **sources):
+    """Each of `file`, `environment` and `flags` maps keys of [shards] to values."""
+    lines = "".join(f'{key} = "{value}"\n' for key, value in sources.get("file", {}).items())
+    variables = {f"LAUNCHER_SHARDS__{key.upper()}": value for key, value in sources.get("environment", {}).items()}
+    flags = [(f"shards.{key}", value, "--set") for key, value in sources.get("flags", {}).items()]
+    return load(f"{PLAIN}[shards]\n{lines}", flags, variables).shards.backend
+
+
+def backend_problem(load, **sources):
+    with pytest.raises(StartError) as caught:
+        load_backend(load, **sources)
+    (problem,) = caught.value.problems
+    return problem
+
+
+@pytest.mark.parametrize("source", ["file", "environment", "flags"])
+def test_one_source_may_give_the_back_end_under_either_name_or_under_both_if_they_agree(load, source):
+    for written in ({"backend": "sdpa"}, {"attention": "sdpa"}, {"backend": "sdpa", "attention": " SDPA"}):
+        assert load_backend(load, **{source: written}) == "sdpa"
+
+
+@pytest.mark.parametrize(("weaker", "stronger"), [("file", "environment"), ("file", "flags"), ("environment", "flags")])
+def test_the_stronger_source_chooses_the_back_end_whichever_names_they_use(load, weaker, stronger):
+    for weaker_name, stronger_name in product(BACKEND_NAMES, repeat=2):
+        sources = {weaker: {weaker_name: "cpu"}, stronger: {stronger_name: "sdpa"}}
+        assert load_backend(load, **sources) == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("source", "where"),
+    [("file", "c.toml, line 12"), ("environment", "LAUNCHER_SHARDS__ATTENTION"), ("flags", "--set")],
+)
+def test_two_back_ends_in_one_source_are_refused(load, source, where):
+    problem = backend_problem(load, **{source: {"backend": "cpu", "attention": "sdpa"}})
+    assert problem.endswith(
+        f'{where}: shards.attention = "sdpa" contradicts shards.backend = "cpu"; '
+        "they are two names for one setting, so keep only shards.backend"
+    )
+
+
+@pytest.mark.parametrize(("name", "other_name"), [BACKEND_NAMES, BACKEND_NAMES[::-1]])
+def test_a_bad_back_end_is_reported_as_it_was_written(load, name, other_name):
+    bad = {name: "fast"}
+    good = {other_name: "cpu"}
+    complaint = f"shards.{name} = \"fast\": should be 'auto', 'flash'"
+    assert f"line 11: {complaint}" in backend_problem(load, file=bad)
+    assert f"LAUNCHER_SHARDS__{name.upper()}: {complaint}" in backend_problem(load, file=good, environment=bad)
+    assert f"--set: {complaint}" in backend_problem(load, environment=good, flags=bad)
+
+
+@pytest.mark.parametrize(("typo", "name"), [("bakend", "backend"), ("atention", "attention")])
+def test_suggestions_and_the_pipelines_keywords_know_both_names(load, typo, name):
+    suggestion = f"did you mean shards.{name}?"
+    assert backend_problem(load, file={typo: "cpu"}).endswith(suggestion)
+    with pytest.raises(StartError, match=re.escape(f"unknown key supervisor.{name}; {suggestion}")):
+        load(f'{PLAIN}{name} = "cpu"')
+    with pytest.raises(StartError, match=re.escape(f"unknown setting {typo}; {suggestion}")):
+        full_name(typo)
+    assert full_name(name) == f"shards.{name}"
 
 
 def test_paths_start_at_the_files_folder_and_the_served_name_stays_as_written(load, tmp_path, monkeypatch):
