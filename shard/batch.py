@@ -1,4 +1,7 @@
-"""What one step computes. It is all that the ranks after the first know."""
+"""What one step computes, as plain values on the host. It is all that the ranks after the first know of a step.
+
+A row is one token. The rows of all sequences in the batch stand one after another.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +10,8 @@ from shard_proto.v1.engine_pb2 import Crop
 
 
 class Span(NamedTuple):
+    """Consecutive tokens of one sequence, and the cache pages of that sequence up to the last of them."""
+
     start: int
     length: int
     pages: Sequence[int]
@@ -22,11 +27,17 @@ class ImageRows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    tokens: Sequence[int]
-    spans: Sequence[Span]
-    logit_rows: Sequence[int]  # the rows whose logits are needed, each once
+    tokens: Sequence[int]  # one for each row
+    spans: Sequence[Span]  # one for each sequence; their lengths add up to the number of rows
+    logit_rows: Sequence[int]  # the rows whose logits are needed, each once, in the order in which they are returned
     images: Sequence[ImageRows] = ()
 
     @property
-    def wants_all_in_order(self) -> bool:
+    def needs_all_logits(self) -> bool:
+        """Whether `logit_rows` is every row in order, so that there is nothing to select."""
         return list(self.logit_rows) == list(range(len(self.tokens)))
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    """How many pages it takes to hold that many tokens."""
+    return (tokens + page_size - 1) // page_size

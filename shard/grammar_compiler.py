@@ -6,17 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 # The compiler recurses once per reference, and a schema of the largest allowed size can chain thousands.
 _STACK_BYTES = 512 << 20
 _THREADS = 2
+_MAX_ERROR_CHARACTERS = 300
 
 
 def compiler_threads() -> ThreadPoolExecutor:
-    pool, all_started = ThreadPoolExecutor(_THREADS, "grammar"), threading.Barrier(_THREADS)
-    usual = threading.stack_size(_STACK_BYTES)
+    """A pool whose threads have stacks that are deep enough for the compiler."""
+    pool = ThreadPoolExecutor(_THREADS, "grammar")
+    # The stack size is a setting of the whole process, and a pool starts a thread only when all its others are busy.
+    # So keep each one busy until all have started, and then put the setting back.
+    all_started = threading.Barrier(_THREADS)
+    usual_stack_bytes = threading.stack_size(_STACK_BYTES)
     for _ in range(_THREADS):
         pool.submit(all_started.wait)
-    threading.stack_size(usual)
+    threading.stack_size(usual_stack_bytes)
     return pool
 
 
 def first_line(error: str) -> str:
-    """The rest quotes the grammar and the text."""
-    return error.strip().partition("\n")[0][:300]
+    """The part of a compiler's error that is fit to show. The rest quotes the grammar and the text."""
+    line = error.strip().partition("\n")[0]
+    return line[:_MAX_ERROR_CHARACTERS]

@@ -2,7 +2,7 @@
 
 import gc
 import importlib
-from functools import partial
+from typing import NoReturn
 
 import torch
 
@@ -11,37 +11,62 @@ from shard.engine.router_socket import listen_for, listen_locally
 from shard.models.mapped_files import WeightFiles
 from shard.runner.cuda_device import naming_gpu_errors
 from shard.runner.followers import Follower, Leader
+from shard.runner.runner import Runner
 from shard.startup import build_engine, start
 from shard_proto.child import SupervisorLink
 from shard_proto.progress import Phase
-from shard_proto.v1.control_pb2 import Report
+from shard_proto.v1.control_pb2 import Assignment, Report
 
 
 @torch.inference_mode()
 @naming_gpu_errors()
 def main(supervisor: SupervisorLink) -> None:
+    assignment = _wait_as_spare(supervisor)
     progress = supervisor.progress
-    while True:
-        gc.freeze()  # a full collection would walk all that has been imported, in the middle of a step
-        progress.enter(Phase.WAITING)
-        if not (order := supervisor.wait_for_order()).preload:
-            break
-        progress.enter(Phase.IMPORTING)
-        importlib.import_module(order.preload)
-    assignment = order.assignment
-    plan, rendezvous = assignment.plan, assignment.rendezvous
     progress.enter(Phase.CHECKING)
-    files = WeightFiles(plan.model.weights, progress)
+    files = WeightFiles(assignment.plan.model.weights, progress)
     runner = start(assignment, files, progress)
     if assignment.rank == 0:
-        leader = Leader(runner, len(plan.replicas[assignment.replica].devices), rendezvous, progress)
-        is_remote = assignment.HasField("remote_access")
-        listener = listen_for(assignment.remote_access) if is_remote else listen_locally(f"{rendezvous}.router")
-        supervisor.report(Report(listening=listener.route))
-        service = EngineLoop(build_engine(assignment, runner, leader.run), listener.socket, progress)
-        serve = partial(service.serve, files.verify)
+        _serve_as_leader(supervisor, assignment, runner, files)
     else:
-        serve = partial(Follower(runner, assignment.rank, rendezvous, progress).serve)
-    progress.enter(Phase.SERVING)
+        _serve_as_follower(supervisor, assignment, runner)
+
+
+def _wait_as_spare(supervisor: SupervisorLink) -> Assignment:
+    """Imports whatever the supervisor says will be needed, until it sends an assignment."""
+    while True:
+        gc.freeze()  # a full collection would walk all that has been imported, in the middle of a step
+        supervisor.progress.enter(Phase.WAITING)
+        order = supervisor.wait_for_order()
+        if not order.preload:
+            return order.assignment
+        supervisor.progress.enter(Phase.IMPORTING)
+        importlib.import_module(order.preload)
+
+
+def _serve_as_leader(
+    supervisor: SupervisorLink, assignment: Assignment, runner: Runner, files: WeightFiles
+) -> NoReturn:
+    """Rank 0 takes the router's requests, and decides the steps of all ranks."""
+    ranks = len(assignment.plan.replicas[assignment.replica].devices)
+    leader = Leader(runner, ranks, assignment.rendezvous, supervisor.progress)
+    if assignment.HasField("remote_access"):
+        router_socket = listen_for(assignment.remote_access)
+    else:
+        router_socket = listen_locally(f"{assignment.rendezvous}.router")
+    supervisor.report(Report(listening=router_socket.route))
+    engine = build_engine(assignment, runner, leader.run)
+    loop = EngineLoop(engine, router_socket.socket, supervisor.progress)
+    _report_ready(supervisor)
+    loop.serve(files.verify)
+
+
+def _serve_as_follower(supervisor: SupervisorLink, assignment: Assignment, runner: Runner) -> NoReturn:
+    follower = Follower(runner, assignment.rank, assignment.rendezvous, supervisor.progress)
+    _report_ready(supervisor)
+    follower.serve()
+
+
+def _report_ready(supervisor: SupervisorLink) -> None:
+    supervisor.progress.enter(Phase.SERVING)
     supervisor.report(Report(ready=True))
-    serve()

@@ -23,19 +23,20 @@ class FlashBackend(EagerBackend):
 class _FlashAttention(EagerAttention):
     def attend(self, queries: Tensor, step: PagedStep) -> Tensor:
         spec = self.spec
-        if self.settings.triton and max(step.lengths) == 1:
+        max_queries = max(step.lengths)
+        if self.settings.triton and max_queries == 1:
             # Unsplit, FlashAttention walks a long context in one block per head, and leaves most of the GPU idle.
             from shard_kernels.triton.backend import attend
 
             return attend(self, queries, step)
-        pages = (-1, self.settings.page_size, spec.kv_heads, spec.head_dim)
+        paged_shape = (-1, self.settings.page_size, spec.kv_heads, spec.head_dim)
         out = varlen.varlen_attn(
             queries,
-            self.keys.view(pages),
-            self.values.view(pages),
+            self.keys.view(paged_shape),
+            self.values.view(paged_shape),
             step.first_rows,
             step.first_keys,
-            max(step.lengths),
+            max_queries,
             step.max_keys,
             scale=spec.scale,
             window_size=(spec.window - 1, 0),  # without a window that is (-1, 0): causal, aligned to the last key

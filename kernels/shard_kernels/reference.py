@@ -14,19 +14,25 @@ class ReferenceBackend(EagerBackend):
 
 class _ReferenceAttention(EagerAttention):
     def attend(self, queries: Tensor, step: EagerStep) -> Tensor:
-        spec, results = self.spec, []
-        for index, span in enumerate(step.spans):
-            positions = torch.arange(span.start + span.length, device=queries.device)
-            slots = step.slots_of(index, positions)
-            keys, values = (
-                cache[slots].float().repeat_interleave(spec.heads // spec.kv_heads, dim=1)
-                for cache in (self.keys, self.values)
-            )
-            own = queries[step.first_rows[index] : step.first_rows[index + 1]].float()
-            scores = torch.einsum("qhd,khd->hqk", own, keys) * spec.scale
-            if spec.softcap:
-                scores = spec.softcap * torch.tanh(scores / spec.softcap)
-            allowed = visible(positions[span.start :, None], positions, spec.window)
-            weights = scores.masked_fill(~allowed, -torch.inf).softmax(dim=-1)
-            results.append(torch.einsum("hqk,khd->qhd", weights, values))
+        results = []
+        for index in range(len(step.spans)):
+            own_queries = queries[step.first_rows[index] : step.first_rows[index + 1]]
+            results.append(self._attend_sequence(own_queries.float(), step, index))
         return torch.cat(results).to(queries.dtype)
+
+    def _attend_sequence(self, queries: Tensor, step: EagerStep, index: int) -> Tensor:
+        spec = self.spec
+        span = step.spans[index]
+        key_positions = torch.arange(span.start + span.length, device=queries.device)
+        query_positions = key_positions[span.start :]
+        slots = step.slots_of(index, key_positions)
+        group = spec.heads // spec.kv_heads
+        keys = self.keys[slots].float().repeat_interleave(group, dim=1)
+        values = self.values[slots].float().repeat_interleave(group, dim=1)
+
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
+        if spec.softcap:
+            scores = spec.softcap * torch.tanh(scores / spec.softcap)
+        allowed = visible(query_positions[:, None], key_positions, spec.window)
+        weights = scores.masked_fill(~allowed, -torch.inf).softmax(dim=-1)
+        return torch.einsum("hqk,khd->qhd", weights, values)

@@ -1,12 +1,15 @@
 """Attention through torch's scaled_dot_product_attention, on CUDA and CPU alike.
 
-Three things keep SDPA on its fused kernels and right: the query heads of a KV head are folded into the query
-axis (`enable_gqa` with a mask falls back to the quadratic path), the mask is explicit (`is_causal` aligns
-top-left, which is wrong behind a cache), and padding repeats a sequence's own slot (a mask does not hide NaN).
+Three things keep SDPA right and on its fused kernels:
+
+- The query heads of a KV head are folded into the query axis. `enable_gqa` with a mask takes the quadratic path.
+- The mask is explicit. `is_causal` aligns to the first key, which is wrong behind a cache.
+- Padding repeats one of the sequence's own slots. A mask does not hide a NaN that another sequence left behind.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -15,77 +18,97 @@ from torch.nn.functional import scaled_dot_product_attention
 from shard_kernels.eager import EagerAttention, EagerBackend, EagerStep, visible
 from shard_kernels.interface import Attention, AttentionOp, BackendSettings, Span
 
-_MAX_GATHERED = 1 << 16  # cached tokens copied out for one call
+_MAX_GATHERED_KEYS = 1 << 16  # cached tokens that are copied out for one call
 _MAX_QUERIES = 256  # tokens of one sequence in one call, which bounds the mask
-_ALIGN = 16  # the memory-efficient kernel wants mask rows aligned
-_SOFTCAP_KEYS = 1024
+_FEW_KEYS = 256  # padding up to this many keys costs less than another call
+_MASK_ALIGNMENT = 16  # the memory-efficient kernel wants the rows of a mask aligned
+_SOFTCAP_CHUNK_KEYS = 1024
 
 
 @dataclass(frozen=True)
-class _Piece:
-    sequence: int
-    row: int
-    start: int
+class _QueryBlock:
+    """Consecutive tokens of one sequence that go through SDPA together."""
+
+    sequence: int  # the index of its span
+    first_row: int
+    start: int  # the position of its first token
     length: int
-    oldest: int
+    first_key: int  # the earliest position that any of its tokens can see
 
     @property
-    def keys(self) -> int:
-        return self.start + self.length - self.oldest
+    def key_count(self) -> int:
+        return self.start + self.length - self.first_key
 
 
 @dataclass(frozen=True)
-class _Call:
-    """Pieces with equally many queries, padded to the same number of keys."""
+class _SdpaCall:
+    """Blocks with equally many queries, padded to the same number of keys."""
 
-    rows: Tensor  # [pieces, queries]
-    slots: Tensor  # [pieces, keys]
-    allowed: Tensor  # [pieces, queries, keys]
+    rows: Tensor  # [blocks, queries]
+    slots: Tensor  # [blocks, keys]
+    allowed: Tensor  # [blocks, queries, keys]
 
     def mask(self, group: int, dtype: torch.dtype) -> Tensor:
-        """To be added to the scores. Made anew for each layer, since all of a step's at once can take gigabytes."""
-        added = torch.full_like(self.allowed, -torch.inf, dtype=dtype).masked_fill_(self.allowed, 0)
-        return added[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3).contiguous()
+        """What is added to the scores, as [blocks, 1, queries * group, keys].
+
+        It is made anew for each layer, since all of a step's masks at once can take gigabytes.
+        """
+        mask = torch.full_like(self.allowed, -torch.inf, dtype=dtype).masked_fill_(self.allowed, 0)
+        for_each_head = mask[:, None, :, None].expand(-1, -1, -1, group, -1)
+        return for_each_head.flatten(2, 3).contiguous()
 
 
 class _SdpaStep(EagerStep):
     def __init__(self, spans: Sequence[Span], settings: BackendSettings) -> None:
         super().__init__(spans, settings)
-        self._calls: dict[int, list[_Call]] = {}
+        self._calls_by_window: dict[int, list[_SdpaCall]] = {}
 
-    def calls(self, window: int) -> list[_Call]:
-        if window not in self._calls:
-            self._calls[window] = [self._call(each, window) for each in self._buckets(window)]
-        return self._calls[window]
+    def calls(self, window: int) -> list[_SdpaCall]:
+        """They are worked out once for all layers with that sliding window, where 0 is none."""
+        if window not in self._calls_by_window:
+            buckets = _buckets(self._blocks(window))
+            self._calls_by_window[window] = [self._call(bucket, window) for bucket in buckets]
+        return self._calls_by_window[window]
 
-    def _buckets(self, window: int) -> Iterator[list[_Piece]]:
-        """Batches pieces of similar length, so that padding at most doubles the work."""
-        pieces = []
+    def _blocks(self, window: int) -> Iterator[_QueryBlock]:
         for index, span in enumerate(self.spans):
             for offset in range(0, span.length, _MAX_QUERIES):
-                start, length = span.start + offset, min(_MAX_QUERIES, span.length - offset)
-                oldest = max(0, start + 1 - window) if window else 0
-                pieces.append(_Piece(index, self.first_rows[index] + offset, start, length, oldest))
-        bucket: list[_Piece] = []
-        for piece in sorted(pieces, key=lambda each: (each.length, -each.keys)):
-            if bucket and not (
-                piece.length == 1
-                and bucket[0].keys <= max(2 * piece.keys, 256)
-                and (len(bucket) + 1) * bucket[0].keys <= _MAX_GATHERED
-            ):
-                yield bucket
-                bucket = []
-            bucket.append(piece)
-        yield bucket
+                start = span.start + offset
+                length = min(_MAX_QUERIES, span.length - offset)
+                first_key = max(0, start + 1 - window) if window else 0
+                yield _QueryBlock(index, self.first_rows[index] + offset, start, length, first_key)
 
-    def _call(self, pieces: list[_Piece], window: int) -> _Call:
-        facts = self.integers([[each.sequence, each.row, each.start, each.oldest] for each in pieces])
-        sequence, row, start, oldest = facts[:, :, None].unbind(1)
-        offsets = torch.arange(pieces[0].length, device=facts.device)
-        queries = start + offsets
-        keys = oldest + torch.arange(pieces[0].keys + -pieces[0].keys % _ALIGN, device=facts.device)
-        allowed = visible(queries[:, :, None], keys[:, None], window)
-        return _Call(row + offsets, self.slots_of(sequence, keys.minimum(queries[:, -1:])), allowed)
+    def _call(self, bucket: list[_QueryBlock], window: int) -> _SdpaCall:
+        table = self.integers([[block.sequence, block.first_row, block.start, block.first_key] for block in bucket])
+        sequences, first_rows, starts, first_keys = table[:, :, None].unbind(1)
+        longest = bucket[0]
+        padded_key_count = ceil(longest.key_count / _MASK_ALIGNMENT) * _MASK_ALIGNMENT
+        query_offsets = torch.arange(longest.length, device=table.device)
+        query_positions = starts + query_offsets
+        key_positions = first_keys + torch.arange(padded_key_count, device=table.device)
+        allowed = visible(query_positions[:, :, None], key_positions[:, None], window)
+        last_positions = query_positions[:, -1:]
+        slots = self.slots_of(sequences, key_positions.minimum(last_positions))  # padding repeats the last key
+        return _SdpaCall(first_rows + query_offsets, slots, allowed)
+
+
+def _buckets(blocks: Iterable[_QueryBlock]) -> Iterator[list[_QueryBlock]]:
+    """Groups the blocks by call. The first of each bucket has the most keys."""
+    bucket: list[_QueryBlock] = []
+    for block in sorted(blocks, key=lambda each: (each.length, -each.key_count)):
+        if bucket and not _may_join(bucket, block):
+            yield bucket
+            bucket = []
+        bucket.append(block)
+    yield bucket
+
+
+def _may_join(bucket: list[_QueryBlock], block: _QueryBlock) -> bool:
+    """Only single tokens share a call, and only with contexts so similar that padding at most doubles the work."""
+    padded_keys = bucket[0].key_count
+    is_similar = padded_keys <= max(2 * block.key_count, _FEW_KEYS)
+    has_room = (len(bucket) + 1) * padded_keys <= _MAX_GATHERED_KEYS
+    return block.length == 1 and is_similar and has_room
 
 
 class SdpaBackend(EagerBackend):
@@ -103,27 +126,38 @@ class _SdpaAttention(EagerAttention):
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for call in step.calls(spec.window):
             mask = call.mask(group, queries.dtype)
-            folded = torch.unflatten(queries[call.rows], 2, (spec.kv_heads, group)).transpose(1, 2).flatten(2, 3)
-            keys, values = self.keys[call.slots].transpose(1, 2), self.values[call.slots].transpose(1, 2)
+            folded = _swap_queries_and_heads(queries[call.rows], group)
+            keys = self.keys[call.slots].transpose(1, 2)
+            values = self.values[call.slots].transpose(1, 2)
             if spec.softcap:
-                result = _softcapped(folded, keys, values, mask, spec)
+                result = _softcapped_attention(folded, keys, values, mask, spec)
             else:
                 result = scaled_dot_product_attention(folded, keys, values, mask, scale=spec.scale)
-            out[call.rows] = torch.unflatten(result, 2, (-1, group)).transpose(1, 2).flatten(2, 3)
+            out[call.rows] = _swap_queries_and_heads(result, group)
         return out
 
 
-def _softcapped(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: Attention) -> Tensor:
-    """SDPA cannot cap scores. This takes the keys a chunk at a time, with a running softmax."""
+def _swap_queries_and_heads(x: Tensor, group: int) -> Tensor:
+    """From [blocks, queries, kv_heads * group, head_dim] to [blocks, kv_heads, queries * group, head_dim], or back."""
+    return torch.unflatten(x, 2, (-1, group)).transpose(1, 2).flatten(2, 3)
+
+
+def _softcapped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: Attention) -> Tensor:
+    """SDPA cannot cap scores. This takes the keys a chunk at a time, with an online softmax."""
     scaled = queries.float() * (spec.scale / spec.softcap)
-    out = torch.zeros_like(scaled)
-    total = torch.zeros_like(scaled[..., :1])
-    peak = total - spec.softcap  # no capped score is lower, and it keeps a fully masked chunk finite
-    for start in range(0, keys.shape[2], _SOFTCAP_KEYS):
-        chunk = slice(start, start + _SOFTCAP_KEYS)
-        scores = (scaled @ keys[:, :, chunk].float().mT).tanh_().mul_(spec.softcap).add_(mask[..., chunk])
-        earlier, peak = peak, peak.maximum(scores.amax(dim=-1, keepdim=True))
-        weights, decay = scores.sub_(peak).exp_(), (earlier - peak).exp()
-        total = total * decay + weights.sum(dim=-1, keepdim=True)
-        out = out * decay + weights @ values[:, :, chunk].float()
-    return (out / total).to(queries.dtype)
+    weighted_values = torch.zeros_like(scaled)
+    weight_sum = torch.zeros_like(scaled[..., :1])
+    # No capped score is lower than this, and unlike minus infinity it keeps a fully masked chunk finite.
+    running_max = torch.full_like(weight_sum, -spec.softcap)
+    for start in range(0, keys.shape[2], _SOFTCAP_CHUNK_KEYS):
+        chunk = slice(start, start + _SOFTCAP_CHUNK_KEYS)
+        scores = scaled @ keys[:, :, chunk].float().mT
+        scores.tanh_().mul_(spec.softcap)
+        scores.add_(mask[..., chunk])
+        new_max = running_max.maximum(scores.amax(dim=-1, keepdim=True))
+        weights = scores.sub_(new_max).exp_()
+        decay = (running_max - new_max).exp()
+        weight_sum = weight_sum * decay + weights.sum(dim=-1, keepdim=True)
+        weighted_values = weighted_values * decay + weights @ values[:, :, chunk].float()
+        running_max = new_max
+    return (weighted_values / weight_sum).to(queries.dtype)

@@ -1,114 +1,227 @@
-"""One step of a replica: schedule, run, sample."""
+"""One step of a replica. `launch` schedules it and queues its work on the device; `collect` takes in its results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import islice
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from shard.batch import Batch
+from shard.engine.batch_builder import BatchLayout, ScoredTokens, build_batch
+from shard.engine.chunk import Chunk
 from shard.engine.grammar import Compiler, Constraint
-from shard.engine.sampler import Choice, Draw, sample, score
-from shard.engine.scheduler import Scheduled, Scheduler
-from shard.engine.sequence import Sequence
+from shard.engine.scheduler import Scheduler
+from shard.engine.sequence import SequenceState
 from shard.grammar_compiler import first_line
+from shard.runner.progress import ProgressReporter
+from shard.sampling.logprobs import DeviceLogprobs, score_prompt
+from shard.sampling.row import SamplingRow
+from shard.sampling.sampler import DeviceTokens, SampledToken, sample
+from shard.sampling.transfer import HostTransfer, HostValues
 from shard_proto.v1.engine_pb2 import StepOutput, Token
 
 _NOT_FINITE = "the model produced non-finite logits; if it runs in float16, set model.dtype to bfloat16 or float32"
 _DEAD_END = "the grammar cannot go on: it is too complex, or no token of this model fits it"
+_UNFIT_TOKENIZER = "this model's tokenizer does not work with grammars"
+
+
+@dataclass(slots=True)
+class LaunchedStep:
+    """A step that the device may still be working on. It holds no logits, so the next run may overwrite those."""
+
+    output: StepOutput  # so far, only what was known before the model ran
+    layers_launched: int = 0  # the progress reporter's count at the end of this step
+    sampled: Sequence[Chunk] = ()
+    tokens: DeviceTokens | None = None  # for each sampled chunk one, and one more for each token of its draft
+    scores: Sequence[tuple[ScoredTokens, DeviceLogprobs]] = ()
+    transfer: HostTransfer | None = None  # of the tokens and the scores, if there are any
+
+
+class _Compiling(NamedTuple):
+    sequence: SequenceState
+    constraint: Future[Constraint]
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, run: Callable[[Batch], Tensor | None], compiler: Compiler) -> None:
-        self.scheduler, self._run, self._compiler = scheduler, run, compiler
-        self.compiling: dict[int, tuple[Sequence, Future[Constraint]]] = {}
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        run: Callable[[Batch], Tensor | None],
+        reporter: ProgressReporter,
+        compiler: Compiler,
+    ) -> None:
+        self.scheduler = scheduler
+        self._run = run
+        self._reporter = reporter
+        self._compiler = compiler
+        # A request is either in the scheduler or, until its grammar is compiled, in here.
+        self._compiling: dict[int, _Compiling] = {}
 
-    def add(self, sequence: Sequence) -> None:
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.scheduler or self._compiling)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a step would do anything. It would not while all requests wait for their grammars."""
+        return bool(self.scheduler) or any(each.constraint.done() for each in self._compiling.values())
+
+    def add(self, sequence: SequenceState) -> None:
+        """Takes on a request, in place of any earlier attempt at it."""
         self.remove(sequence.request)
         if grammar := sequence.sampling.grammar:
             generated = sequence.tokens[sequence.prompt_length :]
-            self.compiling[sequence.request] = sequence, self._compiler.compile(grammar, generated)
+            self._compiling[sequence.request] = _Compiling(sequence, self._compiler.compile(grammar, generated))
         else:
             self.scheduler.add(sequence)
 
     def remove(self, request: int) -> None:
         self.scheduler.remove(request)
-        if request in self.compiling:
-            self.compiling.pop(request)[1].cancel()
+        if compiling := self._compiling.pop(request, None):
+            compiling.constraint.cancel()
 
     def clear(self) -> None:
         self.scheduler.clear()
-        for request in list(self.compiling):
+        for request in list(self._compiling):
             self.remove(request)
 
     def step(self) -> StepOutput:
-        scheduler, output = self.scheduler, StepOutput()
-        if self.compiling:
-            self._take_compiled(output)
-        if scheduler:
-            scheduled = scheduler.schedule()
-            output.preemptions, output.reused_tokens = scheduled.preemptions, scheduled.reused_tokens
-            if (logits := self._run(scheduled.batch)) is not None:
-                self._use(logits, scheduled, output)
-        output.running, output.waiting = len(scheduler.running), len(scheduler.waiting) + len(self.compiling)
-        output.cache_usage = 1 - scheduler.pool.available / scheduler.pool.count
+        return self.collect(self.launch())
+
+    def launch(self) -> LaunchedStep:
+        """Schedules a step, and queues the model and the sampling on the device. It never waits for the device.
+
+        The sequences lack the step's tokens until it is collected, so that must be the next call on the engine.
+        """
+        launched = LaunchedStep(StepOutput())
+        if self._compiling:
+            self._schedule_compiled(launched.output)
+        if not self.scheduler:
+            return launched
+
+        schedule = self.scheduler.schedule()
+        launched.output.preemptions = schedule.preemptions
+        launched.output.reused_tokens = schedule.reused_tokens
+        layout = build_batch(schedule.chunks, self.scheduler.cache)
+        logits = self._run(layout.batch)
+        launched.layers_launched = self._reporter.layers_launched
+        if logits is not None:
+            _launch_sampling(launched, layout, logits)
+        return launched
+
+    def collect(self, launched: LaunchedStep) -> StepOutput:
+        """Waits for a launched step, makes its one transfer to the host, and gives the sequences their tokens."""
+        output = launched.output
+        self._reporter.follow(launched.layers_launched)
+        if launched.transfer is not None:
+            host = launched.transfer.wait()
+            _record_scores(launched.scores, host)
+            if launched.tokens is not None:
+                self._extend_sequences(launched.sampled, launched.tokens.read(host), output)
+        output.running = len(self.scheduler.running)
+        output.waiting = len(self.scheduler.waiting) + len(self._compiling)
+        output.cache_usage = self.scheduler.cache.usage
         return output
 
-    def _take_compiled(self, output: StepOutput) -> None:
-        for sequence, compiled in [each for each in self.compiling.values() if each[1].done()]:
-            del self.compiling[sequence.request]
-            if error := compiled.exception():
-                token = _next_token(sequence, output)
-                token.error = f"this model's tokenizer does not work with grammars: {first_line(str(error))}"
-                token.error_is_the_requests = True
+    def _schedule_compiled(self, output: StepOutput) -> None:
+        """Hands the sequences whose grammars are ready to the scheduler."""
+        finished = [each for each in self._compiling.values() if each.constraint.done()]
+        for sequence, constraint in finished:
+            del self._compiling[sequence.request]
+            if error := constraint.exception():
+                message = _add_token(output, sequence)
+                message.error = f"{_UNFIT_TOKENIZER}: {first_line(str(error))}"
+                message.error_is_the_requests = True
             else:
-                sequence.constraint = compiled.result()
+                sequence.constraint = constraint.result()
                 self.scheduler.add(sequence)
 
-    def _use(self, logits: Tensor, scheduled: Scheduled, output: StepOutput) -> None:
-        # Each row is sampled as it would be if the draft before it were the text. So no draft changes a token.
-        draws = [
-            Draw(
-                each.sampling,
-                each.tokens + draft[:length] if length else each.tokens,
-                each.prompt_length,
-                each.constraint.forbidden() if each.constraint else None,
-            )
-            for each, draft in scheduled.sampled
-            for length in range(len(draft) + 1)
-        ]
-        row = len(draws)
-        for sequence, positions in scheduled.scored:
-            rows, row = logits[row : row + len(positions)], row + len(positions)
-            given = sequence.tokens[positions.start : positions.stop]
-            # A slice, since after a pre-emption the prompt starts over.
-            sequence.prompt_logprobs[positions.start - 1 :] = score(rows, given, sequence.sampling.logprobs)
-        choices = iter(sample(logits[: len(draws)] if scheduled.scored else logits, draws) if draws else ())
-        for sequence, draft in scheduled.sampled:
-            self._accept(sequence, draft, list(islice(choices, len(draft) + 1)), output)
-
-    def _accept(self, sequence: Sequence, draft: list[int], choices: list[Choice], output: StepOutput) -> None:
-        output.drafted_tokens += len(draft)
-        for choice, drafted in zip(choices, [*draft, None], strict=True):
-            token = _next_token(sequence, output)
-            if sequence.constraint and sequence.constraint.failed:
-                token.error, token.error_is_the_requests = _DEAD_END, True
-                break
-            if choice.token is None:
-                token.error = _NOT_FINITE
-                break
-            if sequence.scoring:
-                token.prompt_logprobs.extend(sequence.prompt_logprobs)
-            goes_on = sequence.extend(choice.token, drafted)
-            token.id, token.finish_reason = choice.token, sequence.finish_reason
-            if choice.logprobs is not None:
-                token.logprobs.CopyFrom(choice.logprobs)
-            if not goes_on:
-                break
-            output.accepted_tokens += 1
-        if token.error or token.finish_reason:
-            self.scheduler.remove(sequence.request)
+    def _extend_sequences(self, chunks: Sequence[Chunk], tokens: Sequence[SampledToken], output: StepOutput) -> None:
+        start = 0
+        for chunk in chunks:
+            end = start + 1 + len(chunk.draft)
+            last_message = _extend_sequence(chunk, tokens[start:end], output)
+            if last_message.error or last_message.finish_reason:
+                self.scheduler.remove(chunk.sequence.request)
+            start = end
 
 
-def _next_token(sequence: Sequence, output: StepOutput) -> Token:
+def _launch_sampling(launched: LaunchedStep, layout: BatchLayout, logits: Tensor) -> None:
+    rows = _sampling_rows(layout.sampled)
+    tensors = []
+    if layout.scored:
+        launched.scores = _launch_scoring(layout.scored, logits[len(rows) :])
+        tensors += [logprobs.table for _, logprobs in launched.scores]
+        logits = logits[: len(rows)]
+    if rows:
+        launched.sampled = layout.sampled
+        launched.tokens = sample(logits, rows)
+        tensors += launched.tokens.tensors
+    if tensors:
+        launched.transfer = HostTransfer(tensors)
+
+
+def _sampling_rows(chunks: Sequence[Chunk]) -> list[SamplingRow]:
+    """A row in a draft is sampled as it would be if the draft before it were the text, so no draft changes a token."""
+    rows = []
+    for chunk in chunks:
+        sequence = chunk.sequence
+        forbidden = sequence.constraint.forbidden() if sequence.constraint else None
+        tokens = sequence.tokens
+        rows.append(SamplingRow(sequence.sampling, tokens, sequence.prompt_length, forbidden))
+        for drafted in chunk.draft:  # a sequence with a grammar has no draft
+            tokens = [*tokens, drafted]
+            rows.append(SamplingRow(sequence.sampling, tokens, sequence.prompt_length))
+    return rows
+
+
+def _launch_scoring(scored: Sequence[ScoredTokens], logits: Tensor) -> list[tuple[ScoredTokens, DeviceLogprobs]]:
+    scores = []
+    start = 0
+    for each in scored:
+        end = start + len(each.positions)
+        tokens = each.sequence.tokens[each.positions.start : each.positions.stop]
+        scores.append((each, score_prompt(logits[start:end], tokens, each.sequence.sampling.logprobs)))
+        start = end
+    return scores
+
+
+def _record_scores(scores: Sequence[tuple[ScoredTokens, DeviceLogprobs]], host: HostValues) -> None:
+    for (sequence, positions), logprobs in scores:
+        # This overwrites and does not append, since a prompt starts over after a pre-emption.
+        sequence.prompt_logprobs[positions.start - 1 :] = logprobs.read(host)
+
+
+def _extend_sequence(chunk: Chunk, tokens: Sequence[SampledToken], output: StepOutput) -> Token:
+    """Takes a chunk's tokens up to the first that its draft did not guess. Returns the last message to the router."""
+    sequence = chunk.sequence
+    if chunk.draft:
+        output.drafted_tokens += len(chunk.draft)
+    for index, token in enumerate(tokens):
+        message = _add_token(output, sequence)
+        if sequence.constraint and sequence.constraint.failed:
+            message.error = _DEAD_END
+            message.error_is_the_requests = True
+            break
+        if token.id is None:
+            message.error = _NOT_FINITE
+            break
+
+        if sequence.scoring:
+            message.prompt_logprobs.extend(sequence.prompt_logprobs)
+        drafted = chunk.draft[index] if index < len(chunk.draft) else None
+        accepted = sequence.extend(token.id, drafted)
+        message.id = token.id
+        message.finish_reason = sequence.finish_reason
+        if token.logprobs is not None:
+            message.logprobs.CopyFrom(token.logprobs)
+        if not accepted:
+            break
+        output.accepted_tokens += 1
+    return message
+
+
+def _add_token(output: StepOutput, sequence: SequenceState) -> Token:
+    """Adds an empty message for the sequence's next token."""
     return output.tokens.add(request=sequence.request, attempt=sequence.attempt, position=sequence.generated)

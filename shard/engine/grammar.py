@@ -15,6 +15,8 @@ from shard_proto.v1.control_pb2 import ModelPlan
 
 
 class Constraint:
+    """Where one sequence stands in its grammar."""
+
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
@@ -23,20 +25,26 @@ class Constraint:
         return self._matcher.is_error()
 
     def forbidden(self) -> Tensor:
-        """One flag per token of the vocabulary."""
-        return torch.frombuffer(self._matcher.compute_logit_bias(), dtype=torch.uint8) == 0
+        """A flag for each token of the vocabulary, which is set if that token may not come next."""
+        allowed = torch.frombuffer(self._matcher.compute_logit_bias(), dtype=torch.uint8)
+        return allowed == 0
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 
 
 class Compiler:
-    """Works in the background, so that a large grammar holds up no running stream."""
+    """Compiles in the background, so that a large grammar holds up no running stream.
+
+    Its threads and its tokenizer are made for the first grammar, so a shard that sees none does not pay for them.
+    """
 
     def __init__(self, model: ModelPlan) -> None:
-        self._model, self._lock = model, threading.Lock()
+        self._model = model
+        self._tokenizer_lock = threading.Lock()  # so that only one thread builds the tokenizer
 
     def compile(self, grammar: str, generated: Sequence[int]) -> Future[Constraint]:
+        """The constraint will stand behind the tokens that an earlier attempt has generated."""
         return self._pool.submit(self._compile, grammar, generated)
 
     @cached_property
@@ -46,10 +54,11 @@ class Compiler:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         model = self._model
-        return LLTokenizer(Path(model.tokenizer_file).read_text("utf-8"), model.vocab_size, list(model.stop_token_ids))
+        definition = Path(model.tokenizer_file).read_text("utf-8")
+        return LLTokenizer(definition, model.vocab_size, list(model.stop_token_ids))
 
     def _compile(self, grammar: str, generated: Sequence[int]) -> Constraint:
-        with self._lock:
+        with self._tokenizer_lock:
             tokenizer = self._tokenizer
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         matcher.consume_tokens(list(generated))

@@ -6,49 +6,66 @@ from typing import NoReturn
 import zmq
 
 from shard.engine.engine import Engine
-from shard.engine.sequence import Sequence
+from shard.engine.sequence import SequenceState
 from shard_proto.progress import IDLE_TICK, Progress
-from shard_proto.v1.engine_pb2 import Command
+from shard_proto.v1.engine_pb2 import Command, StepOutput
 
-_COMPILING_MS = 2
+_IDLE_POLL_MS = int(IDLE_TICK * 1000)
+_COMPILING_POLL_MS = 2  # a compiled grammar does not wake the loop, so the loop looks often
 
 
 class EngineLoop:
     def __init__(self, engine: Engine, socket: "zmq.Socket[bytes]", progress: Progress) -> None:
-        self._engine, self._socket, self._progress = engine, socket, progress
+        self._engine = engine
+        self._socket = socket
+        self._progress = progress
+        # The identity of the connection that all the engine's requests came from. A later one compares as greater.
         self._router = b""
 
     def serve(self, verify_weights: Callable[[], None]) -> NoReturn:
-        engine, scheduler, progress = self._engine, self._engine.scheduler, self._progress
+        progress = self._progress
         while True:
-            progress.busy = bool(scheduler or engine.compiling)
-            has_work = scheduler or any(compiled.done() for _, compiled in engine.compiling.values())
-            if not has_work and not self._socket.poll(_COMPILING_MS if engine.compiling else int(IDLE_TICK * 1000)):
+            progress.busy = self._engine.has_requests
+            if not self._wait_for_work():
                 verify_weights()
                 progress.advance()
                 continue
             progress.busy = True
-            while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
-                self._handle_command(*self._socket.recv_multipart())
-            output = engine.step()
+            self._receive_commands()
+            output = self._engine.step()
             progress.advance()
             verify_weights()  # before any token from changed weights gets out
-            try:
-                self._socket.send_multipart([self._router, output.SerializeToString()])
-            except zmq.ZMQError as error:
-                if error.errno != zmq.EHOSTUNREACH:
-                    raise
-                engine.clear()  # the router has died, or has given these requests to another replica
+            self._send(output)
+
+    def _wait_for_work(self) -> bool:
+        """Returns whether there is a step to run or a command to read. It never waits longer than an idle tick."""
+        if self._engine.has_work:
+            return True
+        timeout = _COMPILING_POLL_MS if self._engine.has_requests else _IDLE_POLL_MS
+        return bool(self._socket.poll(timeout))
+
+    def _receive_commands(self) -> None:
+        while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+            router, message = self._socket.recv_multipart()
+            self._handle_command(router, message)
 
     def _handle_command(self, router: bytes, message: bytes) -> None:
-        engine, command = self._engine, Command.FromString(message)
-        if router < self._router:  # from a dead one, queued behind its successor
+        if router < self._router:  # from a dead router, queued behind its successor's commands
             return
         if router > self._router:
             self._router = router
-            engine.clear()
+            self._engine.clear()
+        command = Command.FromString(message)
         if command.HasField("submit"):
-            engine.add(Sequence(command.submit))
+            self._engine.add(SequenceState(command.submit))
         else:
-            engine.remove(command.cancel)
+            self._engine.remove(command.cancel)
         self._progress.advance()
+
+    def _send(self, output: StepOutput) -> None:
+        try:
+            self._socket.send_multipart([self._router, output.SerializeToString()])
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            self._engine.clear()  # the router has died, or has given these requests to another replica

@@ -1,170 +1,188 @@
 """Decides what each step computes: continuous batching with chunked prefill, prefix reuse, drafts and pre-emption.
 
-Requests are served in order of arrival. When the cache runs out the youngest gives up its pages and is computed
-again later, so the oldest always moves, as long as the cache holds one sequence of the longest allowed length.
+Requests are served in order of arrival. When the cache runs out, the youngest gives up its share and is computed
+again later. So the oldest always moves, as long as the cache holds one sequence of the longest allowed length.
 """
 
 from collections import deque
-from itertools import islice
 from typing import NamedTuple
 
-from shard.batch import Batch, ImageRows, Span
-from shard.engine.pages import PagePool
-from shard.engine.sequence import Sequence
+from shard.engine.cache_manager import CacheManager
+from shard.engine.chunk import Chunk
+from shard.engine.sequence import SequenceState
+from shard.engine.tile_budget import TileBudget
 
-# On a CPU, reading the weights takes about as long as computing this many rows.
-_ROWS_PER_STEP_COST = 5
-_MARGIN = 0.1
-_MUCH_LONGER = 4
+_MUCH_LONGER = 4  # a prompt that is this many times as long as another leaves room for it
+_STEP_COST_IN_ROWS = 5  # on a CPU, reading the weights takes about as long as computing this many rows
+_DRAFT_MARGIN = 0.1  # by which the chance of a drafted token must beat the chance at which it breaks even
 
 
-class Scheduled(NamedTuple):
-    batch: Batch
-    sampled: list[tuple[Sequence, list[int]]]  # with its draft; each has a wanted row, and one per drafted token
-    scored: list[tuple[Sequence, range]]  # positions of prompt tokens, each with the wanted row before it
+class Schedule(NamedTuple):
+    chunks: list[Chunk]  # in order of arrival; none is empty
     preemptions: int
-    reused_tokens: int
+    reused_tokens: int  # that the sequences admitted in this step found in the prefix cache
 
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, max_batch_size: int, max_step_tokens: int, max_draft: int = 0, max_tiles: int = 1
+        self, cache: CacheManager, max_batch_size: int, max_step_tokens: int, max_draft: int = 0, max_tiles: int = 1
     ) -> None:
-        self.pool, self._max_draft, self._max_tiles = pool, max_draft, max_tiles
-        self._max_running, self._max_step_tokens = min(max_batch_size, max_step_tokens), max_step_tokens
-        self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
-        self._by_request: dict[int, Sequence] = {}
-        self._encoded: set[bytes] = set()  # the last step's crops, which the tower still holds
+        self.cache = cache
+        self._max_running = min(max_batch_size, max_step_tokens)  # so that each can have a token in every step
+        self._max_step_tokens = max_step_tokens
+        self._max_draft = max_draft
+        self._tile_budget = TileBudget(max_tiles)
+        self._tokens_left = 0  # of the step that is being scheduled
+        # Every sequence is in one of these two. Running and then waiting, they are in order of arrival.
+        self.running: list[SequenceState] = []
+        self.waiting: deque[SequenceState] = deque()
+        self._by_request: dict[int, SequenceState] = {}
 
     def __len__(self) -> int:
         return len(self._by_request)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: SequenceState) -> None:
+        """Queues a sequence, in place of any earlier attempt at its request."""
         self.remove(sequence.request)
         self._by_request[sequence.request] = sequence
         self.waiting.append(sequence)
 
     def remove(self, request: int) -> None:
-        if (sequence := self._by_request.pop(request, None)) is not None:
-            (self.running if sequence.pages else self.waiting).remove(sequence)
-            self._release(sequence)
+        sequence = self._by_request.pop(request, None)
+        if sequence is None:
+            return
+        if sequence in self.running:
+            self.running.remove(sequence)
+        else:
+            self.waiting.remove(sequence)
+        self._release(sequence)
 
     def clear(self) -> None:
         for request in list(self._by_request):
             self.remove(request)
 
-    def schedule(self) -> Scheduled:
-        """Plans a step, and counts its tokens as cached, but not its drafts. See `Sequence.extend`."""
-        preemptions = self._make_room()
+    def schedule(self) -> Schedule:
+        """Decides the next step. Its tokens count as cached from here on, but a drafted one only once accepted."""
+        preemptions = self._grow_or_preempt()
         for sequence in self.running:
-            self._publish(sequence)
-        lengths, reused = self._share_budget(admitting=not preemptions)
-        budget = self._max_step_tokens - sum(lengths)
+            self.cache.publish(sequence)
 
-        tokens: list[int] = []
-        wanted: list[int] = []
-        scoring_rows: list[int] = []
-        images: list[ImageRows] = []
-        spans, sampled, scored = [], [], []
-        scores_left = self._max_running  # memory is set aside for only so many logits
-        for sequence, length in zip(self.running, lengths, strict=True):
-            if sequence.scoring:
-                length = min(length, 1 + scores_left)
-                scores_left -= length - 1
-            if sequence.crops and not (length := self._take_crops(sequence, length, len(tokens), images)):
-                continue
-            start, sequence.cached = sequence.cached, sequence.cached + length
-            draft = [] if sequence.uncached or not sequence.generated else self._draft(sequence, budget)
-            budget -= len(draft)
-            tokens += sequence.tokens[start : sequence.cached] + draft
-            pages = sequence.pages[: self.pool.pages_for(sequence.cached + len(draft))]
-            spans.append(Span(start, length + len(draft), pages))
-            if sequence.scoring and (positions := range(start + 1, min(sequence.cached + 1, sequence.prompt_length))):
-                scoring_rows += range(len(tokens) - length, len(tokens) - length + len(positions))
-                scored.append((sequence, positions))
-            if not sequence.uncached:
-                wanted += range(len(tokens) - len(draft) - 1, len(tokens))
-                sampled.append((sequence, draft))
-        self._encoded = {each.crop.key for each in images}
-        return Scheduled(Batch(tokens, spans, wanted + scoring_rows, images), sampled, scored, preemptions, reused)
+        self._tokens_left = self._max_step_tokens
+        chunks = self._continue_running()
+        admitted = [] if preemptions else self._admit_waiting()
+        chunks += admitted
+        self._hand_out_leftover(chunks)
 
-    def _take_crops(self, sequence: Sequence, length: int, row: int, images: list[ImageRows]) -> int:
-        """Adds those among its next tokens, and returns how many of the tokens fit. Streams wait for each new tile."""
-        start = sequence.cached
-        for crop in sequence.crops:
-            first, end = max(start, crop.position), min(start + length, crop.position + crop.length)
-            if first >= end:
-                continue
-            new = {each.crop.key: each.crop.tiles for each in images if each.crop.key not in self._encoded}
-            if crop.key not in self._encoded and crop.key not in new and sum(new.values()) >= self._max_tiles:
-                return first - start
-            images.append(ImageRows(row + first - start, first - crop.position, end - first, crop))
-        return length
+        self._limit_scored_rows(chunks)
+        self._limit_image_tiles(chunks)
+        chunks = [chunk for chunk in chunks if chunk.length]
 
-    def _share_budget(self, *, admitting: bool) -> tuple[list[int], int]:
-        """Each running sequence's tokens in this step, and how many tokens the newly admitted found cached."""
-        # Every running sequence gets a token, so streams keep flowing while prompts share what is left.
-        budget, reused = self._max_step_tokens - len(self.running), 0
-        prompts = [each.uncached for each in self.running if each.uncached > 1]
-        shortest = min([*prompts, *(each.uncached for each in islice(self.waiting, 1))], default=0)
-        lengths = []
-        for sequence in self.running:
+        for chunk in chunks:
+            chunk.sequence.cached += chunk.length
+        self._add_drafts(chunks)
+        return Schedule(chunks, preemptions, reused_tokens=sum(chunk.start for chunk in admitted))
+
+    def _grow_or_preempt(self) -> int:
+        """Makes room in the cache for each running sequence's new token. Returns how many had to make way."""
+        preemptions = 0
+        grown = 0
+        while grown < len(self.running):
+            sequence = self.running[grown]
+            if self.cache.grow(sequence, len(sequence.tokens)):
+                grown += 1
+            else:
+                self._preempt_youngest()
+                preemptions += 1
+        return preemptions
+
+    def _preempt_youngest(self) -> None:
+        youngest = self.running.pop()
+        self._release(youngest)
+        self.waiting.appendleft(youngest)
+
+    def _continue_running(self) -> list[Chunk]:
+        """Gives every running sequence one token, so that streams keep flowing, and lets prompts share the rest."""
+        chunks = [Chunk(sequence, sequence.cached, 1) for sequence in self.running]
+        self._tokens_left -= len(chunks)
+
+        prefills = [chunk for chunk in chunks if chunk.sequence.uncached > 1]
+        if not prefills:
+            return chunks
+        shortest = min(chunk.sequence.uncached for chunk in prefills)
+        if self.waiting:
+            shortest = min(shortest, self.waiting[0].uncached)
+        for chunk in prefills:
             # A long prompt leaves half of the step to a much shorter one, which would otherwise wait for all of it.
-            yields = sequence.uncached > max(budget, _MUCH_LONGER * shortest)
-            lengths.append(1 + min(sequence.uncached - 1, budget // 2 if yields else budget))
-            budget -= lengths[-1] - 1
-        while budget and admitting and (admitted := self._admit()):
-            lengths.append(min(admitted.uncached, budget))
-            budget, reused = budget - lengths[-1], reused + admitted.cached
-        for index, sequence in enumerate(self.running):
-            more = min(sequence.uncached - lengths[index], budget)
-            lengths[index], budget = lengths[index] + more, budget - more
-        return lengths, reused
+            is_long = chunk.sequence.uncached > max(self._tokens_left, _MUCH_LONGER * shortest)
+            allowance = self._tokens_left // 2 if is_long else self._tokens_left
+            self._lengthen(chunk, allowance)
+        return chunks
 
-    def _draft(self, sequence: Sequence, budget: int) -> list[int]:
-        limit = min(self._max_draft, budget, sequence.sampling.max_tokens - sequence.generated - 1)
-        if limit <= 0 or sequence.constraint:
-            return []
-        # A row must be likelier to yield a token than its share of what a token costs now, which a batch lowers.
+    def _admit_waiting(self) -> list[Chunk]:
+        """Admits sequences in order of arrival, until the step, the batch or the cache is full."""
+        chunks = []
+        while self.waiting and self._tokens_left and len(self.running) < self._max_running:
+            sequence = self.waiting[0]
+            # Only a computed token has logits. They are needed for the last token, and to score a prompt for all.
+            reusable_tokens = 0 if sequence.scoring else len(sequence.tokens) - 1
+            reused_tokens = self.cache.admit(sequence, reusable_tokens)
+            if reused_tokens is None:
+                break
+            sequence.cached = reused_tokens
+            self.waiting.popleft()
+            self.running.append(sequence)
+            chunk = Chunk(sequence, sequence.cached, 0)
+            self._lengthen(chunk, self._tokens_left)
+            chunks.append(chunk)
+        return chunks
+
+    def _hand_out_leftover(self, chunks: list[Chunk]) -> None:
+        """Gives back to the long prompts what the shorter ones did not use."""
+        for chunk in chunks:
+            if chunk.length < chunk.sequence.uncached:
+                self._lengthen(chunk, self._tokens_left)
+
+    def _lengthen(self, chunk: Chunk, allowance: int) -> None:
+        added = min(chunk.sequence.uncached - chunk.length, allowance)
+        chunk.length += added
+        self._tokens_left -= added
+
+    def _limit_scored_rows(self, chunks: list[Chunk]) -> None:
+        """Memory is set aside for one row of logits for each sequence of a full batch, and as many again."""
+        extra_rows_left = self._max_running
+        for chunk in chunks:
+            if chunk.length > 1 and chunk.sequence.scoring:
+                extra_rows = min(chunk.length - 1, extra_rows_left)
+                chunk.length = 1 + extra_rows
+                extra_rows_left -= extra_rows
+
+    def _limit_image_tiles(self, chunks: list[Chunk]) -> None:
+        """Ends a chunk before the first crop that the step has no time to encode, which may leave it empty."""
+        self._tile_budget.begin_step()
+        for chunk in chunks:
+            if chunk.sequence.crops:
+                chunk.length = self._tile_budget.take(chunk)
+
+    def _add_drafts(self, chunks: list[Chunk]) -> None:
+        """Spends what is left of the step on guesses at the next tokens of the sequences that are decoding."""
+        if not self._max_draft:
+            return
+        # A row must be likelier to yield a token than its cost as a share of a token's, which a larger batch raises.
         rows = len(self.running)
-        draft = sequence.lookup.draft(sequence.tokens, limit, rows / (rows + _ROWS_PER_STEP_COST) + _MARGIN)
-        has_room = self.pool.available > rows and self.pool.grow(sequence.pages, len(sequence.tokens) + len(draft))
-        return draft if has_room else []
-
-    def _make_room(self) -> int:
-        before, index = len(self.running), 0
-        while index < len(self.running):
-            if self.pool.grow(self.running[index].pages, len(self.running[index].tokens)):
-                index += 1
+        min_chance = rows / (rows + _STEP_COST_IN_ROWS) + _DRAFT_MARGIN
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if sequence.uncached or sequence.constraint or not sequence.generated:
                 continue
-            self._release(youngest := self.running.pop())
-            self.waiting.appendleft(youngest)
-        return before - len(self.running)
+            tokens_after_next = sequence.sampling.max_tokens - sequence.generated - 1
+            limit = min(self._max_draft, self._tokens_left, tokens_after_next)
+            if limit <= 0:
+                continue
+            draft = sequence.drafter.draft(sequence.tokens, limit, min_chance)
+            if draft and self.cache.grow_if_plentiful(sequence, len(sequence.tokens) + len(draft)):
+                chunk.draft = draft
+                self._tokens_left -= len(draft)
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self._max_running:
-            return None
-        sequence, pool = self.waiting[0], self.pool
-        # The last token is always computed, for its logits.
-        reusable = 0 if sequence.scoring else (len(sequence.tokens) - 1) // pool.page_size
-        keys = pool.keys(sequence.tokens, sequence.keys, reusable, sequence.crops)
-        # A spare page for each running sequence keeps the newcomer from being pre-empted at once.
-        if not (claimed := pool.claim(keys, len(sequence.tokens), spare=len(self.running))):
-            return None
-        sequence.pages, sequence.cached = claimed
-        sequence.published = sequence.cached // pool.page_size
-        self.running.append(self.waiting.popleft())
-        return sequence
-
-    def _publish(self, sequence: Sequence) -> None:
-        if (full := sequence.cached // self.pool.page_size) > sequence.published:
-            keys = list(self.pool.keys(sequence.tokens, sequence.keys, full, sequence.crops))
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.pages[index], keys[index])
-            sequence.published = full
-
-    def _release(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        self.pool.release(sequence.pages)
-        sequence.cached = sequence.published = 0
+    def _release(self, sequence: SequenceState) -> None:
+        self.cache.release(sequence)
+        sequence.cached = 0

@@ -1,37 +1,47 @@
 """A request as a shard knows it. All of this can be rebuilt from what the router keeps."""
 
 from shard.engine.grammar import Constraint
-from shard.engine.ngram_draft import Lookup
+from shard.engine.ngram_draft import NgramDrafter
 from shard_proto.v1.engine_pb2 import Submit
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 
 
-class Sequence:
+class SequenceState:
     def __init__(self, submit: Submit) -> None:
-        self.request, self.attempt, self.sampling = submit.request, submit.attempt, submit.sampling
+        self.request = submit.request
+        self.attempt = submit.attempt
+        self.sampling = submit.sampling
         self.prompt_length = len(submit.prompt)
-        self.tokens = [*submit.prompt, *submit.generated]
-        self.crops = list(submit.crops)
-        self.pages: list[int] = []
-        self.cached = 0  # tokens whose keys and values are in the pages
-        self.keys: list[bytes] = []  # of its full pages
-        self.published = 0  # pages offered to other sequences
-        self.lookup = Lookup()
+        self.tokens = [*submit.prompt, *submit.generated]  # only ever appended to
+        self.crops = list(submit.crops)  # in order of position
+        # How many of the tokens are in the cache, or will be once the launched step has run. It is 0 while the sequence
+        # waits. Between steps it is less than all of them, since the next token comes from computing the last.
+        self.cached = 0
+        self.drafter = NgramDrafter()
         self.constraint: Constraint | None = None
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []  # from the prompt's second token on, as far as it is scored
+        self._stop_tokens = frozenset(submit.sampling.stop_token_ids)
 
     def extend(self, token: int, drafted: int | None) -> bool:
-        """Appends a sampled token. If the step had guessed it, it is cached already and the next row is valid too."""
+        """Appends a sampled token, and returns whether it accepts the token that was drafted for its place.
+
+        The step has cached an accepted token already, and has computed the logits for the token after it.
+        """
         self.tokens.append(token)
         if self.constraint:
             self.constraint.advance(token)
-        goes_on = token == drafted and not self.finish_reason
-        self.cached += goes_on
-        return goes_on
+        if token != drafted or self.finish_reason:
+            return False
+        self.cached += 1
+        return True
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached
 
     @property
     def scoring(self) -> bool:
@@ -39,11 +49,10 @@ class Sequence:
         return self.sampling.score_prompt and not self.generated
 
     @property
-    def uncached(self) -> int:
-        return len(self.tokens) - self.cached
-
-    @property
     def finish_reason(self) -> str:
-        if self.tokens[-1] in self.sampling.stop_token_ids:
+        """Why the token that was just appended is the last one, or "" if it is not."""
+        if self.tokens[-1] in self._stop_tokens:
             return "stop"
-        return "length" if self.generated >= self.sampling.max_tokens else ""
+        if self.generated >= self.sampling.max_tokens:
+            return "length"
+        return ""

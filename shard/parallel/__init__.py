@@ -1,1 +1,1 @@
-"""Tensor parallelism."""
+"""Tensor parallelism: the collectives through which the ranks of a replica compute one model."""

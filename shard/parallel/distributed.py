@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,70 +17,95 @@ from shard_proto.progress import Progress
 
 # The supervisor has the real deadline. Only it can tell a peer that loads slowly from one that hangs.
 _TIMEOUT = timedelta(days=1)
-_ON_THIS_MACHINE = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
-_PROBE_ELEMENTS = 1 << 20  # enough to take the same route as a prefill's all-reduce
+_LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+_LINK_TEST_ELEMENTS = 1 << 20  # enough to take the same route as a prefill's all-reduce
+_LINK_TEST_PERIOD = 251  # a prime, so that a misplaced block shows, and small, so that the sums are exact
 
 
 class DistributedGroup(RankGroup):
     def __init__(self, rank: int, size: int, device: torch.device, rendezvous: str, progress: Progress) -> None:
-        """Connects, and proves the link: broken peer-to-peer access can hang or corrupt rather than fail."""
-        self.size, self._rank, self._device, self._progress = size, rank, device, progress
-        for name, value in _ON_THIS_MACHINE.items():
-            os.environ.setdefault(name, value)
+        self.size = size
+        self._rank = rank
+        self._device = device
+        self._progress = progress
         with self._collective():
-            # A file, because a TCP store listens on every interface, without authentication.
-            store = distributed.FileStore(f"{rendezvous}.store", size)  # type: ignore[attr-defined]
-            store.set_timeout(_TIMEOUT)
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
-            pattern = torch.arange(_PROBE_ELEMENTS, device=device) % 251
-            distributed.all_reduce(probe := pattern * (rank + 1.0))
-            if not bool((probe == pattern * (size * (size + 1) // 2)).all()):
-                raise RuntimeError("an all-reduce of known values gave a wrong sum")
-        self._confirmed = self._issued()
+            progress.collectives_entered += 1
+            self._connect(rendezvous)
+            self._test_link()
+        # How many of the issued collectives are accounted for. The others are the all-reduces of the current step.
+        self._confirmed = self._count_issued()
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        with self._collective(partial(distributed.all_reduce, tensor)):
-            return tensor
+        with self._collective():
+            self._issue(distributed.all_reduce, tensor)
+        return tensor
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        with self._collective(partial(distributed.broadcast, tensor, source)):
-            self._confirmed += 1
+        with self._collective():
+            self._issue(distributed.broadcast, tensor, source)
+        self._confirmed += 1
 
     def confirm(self, reductions: int) -> None:
         # Collectives pair up by order alone: after a skipped one the sums are wrong, and then the others hang.
-        if (made := self._issued() - self._confirmed) != reductions:
-            raise Fault(
-                Cause.DESYNCHRONIZED, f"it made {made} of {reductions} all-reduces in step {self._progress.step}"
-            )
+        made = self._count_issued() - self._confirmed
+        if made != reductions:
+            step = self._progress.step
+            raise Fault(Cause.DESYNCHRONIZED, f"it made {made} of {reductions} all-reduces in step {step}")
         self._confirmed += reductions
 
     def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor | None:
-        padded = pad(part, (0, max(widths) - part.shape[1]))
+        padded = pad(part, (0, max(widths) - part.shape[1]))  # a gather takes only parts of one size
         parts = [torch.empty_like(padded) for _ in widths] if self._rank == 0 else None
-        with self._collective(partial(distributed.gather, padded, parts, dst=0)):
-            self._confirmed = self._issued()
-        return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], 1) if parts else None
+        with self._collective():
+            self._issue(distributed.gather, padded, parts, dst=0)
+        self._confirmed = self._count_issued()
+        if parts is None:
+            return None
+        return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], dim=1)
 
     def least(self, value: int) -> int:
-        result = torch.tensor(value, device=self._device)
-        with self._collective(partial(distributed.all_reduce, result, distributed.ReduceOp.MIN)):
-            self._confirmed = self._issued()
-            return int(result)
+        tensor = torch.tensor(value, device=self._device)
+        with self._collective():
+            self._issue(distributed.all_reduce, tensor, distributed.ReduceOp.MIN)
+            result = int(tensor)  # on a GPU, this is where the rank waits for the others
+        self._confirmed = self._count_issued()
+        return result
 
-    def _issued(self) -> int:
-        """By torch's own count where it gives one, which does not depend on this class being right."""
-        count = getattr(distributed.group.WORLD, "_get_sequence_number_for_group", None)
-        return int(count()) if count else self._progress.collectives_left
+    def _connect(self, rendezvous: str) -> None:
+        for name, value in _LOOPBACK_ONLY.items():
+            os.environ.setdefault(name, value)
+        # The store is a file, because a TCP store listens on every interface, without authentication.
+        store = distributed.FileStore(f"{rendezvous}.store", self.size)  # type: ignore[attr-defined]
+        store.set_timeout(_TIMEOUT)
+        library = "nccl" if self._device.type == "cuda" else "gloo"
+        distributed.init_process_group(library, store=store, rank=self._rank, world_size=self.size, timeout=_TIMEOUT)
+
+    def _test_link(self) -> None:
+        """Sums known values, since broken peer-to-peer access can hang or corrupt rather than fail."""
+        pattern = torch.arange(_LINK_TEST_ELEMENTS, device=self._device) % _LINK_TEST_PERIOD
+        values = pattern * (self._rank + 1.0)
+        distributed.all_reduce(values)
+        expected = pattern * sum(range(1, self.size + 1))
+        if not (values == expected).all():
+            raise RuntimeError("an all-reduce of known values gave a wrong sum")
+
+    def _count_issued(self) -> int:
+        """Prefers torch's own count, where it gives one, because that does not depend on this class being right."""
+        torch_count = getattr(distributed.group.WORLD, "_get_sequence_number_for_group", None)
+        return int(torch_count()) if torch_count else self._progress.collectives_left
+
+    def _issue(self, operation: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        """A collective counts as entered only once it is issued, so a rank stuck before that shows as behind."""
+        would_block = self._device.type == "cpu"  # NCCL only puts it in the device's queue
+        work = operation(*arguments, **options, async_op=would_block)
+        self._progress.collectives_entered += 1
+        if work:
+            work.wait()
 
     @contextmanager
-    def _collective(self, issue: Callable[..., Any] | None = None) -> Iterator[None]:
-        """Counts as entered only once it is issued, so that a rank stuck before that shows as the one behind."""
+    def _collective(self) -> Iterator[None]:
+        """Surrounds one collective: names its failure, or counts it as left."""
         try:
-            work = issue(async_op=self._device.type == "cpu") if issue else None  # NCCL only enqueues anyway
-            self._progress.collectives_entered += 1
-            if work:
-                work.wait()
             yield
         except torch.OutOfMemoryError:
             raise

@@ -11,17 +11,17 @@ class RankGroup:
     size = 1
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sums over the ranks, in place."""
+        """Sums the tensor over the ranks, in place."""
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        """Overwrites it with that rank's. Only before a step's all-reduces."""
+        """Overwrites the tensor with the source rank's. Within a step, call it only before the all-reduces."""
 
     def confirm(self, reductions: int) -> None:
         """Raises unless this rank has made that many all-reduces in this step."""
 
     def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor | None:
-        """Joins the ranks' columns, on rank 0."""
+        """Joins the ranks' columns side by side on rank 0. The other ranks get None."""
         return part
 
     def least(self, value: int) -> int:

@@ -9,27 +9,31 @@ import torch
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
 
-_FAULTS = ("CUDA error", "CUBLAS_STATUS", "Triton Error [CUDA]")
+# torch, cuBLAS and Triton all raise a plain RuntimeError, so only its text tells what happened.
+_GPU_ERROR_MARKS = ("CUDA error", "CUBLAS_STATUS", "Triton Error [CUDA]")
+_OUT_OF_MEMORY_MARKS = ("out of memory", "ALLOC_FAILED")
 
 
 def open_device(uuids: Sequence[str], rank: int) -> torch.device:
-    # By UUID, since CUDA and NVML number cards differently. NCCL checks peer access only to visible cards.
+    # Cards are named by UUID, since CUDA and NVML number them differently. All of the replica's are visible, since
+    # NCCL checks peer access only to visible cards.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
-    torch.cuda.set_device(device := torch.device("cuda", rank))
+    device = torch.device("cuda", rank)
+    torch.cuda.set_device(device)
     return device
 
 
 @contextmanager
 def naming_gpu_errors() -> Iterator[None]:
+    """Turns a GPU's errors into faults whose cause the supervisor knows."""
     try:
         yield
     except RuntimeError as error:
         text = str(error).partition("\n")[0]
-        from_cuda = any(mark in text for mark in _FAULTS)
-        if isinstance(error, torch.OutOfMemoryError) or (
-            from_cuda and ("out of memory" in text or "ALLOC_FAILED" in text)
-        ):
+        if isinstance(error, torch.OutOfMemoryError):
             raise Fault(Cause.GPU_OOM, text) from error
-        if from_cuda:
-            raise Fault(Cause.GPU_FAULT, text) from error
-        raise
+        if not any(mark in text for mark in _GPU_ERROR_MARKS):
+            raise
+        if any(mark in text for mark in _OUT_OF_MEMORY_MARKS):
+            raise Fault(Cause.GPU_OOM, text) from error
+        raise Fault(Cause.GPU_FAULT, text) from error

@@ -15,8 +15,12 @@ from shard_kernels.interface import Backend, upload
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
 """Takes work, and returns a function that repeats it on the same memory."""
 
+_SMALL_SIZES = (1, 2, 4, 8)
+_SIZE_INTERVAL = 16  # between the larger batch sizes that have a graph
+
 
 def cuda_recorder() -> Recorder:
+    """The graphs of one recorder share a pool of memory, so only one of them may run at a time."""
     pool = torch.cuda.graph_pool_handle()
 
     def record(work: Callable[[], None]) -> Callable[[], None]:
@@ -31,51 +35,63 @@ def cuda_recorder() -> Recorder:
 
 @dataclass(frozen=True)
 class _Graph:
+    """A replay reads the memory that was recorded, so its inputs are overwritten and never replaced."""
+
     tokens: Tensor
-    step: Any
+    attention_metadata: Any
     replay: Callable[[], None]
 
 
 class DecodeGraphs:
-    """One graph per batch size on a ladder. Rows beyond the batch write to a scratch page."""
+    """One graph for each of a few batch sizes. A batch is padded to the next, with rows that use a scratch page."""
 
     def __init__(
         self, model: Model, backend: Backend, max_batch_size: int, max_context: int, scratch_page: int
     ) -> None:
-        self._model, self._backend, self._max_context = model, backend, max_context
-        self._padding = Span(0, 1, [scratch_page])
-        ladder = {1, 2, 4, 8, *range(16, max_batch_size, 16), max_batch_size}
-        self.sizes = sorted(size for size in ladder if size <= max_batch_size)
+        self._model = model
+        self._backend = backend
+        self._max_context = max_context
+        self._padding = Span(start=0, length=1, pages=[scratch_page])
+        sizes = {*_SMALL_SIZES, *range(_SIZE_INTERVAL, max_batch_size, _SIZE_INTERVAL), max_batch_size}
+        self.sizes = sorted(size for size in sizes if size <= max_batch_size)
         self._graphs: dict[int, _Graph] = {}
-        self._logits: Tensor | None = None  # shared, or each graph would keep its own
+        self._logits: Tensor | None = None  # all graphs write here, or each would keep its own; only rank 0 has it
 
     def prepare(self, size: int) -> Callable[[Recorder], None]:
-        """Runs a step of that size once, which compiles its kernels. Returns the function that records it.
+        """Runs a step of that size once, which compiles its kernels. Returns the function that captures its graph.
 
         Go from the largest size down, so that the smaller graphs fit in the memory of the first.
         """
-        step = self._backend.begin([self._padding] * size, self._max_context)
+        attention_metadata = self._backend.begin([self._padding] * size, self._max_context)
         tokens = torch.zeros(size, dtype=torch.int64, device=self._backend.settings.device)
+        step = Step(tokens, attention_metadata.positions, attention_metadata)
 
         def work() -> None:
-            if (logits := self._model.forward(Step(tokens, step.positions, step))) is not None:
-                self._logits = torch.empty_like(logits) if self._logits is None else self._logits
-                self._logits[:size] = logits
+            logits = self._model.forward(step)
+            if logits is None:
+                return
+            if self._logits is None:
+                self._logits = torch.empty_like(logits)
+            self._logits[:size] = logits
 
         def capture(record: Recorder) -> None:
-            self._graphs[size] = _Graph(tokens, step, record(work))
+            self._graphs[size] = _Graph(tokens, attention_metadata, record(work))
 
         work()
         return capture
 
     def covers(self, batch: Batch) -> bool:
-        return len(batch.tokens) == len(batch.spans) <= self.sizes[-1] and batch.wants_all_in_order
+        """Whether a graph can run this batch."""
+        rows = len(batch.tokens)
+        is_decode = rows == len(batch.spans) and not batch.images
+        return is_decode and rows <= self.sizes[-1] and batch.needs_all_logits
 
     def run(self, batch: Batch) -> Tensor | None:
         rows = len(batch.tokens)
         size = next(size for size in self.sizes if size >= rows)
         graph = self._graphs[size]
+        padding = [self._padding] * (size - rows)
         graph.tokens[:rows] = upload(batch.tokens, torch.int64, graph.tokens.device)
-        graph.step.refill([*batch.spans, *[self._padding] * (size - rows)])
+        graph.attention_metadata.refill([*batch.spans, *padding])
         graph.replay()
         return None if self._logits is None else self._logits[:rows]

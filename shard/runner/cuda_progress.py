@@ -5,28 +5,32 @@ from collections import deque
 
 import torch
 
-from shard.runner.progress import Pacer
+from shard.runner.progress import ProgressReporter
 from shard_proto.progress import Progress
 
-_POLL = 0.0005
+_POLL_SECONDS = 0.0005
 
 
-class CudaPacer(Pacer):
+class CudaProgressReporter(ProgressReporter):
     def __init__(self, progress: Progress) -> None:
         super().__init__(progress)
+        # One event for each launched layer that has not been seen to finish, the oldest first.
         self._pending: deque[torch.cuda.Event] = deque()
 
     def layer_done(self) -> None:
         self._pending.append(torch.cuda.current_stream().record_event())
+        self.layers_launched += 1
         self._count_finished()
 
-    def follow(self) -> None:
-        while len(self._pending) > 1:  # the last layer is left to the step's one synchronisation
-            time.sleep(_POLL)
+    def follow(self, layers_launched: int) -> None:
+        later_layers = self.layers_launched - layers_launched
+        # The last layer is left to the synchronisation that comes next, which notices its end sooner than a poll.
+        while len(self._pending) > later_layers + 1:
+            time.sleep(_POLL_SECONDS)
             self._count_finished()
-        self._pending.clear()
 
     def wait(self) -> None:
+        self.follow(self.layers_launched)
         torch.cuda.current_stream().synchronize()
         super().wait()
 

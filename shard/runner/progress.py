@@ -3,18 +3,21 @@
 from shard_proto.progress import Progress
 
 
-class Pacer:
+class ProgressReporter:
     """For a device whose work is done when a call returns."""
+
+    layers_launched = 0  # how many layers have been put in the device's queue so far, if it has one
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
 
     def layer_done(self) -> None:
+        """The model calls this when it has launched a layer. It never waits for the device."""
         self._progress.advance()
 
-    def follow(self) -> None:
-        """After a step's launches: keeps counting while the device works through them."""
+    def follow(self, layers_launched: int) -> None:
+        """Reports progress while the device works its way up to an earlier reading of `layers_launched`."""
 
     def wait(self) -> None:
-        """Returns once the device has finished."""
+        """Reports progress until the device has finished all its work."""
         self._progress.advance()

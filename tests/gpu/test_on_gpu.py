@@ -17,7 +17,10 @@ TOLERANCES = {"float32": (0.02, 0.002), "float16": (0.1, 0.1), "bfloat16": (0.6,
 CASES = [
     ("sdpa", "float32"),
     ("sdpa", "float16"),
-    *((name, dtype) for name in ("flash", "triton") for dtype in ("float16", "bfloat16")),
+    ("flash", "float16"),
+    ("flash", "bfloat16"),
+    ("triton", "float16"),
+    ("triton", "bfloat16"),
 ]
 
 
@@ -32,9 +35,8 @@ def skip_unless_it_fits(name):
 def test_kernels(name, dtype):
     skip_unless_it_fits(name)
     dtype = getattr(torch, dtype)
-    backend = self_test.create(
-        name, BackendSettings(torch.device("cuda"), dtype, dtype, BACKENDS[name].page_size, triton=True)
-    )
+    settings = BackendSettings(torch.device("cuda"), dtype, dtype, BACKENDS[name].page_size, triton=True)
+    backend = self_test.create(name, settings)
     kernels.check_norm(backend)
     kernels.check_linear(backend, dtype)
     kernels.check_stale_nan(backend)
@@ -47,7 +49,8 @@ def test_kernels(name, dtype):
 def test_parity(launch, smol, name, dtype):
     skip_unless_it_fits(name)
     server = launch({**ON_GPU, "shards.attention": name, "model.dtype": dtype}, model=smol)
-    oracle.assert_served(server, smol, oracle.text_prompts(smol, [1000, *range(9, 24)]), 16, *TOLERANCES[dtype])
+    prompts = oracle.text_prompts(smol, [1000, *range(9, 24)])
+    oracle.assert_served(server, smol, prompts, 16, *TOLERANCES[dtype])
     assert server.events("GPU cache sized")[0]["cuda_graphs"] == (name != "sdpa")
 
 

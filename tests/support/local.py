@@ -10,7 +10,7 @@ import torch
 from launcher.config import load_config
 from launcher.preflight.main import check
 from launcher.router.requests.request import Encoded
-from shard.engine.sequence import Sequence
+from shard.engine.sequence import SequenceState
 from shard.models.mapped_files import WeightFiles
 from shard.startup import build_engine, start
 from shard_proto.progress import Progress
@@ -51,7 +51,8 @@ class Local:
     def __init__(self, model, settings=None, hardware=None, rank=0):
         checked = preflight(model, settings, hardware)
         assert not checked.problems
-        self.plan, self.progress = checked.plan, Progress()
+        self.plan = checked.plan
+        self.progress = Progress()
         assignment = Assignment(
             plan=self.plan, rank=rank, backend=self.plan.replicas[0].backends[0], cpu_isa=self.plan.cpu_isas[0]
         )
@@ -71,7 +72,7 @@ class Local:
         for index, prompt in enumerate(prompts):
             tokens, crops = prompt if isinstance(prompt, Encoded) else (prompt, ())
             submit = Submit(request=index, prompt=tokens, crops=crops, generated=generated, sampling=sampling(**values))
-            self.engine.scheduler.add(Sequence(submit))
+            self.engine.scheduler.add(SequenceState(submit))
         while self.engine.scheduler:
             step = self.engine.step()
             self.totals.update(
@@ -82,5 +83,6 @@ class Local:
                 assert token.position == len(generated) + len(output.tokens)
                 output.tokens.append(token.id)
                 output.logprobs.append(token.logprobs.logprob)
-                output.finish_reason, output.error = token.finish_reason, token.error
+                output.finish_reason = token.finish_reason
+                output.error = token.error
         return outputs

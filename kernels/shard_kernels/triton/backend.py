@@ -11,7 +11,7 @@ from shard_kernels.interface import Attention, AttentionOp, Span
 from shard_kernels.paged import PagedStep
 from shard_kernels.triton import kernels
 
-_SMALL_TILE = 16  # the least that the tensor cores take
+_MIN_BLOCK = 16  # the least that the tensor cores take, in any dimension
 _MAX_SPLITS = 32
 _KEYS_PER_SPLIT = 256
 _PROGRAMS_TO_FILL_A_GPU = 512
@@ -34,31 +34,58 @@ class _TritonAttention(EagerAttention):
 
 def attend(op: EagerAttention, queries: Tensor, step: PagedStep) -> Tensor:
     spec = op.spec
-    group, block_d = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_dim))
+    group = spec.heads // spec.kv_heads
+    dim_block = max(_MIN_BLOCK, triton.next_power_of_2(spec.head_dim))
     # Blocks are sized for the 99 KB of shared memory that the smallest supported cards have.
-    large_tile = 64 if block_d <= 128 else 32
-    decoding = max(step.lengths) * group <= max(_SMALL_TILE, group)
-    tile = _SMALL_TILE if decoding else large_tile
-    tiles, splits = step.tiles(group, tile), 1
-    if decoding:  # a few long sequences would leave most of the GPU idle
-        keys = min(step.max_keys, spec.window or step.max_keys)
-        wanted = _PROGRAMS_TO_FILL_A_GPU // (len(tiles) * spec.kv_heads)
-        splits = max(1, min(_MAX_SPLITS, wanted, keys // _KEYS_PER_SPLIT))
+    key_block = 64 if dim_block <= 128 else 32
+    decoding = max(step.lengths) * group <= max(_MIN_BLOCK, group)
+    query_block = _MIN_BLOCK if decoding else key_block
+    tiles = step.tiles(group, query_block)
+    splits = _count_splits(spec, step, len(tiles)) if decoding else 1
 
-    out = parts = queries.new_empty(queries.shape)
-    log_sums = None
-    if splits > 1:
+    out = queries.new_empty(queries.shape)
+    if splits > 1:  # each split gives a partial result, and the logarithm of its softmax's sum to weigh that by
         log_sums = queries.new_empty(len(queries), spec.heads, splits, dtype=torch.float32)
         parts = log_sums.new_empty(*log_sums.shape, spec.head_dim)
+    else:
+        log_sums = None
+        parts = out
     kernels.paged_attention[(len(tiles), spec.kv_heads, splits)](
-        queries, op.keys, op.values, parts, log_sums, tiles, step.first_rows, step.key_counts, step.page_table,
-        queries.stride(0), step.page_table.stride(0), spec.scale,
-        KV_HEADS=spec.kv_heads, GROUP=group, DIM=spec.head_dim, PAGE=op.settings.page_size, WINDOW=spec.window,
-        SOFTCAP=spec.softcap, SPLIT=splits > 1, BLOCK_Q=tile, BLOCK_K=large_tile, BLOCK_D=block_d, num_stages=2,
-    )  # fmt: skip
+        queries,
+        op.keys,
+        op.values,
+        parts,
+        log_sums,
+        tiles,
+        step.first_rows,
+        step.key_counts,
+        step.page_table,
+        queries.stride(0),
+        step.page_table.stride(0),
+        spec.scale,
+        KV_HEADS=spec.kv_heads,
+        GROUP=group,
+        DIM=spec.head_dim,
+        PAGE=op.settings.page_size,
+        WINDOW=spec.window,
+        SOFTCAP=spec.softcap,
+        SPLIT=splits > 1,
+        BLOCK_Q=query_block,
+        BLOCK_K=key_block,
+        BLOCK_D=dim_block,
+        num_stages=2,
+    )
     if splits > 1:
         grid = (len(queries) * spec.heads,)
         kernels.merge_splits[grid](
-            parts, log_sums, out, splits, DIM=spec.head_dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=block_d
+            parts, log_sums, out, splits, DIM=spec.head_dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=dim_block
         )
     return out
+
+
+def _count_splits(spec: Attention, step: PagedStep, tiles: int) -> int:
+    """Into how many parts a decode step cuts each context, since a few long ones would leave most of the GPU idle."""
+    keys = min(step.max_keys, spec.window) if spec.window else step.max_keys
+    to_fill_the_gpu = _PROGRAMS_TO_FILL_A_GPU // (tiles * spec.kv_heads)
+    splits = min(_MAX_SPLITS, to_fill_the_gpu, keys // _KEYS_PER_SPLIT)
+    return max(1, splits)

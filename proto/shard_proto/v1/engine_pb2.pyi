@@ -307,8 +307,8 @@ class StepOutput(_message.Message):
 Global___StepOutput: _TypeAlias = StepOutput  # noqa: Y015
 
 @_typing.final
-class StepPlan(_message.Message):
-    """From rank 0 to the other ranks: one step, as in shard.batch."""
+class BatchMessage(_message.Message):
+    """From rank 0 to the other ranks: the batch of one step, as in shard.batch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -368,30 +368,31 @@ class StepPlan(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
-    WANTED_FIELD_NUMBER: _builtins.int
+    LOGIT_ROWS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
+    """how many steps rank 0 has run before this one"""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepPlan.Span]: ...
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchMessage.Span]: ...
     @_builtins.property
-    def wanted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def logit_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepPlan.ImageRows]: ...
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchMessage.ImageRows]: ...
     def __init__(
         self,
         *,
         step: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
-        spans: _abc.Iterable[Global___StepPlan.Span] | None = ...,
-        wanted: _abc.Iterable[_builtins.int] | None = ...,
-        images: _abc.Iterable[Global___StepPlan.ImageRows] | None = ...,
+        spans: _abc.Iterable[Global___BatchMessage.Span] | None = ...,
+        logit_rows: _abc.Iterable[_builtins.int] | None = ...,
+        images: _abc.Iterable[Global___BatchMessage.ImageRows] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "spans", b"spans", "step", b"step", "tokens", b"tokens", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "logit_rows", b"logit_rows", "spans", b"spans", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___StepPlan: _TypeAlias = StepPlan  # noqa: Y015
+Global___BatchMessage: _TypeAlias = BatchMessage  # noqa: Y015

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 from benchmarks.perplexity import perplexity
-from shard.engine.ngram_draft import Lookup
+from shard.engine.ngram_draft import NgramDrafter
 from tests.support import oracle
 from tests.support.local import Local
 
@@ -14,7 +15,8 @@ COPY = "Items: apple, brick, cloud, delta, ember, flint, grape, honey.\n" * 2 + 
 
 
 def test_a_second_turn_reuses_the_first_and_gets_the_same_bits(tiny):
-    local, (first, more) = Local(tiny), oracle.random_prompts([1000, 20])
+    local = Local(tiny)
+    first, more = oracle.random_prompts([1000, 20])
     second = first + local.generate([first])[0].tokens + more
     assert local.generate([second]) == Local(tiny, PLAIN).generate([second])
     assert local.totals["reused"] == 1008
@@ -24,7 +26,8 @@ def test_a_second_turn_reuses_the_first_and_gets_the_same_bits(tiny):
 
 
 def test_the_prefix_cache_keeps_no_more_than_it_may(tiny):
-    local, prompts = Local(tiny, {"shards.prefix_cache_tokens": 160}), oracle.random_prompts([100, 100, 100])
+    local = Local(tiny, {"shards.prefix_cache_tokens": 160})
+    prompts = oracle.random_prompts([100, 100, 100])
     for prompt in (*prompts, prompts[2], prompts[0]):
         local.generate([prompt], max_tokens=1)
     assert local.totals["reused"] == 96
@@ -32,33 +35,40 @@ def test_the_prefix_cache_keeps_no_more_than_it_may(tiny):
 
 @pytest.mark.parametrize("values", [{}, {"temperature": 0.5, "seed": 2, "top_p": 0.9, "frequency_penalty": 0.05}])
 def test_speculation_leaves_tokens_and_logprobs_as_they_were_in_fewer_steps(smol, values):
-    from tokenizers import Tokenizer
-
     prompts = [Tokenizer.from_file(str(smol / "tokenizer.json")).encode(COPY).ids]
-    plain, drafting = Local(smol, PLAIN), Local(smol)
+    plain = Local(smol, PLAIN)
+    drafting = Local(smol)
     assert drafting.generate(prompts, max_tokens=40, **values) == plain.generate(prompts, max_tokens=40, **values)
     assert drafting.totals["steps"] < plain.totals["steps"]
 
 
-def test_a_draft_never_runs_past_a_stop_token_or_max_tokens(tiny):
-    for limits in ({"max_tokens": 23}, {"max_tokens": 99, "min_tokens": 30, "stop_token_ids": [9]}):
-        asked = {"logit_bias": {7: 50, 9: 99 * ("min_tokens" in limits)}, **limits}
-        local = Local(tiny)
-        assert local.generate([[7] * 20], **asked) == Local(tiny, PLAIN).generate([[7] * 20], **asked)
-        assert local.totals["drafted"] > 15
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"logit_bias": {7: 50}, "max_tokens": 23},
+        {"logit_bias": {7: 50, 9: 99}, "max_tokens": 99, "min_tokens": 30, "stop_token_ids": [9]},
+    ],
+    ids=["max tokens", "stop token"],
+)
+def test_a_draft_never_runs_past_the_end(tiny, asked):
+    local = Local(tiny)
+    assert local.generate([[7] * 20], **asked) == Local(tiny, PLAIN).generate([[7] * 20], **asked)
+    assert local.totals["drafted"] > 15
 
 
-def test_lookup_drafts_what_followed_before():
-    assert Lookup().draft([*range(50), *range(20)], 3, 0.3) == [20, 21, 22]
-    assert Lookup().draft([1 << 8, 0, 5, 1], 3, 0.0) == [], "bytes that match across two tokens are no match"
+def test_a_draft_is_what_followed_before():
+    assert NgramDrafter().draft([*range(50), *range(20)], 3, 0.3) == [20, 21, 22]
+    assert NgramDrafter().draft([1 << 8, 0, 5, 1], 3, 0.0) == [], "bytes that match across two tokens are no match"
 
 
-def test_lookup_turns_itself_down_where_its_guesses_fail():
-    lookup, tokens, drafts = Lookup(), [], []
+def test_the_drafter_turns_itself_down_where_its_guesses_fail():
+    drafter = NgramDrafter()
+    tokens = []
+    drafts = []
     for index in range(40):  # a phrase recurs, but what follows it never does
         for token in (1, 2, 3, 4):
             tokens.append(token)
-            draft = lookup.draft(tokens, 11, 0.27)
+            draft = drafter.draft(tokens, 11, 0.27)
         tokens.append(100 + index)
         drafts.append(draft)
     assert drafts[1]

@@ -1,92 +1,132 @@
-"""The scheduler and the page pool, against a simulated cache that remembers what each slot holds."""
+"""The scheduler, the cache manager and the batch builder, against a simulated cache that remembers every slot."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from shard.engine.pages import PagePool
+from shard.engine.batch_builder import build_batch
+from shard.engine.cache_manager import CacheManager
 from shard.engine.scheduler import Scheduler
-from shard.engine.sequence import Sequence
-from shard_proto.v1.engine_pb2 import Sampling, Submit
+from shard.engine.sequence import SequenceState
+from shard_proto.v1.engine_pb2 import Crop, Sampling, Submit
 
 PAGE = 4
 
 
-def new_sequence(request, prompt, max_tokens):
-    return Sequence(Submit(request=request, prompt=prompt, sampling=Sampling(max_tokens=max_tokens)))
+def new_sequence(request, prompt, max_tokens=1, crops=(), score_prompt=False):
+    sampling = Sampling(max_tokens=max_tokens, score_prompt=score_prompt)
+    return SequenceState(Submit(request=request, prompt=prompt, crops=crops, sampling=sampling))
+
+
+def scheduler_with(*sequences, max_batch_size=8):
+    scheduler = Scheduler(CacheManager(1000, PAGE), max_batch_size, max_step_tokens=32)
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return scheduler
+
+
+def next_layout(scheduler):
+    return build_batch(scheduler.schedule().chunks, scheduler.cache)
+
+
+def slot_of(pages, position):
+    return pages[position // PAGE], position % PAGE
 
 
 class Scheduling(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(1, 14),
-        batch=st.integers(1, 6),
-        budget=st.integers(1, 24),
-        idle=st.integers(0, 14),
-        draft=st.integers(0, 6),
+        max_batch_size=st.integers(1, 6),
+        max_step_tokens=st.integers(1, 24),
+        prefix_pages=st.integers(0, 14),
+        max_draft=st.integers(0, 6),
     )
-    def create(self, pages, batch, budget, idle, draft):
-        self.scheduler = Scheduler(PagePool(pages, PAGE, idle), batch, budget, draft)
-        self.batch, self.budget = batch, budget
-        self.live, self.slots, self.count = {}, {}, 0
+    def create(self, pages, max_batch_size, max_step_tokens, prefix_pages, max_draft):
+        self.cache = CacheManager(pages, PAGE, prefix_pages * PAGE)
+        self.scheduler = Scheduler(self.cache, max_batch_size, max_step_tokens, max_draft)
+        self.pages = pages
+        self.max_batch_size = max_batch_size
+        self.max_step_tokens = max_step_tokens
+        self.arrivals = 0
+        self.live = {}  # by request, which counts up in order of arrival
+        self.slots = {}  # for each slot of the cache, the tokens up to the one that was last written there
 
     @rule(data=st.data())
     def arrive(self, data):
-        room = self.scheduler.pool.count * PAGE
-        # Two token values, so that prompts often share a prefix.
+        room = self.pages * PAGE
+        # There are only two token values, so that prompts often share a prefix.
         prompt = data.draw(st.lists(st.integers(0, 1), min_size=1, max_size=room - 1))
-        self.count += 1
-        self.live[self.count] = new_sequence(self.count, prompt, data.draw(st.integers(1, room - len(prompt))))
-        self.scheduler.add(self.live[self.count])
+        max_tokens = data.draw(st.integers(1, room - len(prompt)))
+        self.arrivals += 1
+        self.live[self.arrivals] = new_sequence(self.arrivals, prompt, max_tokens)
+        self.scheduler.add(self.live[self.arrivals])
 
     @precondition(lambda self: self.live)
     @rule(data=st.data())
     def cancel(self, data):
-        self.scheduler.remove(self.live.pop(data.draw(st.sampled_from(sorted(self.live)))).request)
+        self.remove(data.draw(st.sampled_from(sorted(self.live))))
 
     @precondition(lambda self: self.live)
     @rule()
     def step(self):
         oldest = self.live[min(self.live)]
-        before = oldest.cached
-        batch, sampled, *_ = self.scheduler.schedule()
-        drafts = dict(sampled)
-        assert 0 < len(batch.tokens) <= self.budget
-        assert len(batch.spans) <= self.batch
-        assert oldest.cached > before, "the oldest request starves"
-        row, written = 0, {}
+        cached_before = oldest.cached
+        batch, sampled, _ = next_layout(self.scheduler)
+        assert 0 < len(batch.tokens) <= self.max_step_tokens
+        assert len(batch.spans) <= self.max_batch_size
+        assert oldest.cached > cached_before, "the oldest request starves"
+        self.run_model(batch, drafts={chunk.sequence: chunk.draft for chunk in sampled})
+        for chunk in sampled:
+            self.sample(chunk.sequence, chunk.draft)
+
+    def run_model(self, batch, drafts):
+        row = 0
+        written = {}
         for sequence, span in zip(self.scheduler.running, batch.spans, strict=True):
             assert span.length > 0
-            tokens = sequence.tokens + drafts.get(sequence, [])
-            for at in range(span.start, span.start + span.length):
-                assert batch.tokens[row] == tokens[at]
-                slot = span.pages[at // PAGE], at % PAGE
+            tokens = [*sequence.tokens, *drafts.get(sequence, [])]
+            for position in range(span.start, span.start + span.length):
+                assert batch.tokens[row] == tokens[position]
+                slot = slot_of(span.pages, position)
                 assert slot not in written
-                written[slot], row = tokens[: at + 1], row + 1
-            assert (row - 1 in batch.logit_rows) == (sequence in drafts) == (sequence.cached == len(sequence.tokens))
+                written[slot] = tokens[: position + 1]
+                row += 1
+            is_complete = sequence.cached == len(sequence.tokens)
+            assert (sequence in drafts) == is_complete
+            assert (row - 1 in batch.logit_rows) == is_complete
         self.slots |= written
         assert len(batch.logit_rows) == sum(1 + len(draft) for draft in drafts.values())
-        for sequence, draft in sampled:
-            for drafted in [*draft, None]:
-                if not sequence.extend(int(len(sequence.tokens) % 7 == 0), drafted):
-                    break
-            if sequence.finish_reason:
-                self.scheduler.remove(self.live.pop(sequence.request).request)
+
+    def sample(self, sequence, draft):
+        for drafted in [*draft, None]:
+            token = 1 if len(sequence.tokens) % 7 == 0 else 0  # regular enough for drafts, which are sometimes wrong
+            if not sequence.extend(token, drafted):
+                break
+        if sequence.finish_reason:
+            self.remove(sequence.request)
+
+    def remove(self, request):
+        del self.live[request]
+        self.scheduler.remove(request)
 
     @invariant()
     def each_sequence_finds_its_own_history_in_its_pages(self):
         for sequence in self.scheduler.running:
-            for at in range(sequence.cached):
-                assert self.slots[sequence.pages[at // PAGE], at % PAGE] == sequence.tokens[: at + 1]
+            pages = self.cache.span(sequence, 0, sequence.cached).pages
+            for position in range(sequence.cached):
+                assert self.slots[slot_of(pages, position)] == sequence.tokens[: position + 1]
 
     @invariant()
     def no_page_and_no_request_leaks(self):
         scheduler = self.scheduler
-        held = {page for sequence in scheduler.running for page in sequence.pages}
-        assert len(held) + scheduler.pool.available == scheduler.pool.count
+        assert list(self.cache._tables) == scheduler.running
+        assert set(self.cache._hashes) <= set(self.live.values())
+        held = {page for table in self.cache._tables.values() for page in table.pages}
+        assert len(held) + self.cache._pool.available == self.pages
         assert [each.request for each in (*scheduler.running, *scheduler.waiting)] == sorted(self.live)
 
     def teardown(self):
-        while getattr(self, "live", None):  # ends, since the oldest always moves
+        while getattr(self, "live", None):  # this ends, since the oldest always moves
             self.step()
             self.each_sequence_finds_its_own_history_in_its_pages()
             self.no_page_and_no_request_leaks()
@@ -97,18 +137,42 @@ TestScheduling.settings = settings(max_examples=200, stateful_step_count=40)
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():
-    scheduler = Scheduler(PagePool(1000, PAGE), 8, 32)
-    scheduler.add(stream := new_sequence(1, [1], 500))
-    scheduler.add(long := new_sequence(2, [2] * 900, 1))
+    stream = new_sequence(1, [1], max_tokens=500)
+    long = new_sequence(2, [2] * 900)
+    scheduler = scheduler_with(stream, long)
     while long.uncached:
-        assert (stream, []) in scheduler.schedule().sampled
+        first = next_layout(scheduler).sampled[0]
+        assert first.sequence is stream
+        assert not first.draft
         stream.tokens.append(0)
     assert stream.generated == 30  # 900 tokens, 31 at a time
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
-    scheduler = Scheduler(PagePool(1000, PAGE), 8, 32)
-    scheduler.add(long := new_sequence(1, [2] * 900, 1))
-    scheduler.add(short := new_sequence(2, [1] * 40, 1))
-    assert [len(scheduler.schedule().batch.tokens) for _ in range(4)] == [32] * 4
+    long = new_sequence(1, [2] * 900)
+    short = new_sequence(2, [1] * 40)
+    scheduler = scheduler_with(long, short)
+    assert [len(next_layout(scheduler).batch.tokens) for _ in range(4)] == [32] * 4
     assert (short.uncached, long.cached) == (0, 4 * 32 - 40)
+
+
+def test_scored_rows_follow_the_sampled_ones_and_are_limited_by_the_batch_size():
+    scoring = new_sequence(1, [1] * 20, score_prompt=True)
+    plain = new_sequence(2, [2] * 3)
+    layout = next_layout(scheduler_with(scoring, plain, max_batch_size=4))
+    assert [chunk.sequence for chunk in layout.sampled] == [plain]
+    assert layout.scored == [(scoring, range(1, 6))]
+    assert layout.batch.logit_rows == [7, 0, 1, 2, 3, 4]
+
+
+def test_a_step_ends_before_the_tile_that_it_has_no_time_for_and_known_crops_are_free():
+    def crop(position, key):
+        return Crop(position=position, length=4, tiles=1, key=key)
+
+    sequence = new_sequence(1, [1] * 20, crops=[crop(2, b"a"), crop(6, b"a"), crop(11, b"b"), crop(15, b"a")])
+    scheduler = scheduler_with(sequence)
+    first = next_layout(scheduler).batch
+    second = next_layout(scheduler).batch
+    assert [len(batch.tokens) for batch in (first, second)] == [11, 9]
+    assert [(image.row, image.crop.key) for image in first.images] == [(2, b"a"), (6, b"a")]
+    assert [(image.row, image.crop.key) for image in second.images] == [(0, b"b"), (4, b"a")]

@@ -1,7 +1,9 @@
 """The GPU code, as far as it can go without a GPU. tests/gpu has the rest."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,16 +12,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shard import startup
-from shard.batch import Batch, Span
-from shard.engine.sampler import Draw, sample
+from shard.batch import Batch, Span, pages_for
+from shard.engine.sequence import SequenceState
 from shard.parallel.group import RankGroup
-from shard.runner import cuda_warmup
+from shard.runner import cuda_device, cuda_warmup
 from shard.runner.cuda_graphs import DecodeGraphs
+from shard.runner.cuda_progress import CudaProgressReporter
 from shard_kernels import self_test
 from shard_kernels.interface import BackendSettings
 from shard_proto.child import Fault
+from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Assignment
+from shard_proto.v1.engine_pb2 import Submit
 from tests.support import kernels, oracle
+from tests.support.checkpoints import VOCAB
 from tests.support.hardware import GIB, machine
 from tests.support.local import Local, sampling
 
@@ -37,11 +43,10 @@ def planned_for_a_gpu(tiny, monkeypatch):
 
     def build(device, card, settings=None, model=tiny, **changes):
         opened = startup._open
-        monkeypatch.setattr(startup.cuda, "open_device", lambda *_: torch.device(device))
+        monkeypatch.setattr(cuda_device, "open_device", lambda *_: torch.device(device))
         monkeypatch.setattr(startup, "_open", lambda *arguments: replace(opened(*arguments), **changes))
         if device == "meta":  # there are no values to check
             monkeypatch.setattr("shard_kernels.self_test.self_test", lambda *_, **__: None)
-            monkeypatch.setattr(startup, "sample", lambda *_: None)
         else:
             monkeypatch.setattr(varlen, "varlen_attn", kernels.varlen_as_documented)
         return Local(model, SMALL | (settings or {}), machine(card))
@@ -54,28 +59,66 @@ def flash_on_the_cpu(planned_for_a_gpu):
     return planned_for_a_gpu("cpu", "A100", dtype=torch.float32, weight_dtype=torch.float32, triton=False)
 
 
+@pytest.fixture
+def on_meta(planned_for_a_gpu, monkeypatch):
+    """Builds an A100's plan for a back end on meta tensors. Triton's launches only check their arguments."""
+    pytest.importorskip("triton")
+
+    def launch_kernel(kernel, *arguments, **options):
+        assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))
+
+    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", launch_kernel)
+    return lambda backend: planned_for_a_gpu("meta", "A100", {"shards.attention": backend})
+
+
+class FakeStream:
+    """Stands in for a GPU's queue. It finishes one event each time that the host sleeps."""
+
+    def __init__(self):
+        self.recorded = 0
+        self.finished = 0
+
+    def record_event(self):
+        self.recorded += 1
+        number = self.recorded
+        return SimpleNamespace(query=lambda: self.finished >= number)
+
+    def sleep(self, seconds):
+        self.finished += 1
+
+    def synchronize(self):
+        self.finished = self.recorded
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    stream = FakeStream()
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    monkeypatch.setattr("shard.runner.cuda_progress.time", stream)
+    return stream
+
+
+def backend_on_the_cpu(name, page_size):
+    return self_test.create(name, BackendSettings(torch.device("cpu"), torch.float32, torch.float32, page_size))
+
+
 @pytest.mark.parametrize("case", [name for name in kernels.ATTENTION_CASES if "softcap" not in name])
 def test_flash_calls_varlen_as_its_documentation_says(monkeypatch, case):
     monkeypatch.setattr(varlen, "varlen_attn", kernels.varlen_as_documented)
-    kernels.check_attention(
-        self_test.create("flash", BackendSettings(torch.device("cpu"), torch.float32, torch.float32, 256)), case
-    )
+    kernels.check_attention(backend_on_the_cpu("flash", page_size=256), case)
 
 
 def test_sdpa_never_needs_the_quadratic_fallback():
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION]):
-        kernels.check_attention(
-            self_test.create("sdpa", BackendSettings(torch.device("cpu"), torch.float32, torch.float32, 16)), "grouped"
-        )
+        kernels.check_attention(backend_on_the_cpu("sdpa", page_size=16), "grouped")
 
 
 def test_a_p40_keeps_16_bit_weights_and_computes_in_float32(planned_for_a_gpu, tiny, monkeypatch):
     monkeypatch.setattr("shard_kernels.eager._SLAB", 5000)
-    local, (prompt,) = planned_for_a_gpu("cpu", "P40"), oracle.random_prompts([40])
-    assert (local.runner.backend.settings.weight_dtype, local.runner.backend.settings.dtype) == (
-        torch.float16,
-        torch.float32,
-    )
+    local = planned_for_a_gpu("cpu", "P40")
+    settings = local.runner.backend.settings
+    assert (settings.weight_dtype, settings.dtype) == (torch.float16, torch.float32)
+    (prompt,) = oracle.random_prompts([40])
     (output,) = local.generate([prompt])
     oracle.assert_greedy(tiny, prompt, output.tokens, output.logprobs)
 
@@ -84,7 +127,8 @@ def test_a_p40_keeps_16_bit_weights_and_computes_in_float32(planned_for_a_gpu, t
 @pytest.mark.parametrize("name", ["smolvlm", "internlm2", "xcomposer"])
 def test_a_tower_keeps_to_the_device_and_the_types_of_its_plan(planned_for_a_gpu, seeing, name, card):
     local = planned_for_a_gpu("meta", card, {"shards.attention": "sdpa"}, seeing(name).folder, triton=False)
-    tower, dtype = local.runner.tower, local.runner.backend.settings.dtype
+    tower = local.runner.tower
+    dtype = local.runner.backend.settings.dtype
     with torch.inference_mode():
         assert tower.embed([tower.blank()], lambda: None).embeddings.dtype == dtype
         with OnlyOnTheDevice():
@@ -109,38 +153,104 @@ class OnlyOnTheDevice(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("backend", ["flash", "triton", "sdpa"])
-def test_a_decode_step_synchronises_once_and_its_work_does_not_grow_with_the_batch(
-    planned_for_a_gpu, monkeypatch, backend
-):
-    pytest.importorskip("triton")
-
-    def launch(kernel, *arguments, **options):
-        assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))
-
-    transfers, counts = [], []
-    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", launch)
-    runner = planned_for_a_gpu("meta", "A100", {"shards.attention": backend}).runner
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: transfers.append(tensor) or [0.0] * tensor.numel())
-    costly = sampling(temperature=1, top_p=0.9, min_p=0.1, repetition_penalty=1.1, frequency_penalty=1, logprobs=3)
-    for size in (2, 6):
-        spans = [Span(20 + index, 1, [index, index + 6][: 1 if backend == "flash" else 2]) for index in range(size)]
-        with torch.inference_mode(), OnlyOnTheDevice() as mode:
-            logits = runner.run(Batch([1] * size, spans, range(size)))
-            counts.append(len(mode.operations))
-            sample(logits, [Draw(costly, [1, 2, 3], 1), *[Draw(sampling(), [1], 1)] * (size - 1)])
-    assert (len(transfers), counts[0]) == (2, counts[1])
+def test_the_check_of_devices_catches_each_kind_of_mistake():
+    on_device = torch.zeros(3, device="meta")
     with pytest.raises(AssertionError, match="mixes devices"), OnlyOnTheDevice():
-        logits[torch.tensor([0])]
+        on_device[torch.tensor([0])]
+    with pytest.raises(AssertionError, match="wait for an upload"), OnlyOnTheDevice():
+        torch.zeros(3).to("meta")
+    for read in (torch.Tensor.tolist, torch.Tensor.cpu, torch.Tensor.nonzero, lambda tensor: bool(tensor[0])):
+        with pytest.raises((RuntimeError, NotImplementedError)), OnlyOnTheDevice():
+            read(on_device)
+
+
+@pytest.mark.parametrize("backend", ["flash", "triton", "sdpa"])
+def test_the_work_of_a_decode_step_does_not_grow_with_the_batch(on_meta, backend):
+    runner = on_meta(backend).runner
+    page_count = pages_for(26, runner.backend.settings.page_size)
+
+    def operations(size):
+        spans = [Span(20 + index, 1, [index, index + 6][:page_count]) for index in range(size)]
+        with torch.inference_mode(), OnlyOnTheDevice() as mode:
+            runner.run(Batch([1] * size, spans, range(size)))
+        return len(mode.operations)
+
+    assert operations(2) == operations(6)
+
+
+@pytest.mark.parametrize("backend", ["flash", "triton", "sdpa"])
+@torch.inference_mode()
+def test_a_launch_never_waits_for_the_device_and_collecting_it_transfers_once(on_meta, stream, monkeypatch, backend):
+    local = on_meta(backend)
+    local.runner.pacer = CudaProgressReporter(local.progress)
+    engine = startup.build_engine(Assignment(plan=local.plan), local.runner, local.runner.run)
+    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": 1, "logit_bias": {5: 1}}
+    samplings = [
+        sampling(temperature=1, top_p=0.9, min_p=0.1, logprobs=3, **penalties),
+        sampling(temperature=1, top_k=5, min_tokens=9, stop_token_ids=[2]),
+        sampling(score_prompt=True, logprobs=2),
+        sampling(),
+        sampling(logprobs=None),
+    ]
+    sequences = [
+        SequenceState(Submit(request=request, prompt=[1, 2, 3, 4], sampling=each))
+        for request, each in enumerate(samplings)
+    ]
+    sequences[3].constraint = Mock(forbidden=lambda: torch.zeros(VOCAB, dtype=torch.bool), failed=False)
+    for sequence in sequences:
+        engine.add(sequence)
+
+    outputs = []
+    for generated in (0, 1):  # a prefill, and then a decode
+        finished_before = stream.finished
+        with OnlyOnTheDevice():
+            launched = engine.launch()
+        assert stream.finished == finished_before
+        assert launched.tokens.ids.is_meta
+        assert [sequence.generated for sequence in sequences] == [generated] * 5
+
+        with monkeypatch.context() as patch:
+            transfer = Mock(side_effect=lambda tensor: [0.0] * tensor.numel())
+            patch.setattr(torch.Tensor, "tolist", lambda tensor, transfer=transfer: transfer(tensor))
+            outputs.append(engine.collect(launched))
+        assert transfer.call_count == 1
+        assert stream.finished == stream.recorded - 1, "collecting follows the layers, all but the last"
+        assert [sequence.generated for sequence in sequences] == [generated + 1] * 5
+    assert [len(token.prompt_logprobs) for token in outputs[0].tokens] == [0, 0, 3, 0, 0]
+
+
+def test_only_finished_layers_are_progress_and_a_later_step_is_not_waited_for(stream):
+    progress = Progress()
+    reporter = CudaProgressReporter(progress)
+    for _ in range(4):
+        reporter.layer_done()
+    first_step = reporter.layers_launched
+    for _ in range(4):
+        reporter.layer_done()
+    assert progress.work == 0
+    reporter.follow(first_step)
+    assert (stream.finished, progress.work) == (3, 3)
+    reporter.wait()
+    assert (stream.finished, progress.work) == (8, 8)
 
 
 def test_replayed_decode_steps_give_the_right_tokens(flash_on_the_cpu, tiny):
     """A replay sees only what was written into the recorded tensors. So does a closure that is called again."""
-    runner, replays = flash_on_the_cpu.runner, []
+    runner = flash_on_the_cpu.runner
+    replays = []
+
+    def record(size, work):
+        def replay():
+            replays.append(size)
+            work()
+
+        return replay
+
     with torch.inference_mode():
-        runner.graphs = DecodeGraphs(runner.model, runner.backend, 6, 1024, runner.pages)
+        runner.graphs = DecodeGraphs(runner.model, runner.backend, 6, 1024, runner.scratch_page)
         for size in reversed(runner.graphs.sizes):
-            runner.graphs.prepare(size)(lambda work, size=size: lambda: (replays.append(size), work()))
+            capture = runner.graphs.prepare(size)
+            capture(partial(record, size))
     for lengths in ([250, 3, 500], [9] * 5, [1]):
         prompts = oracle.random_prompts(lengths)
         for prompt, output in zip(prompts, flash_on_the_cpu.generate(prompts), strict=True):
@@ -157,16 +267,16 @@ def test_the_cache_gets_what_the_worst_case_leaves_and_a_failed_capture_means_ea
         "reset_peak_memory_stats": None,
         "max_memory_reserved": 3 * GIB,
         "memory_reserved": 2 * GIB,
-    }
-    for name, value in {
-        **readings,
         "mem_get_info": (4 * GIB, 10 * GIB),
         "get_device_properties": SimpleNamespace(is_integrated=False),
-    }.items():
+    }
+    for name, value in readings.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setattr(cuda_warmup, "cuda_recorder", lambda: refuse)
-    runner, plan = flash_on_the_cpu.runner, flash_on_the_cpu.plan
-    plan.gpu_memory_fraction, plan.replicas[0].cache_is_fixed = 0.925, False
+    runner = flash_on_the_cpu.runner
+    plan = flash_on_the_cpu.plan
+    plan.gpu_memory_fraction = 0.925
+    plan.replicas[0].cache_is_fixed = False
     with torch.inference_mode():
         for scale, pages in ((1, 16), (0.5, 8)):  # 4 free - 1 transient - 0.75 reserved - 0.25 for graphs = 2 GiB
             cuda_warmup.warm_up(runner, RankGroup(), Assignment(plan=plan, cache_scale=scale), GIB // 2048)

@@ -1,0 +1,111 @@
+"""Keeps the cache's books by sequence. In the engine, only this knows that the cache is made of pages."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shard.batch import Span, pages_for
+from shard.engine.pages import PagePool
+from shard.engine.sequence import SequenceState
+
+_HASH_BYTES = 16
+
+
+@dataclass(slots=True)
+class _PageTable:
+    pages: list[int]  # token n is in pages[n // page size]; a rejected draft can leave unused ones at the end
+    published: int  # how many of the first pages have been offered to other sequences, or came from them
+
+
+class CacheManager:
+    def __init__(self, pages: int, page_size: int, prefix_cache_tokens: int = 0) -> None:
+        self._page_size = page_size
+        self._pool = PagePool(pages, max_idle=prefix_cache_tokens // page_size)
+        # A sequence is in here from `admit` to `release`, which is as long as the scheduler has it running.
+        self._tables: dict[SequenceState, _PageTable] = {}
+        # The hashes of a sequence's first pages. They outlast a refusal, since it asks again in every step.
+        self._hashes: dict[SequenceState, list[bytes]] = {}
+
+    @property
+    def usage(self) -> float:
+        """The fraction of the cache that running sequences hold."""
+        return 1 - self._pool.available / self._pool.count
+
+    def admit(self, sequence: SequenceState, reusable_tokens: int) -> int | None:
+        """Makes room for all of a sequence's tokens, or returns None and takes nothing.
+
+        Up to `reusable_tokens` of its first tokens may come from the prefix cache. Returns how many do.
+        """
+        pool = self._pool
+        prefix = pool.find_prefix(self._page_hashes(sequence, 0, reusable_tokens // self._page_size))
+        new_pages = pages_for(len(sequence.tokens), self._page_size) - len(prefix)
+        if new_pages + pool.count_idle(prefix) + self._headroom > pool.available:
+            return None
+        pool.share(prefix)
+        pages = prefix + [pool.allocate() for _ in range(new_pages)]
+        self._tables[sequence] = _PageTable(pages, published=len(prefix))
+        return len(prefix) * self._page_size
+
+    def grow(self, sequence: SequenceState, tokens: int) -> bool:
+        """Makes room for a running sequence to be that long, or returns False and takes nothing."""
+        pages = self._tables[sequence].pages
+        missing = pages_for(tokens, self._page_size) - len(pages)
+        if missing <= 0:
+            return True
+        if missing > self._pool.available:
+            return False
+        pages.extend(self._pool.allocate() for _ in range(missing))
+        return True
+
+    def grow_if_plentiful(self, sequence: SequenceState, tokens: int) -> bool:
+        """Like `grow`, for tokens that are not worth the risk of a pre-emption."""
+        return self._pool.available > self._headroom and self.grow(sequence, tokens)
+
+    def publish(self, sequence: SequenceState) -> None:
+        """Offers a running sequence's cached tokens to later sequences that start the same way."""
+        table = self._tables[sequence]
+        full_pages = sequence.cached // self._page_size
+        if full_pages <= table.published:
+            return
+        for page_hash in self._page_hashes(sequence, table.published, full_pages):
+            self._pool.publish(table.pages[table.published], page_hash)
+            table.published += 1
+
+    def release(self, sequence: SequenceState) -> None:
+        """Forgets a sequence, running or not. What it has cached stays in the prefix cache, as far as that has room."""
+        if sequence in self._tables:
+            self.publish(sequence)
+            table = self._tables.pop(sequence)
+            self._pool.release(table.pages)
+        self._hashes.pop(sequence, None)
+
+    def span(self, sequence: SequenceState, start: int, length: int) -> Span:
+        """Tells the model where these tokens of a running sequence go, and where those before them are."""
+        count = pages_for(start + length, self._page_size)
+        return Span(start, length, self._tables[sequence].pages[:count])
+
+    @property
+    def _headroom(self) -> int:
+        """One page for each running sequence. With fewer available, their next tokens may cause a pre-emption."""
+        return len(self._tables)
+
+    def _page_hashes(self, sequence: SequenceState, start: int, end: int) -> Iterator[bytes]:
+        """The hashes of a range of full pages, each computed only when asked for. Each covers all earlier pages too."""
+        hashes = self._hashes.setdefault(sequence, [])
+        for index in range(start, end):
+            while len(hashes) <= index:
+                previous = hashes[-1] if hashes else b""
+                content = self._page_content(sequence, len(hashes))
+                hashes.append(hashlib.blake2b(content, key=previous, digest_size=_HASH_BYTES).digest())
+            yield hashes[index]
+
+    def _page_content(self, sequence: SequenceState, index: int) -> bytes:
+        """A page's tokens, and the crops that start in it, since all images have the same placeholder tokens."""
+        start = index * self._page_size
+        end = start + self._page_size
+        content = array("I", sequence.tokens[start:end]).tobytes()
+        for crop in sequence.crops:
+            if start <= crop.position < end:
+                content += crop.position.to_bytes(4) + crop.key
+        return content
