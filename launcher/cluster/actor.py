@@ -16,7 +16,9 @@ from shard_proto.channel import Channel
 from shard_proto.progress import IDLE_TICK
 from shard_proto.v1.control_pb2 import Log, Order, Report
 
-_SAID_BY_THE_HEAD = ("incident", "replica ready")
+_LOGGED_BY_THE_HEAD = ("incident", "replica ready")  # it learns of these from the node's view
+_SET_BY_THE_HEAD = ("timestamp", "replica")
+_READ_BYTES = 1 << 16
 
 
 class NodeActor:
@@ -24,9 +26,11 @@ class NodeActor:
         near, far = socket.socketpair()
         with far:
             command = [sys.executable, "-P", "-m", "launcher.supervisor.node"]
-            _, self._lifeline, self._output = spawn_kept(command, os.environ, {Descriptor.CONTROL: far.fileno()})
+            # The keeper kills the supervisor and all below it once this link closes, that is, when the actor ends.
+            _, self._keeper_link, self._output = spawn_kept(command, os.environ, {Descriptor.CONTROL: far.fileno()})
         near.setblocking(False)
-        self._channel, self._unfinished = Channel(near, Report), b""
+        self._channel = Channel(near, Report)
+        self._partial_line = b""
 
     def exchange(self, orders: list[bytes]) -> tuple[list[bytes], bool]:
         """Waits a moment for reports. Also returns whether the supervisor still runs."""
@@ -34,15 +38,18 @@ class NodeActor:
             if order.HasField("setup"):
                 order.setup.remote_access.host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self._channel.send(order)
-        reports: list[Report] = []
-        if self._output in select.select([self._output, self._channel.socket.fileno()], [], [], IDLE_TICK)[0]:
-            *lines, self._unfinished = (self._unfinished + os.read(self._output, 1 << 16)).split(b"\n")
-            reports += [Report(log=log) for log in map(_as_log, lines) if log.event not in _SAID_BY_THE_HEAD]
+        readable, _, _ = select.select([self._output, self._channel.socket.fileno()], [], [], IDLE_TICK)
+        reports = self._read_log() if self._output in readable else []
         reports += self._channel.receive()
         return [report.SerializeToString() for report in reports], not self._channel.closed
+
+    def _read_log(self) -> list[Report]:
+        text = self._partial_line + os.read(self._output, _READ_BYTES)
+        *lines, self._partial_line = text.split(b"\n")
+        return [Report(log=log) for log in map(_as_log, lines) if log.event not in _LOGGED_BY_THE_HEAD]
 
 
 def _as_log(line: bytes) -> Log:
     level, event, fields = parse_line(line) or Line(logging.ERROR, line.decode(errors="replace"), {})
-    kept = {name: value for name, value in fields.items() if name not in ("timestamp", "replica")}
+    kept = {name: value for name, value in fields.items() if name not in _SET_BY_THE_HEAD}
     return Log(level=level, event=event, fields_json=json.dumps(kept))

@@ -1,55 +1,61 @@
 """Runs a server, or its preflight alone, and leaves no process behind however that ends."""
 
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from launcher.config import Config
+from launcher.host.cgroup import Cgroups
 from launcher.logs.sink import Sink
-from launcher.supervisor.announce import Narrator
-from launcher.supervisor.processes.children import Family
+from launcher.supervisor.incidents.oom import OomWatch
+from launcher.supervisor.ports import Ports
+from launcher.supervisor.processes.process import Process
 from launcher.supervisor.processes.reactor import Reactor
 from launcher.supervisor.rundir import run_directory
-from launcher.supervisor.supervisor import BUSY_TICK, Server
-from launcher.supervisor.units.base import Context
-from launcher.supervisor.units.services import Preflight
+from launcher.supervisor.startup_log import StartupLog
+from launcher.supervisor.supervisor import Supervisor
+from launcher.supervisor.units.host import ClusterNode, Host
+from launcher.supervisor.units.preflight import Preflight
 from shard_proto.v1.control_pb2 import PreflightResult, Setup
 
+_EXIT_SIGNALLED = 128  # plus the signal's number, as in a shell
+_CHECK_SHOWS_PHASES_AFTER = 1.0
 
-def serve(config: Config, reread: Callable[[], Config], sink: Sink) -> None:
-    with supervision(config, sink) as (context, run):
-        Server(context, reread, run, Narrator(sink)).run()
+
+def serve(config: Config, read_config: Callable[[], Config], sink: Sink) -> None:
+    with open_host(config, sink) as host:
+        Supervisor(host, Ports(config.server), read_config, StartupLog(sink)).run()
 
 
 def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
-    with supervision(config, sink) as (context, run):
+    with open_host(config, sink) as host:
         setup = Setup(
-            config_json=config.model_dump_json(), run_directory=str(run), hardware_json=hardware_json, check_only=True
+            config_json=config.model_dump_json(),
+            run_directory=str(host.run_directory),
+            hardware_json=hardware_json,
+            check_only=True,
         )
-        job, narrator, reactor = Preflight(context, setup), Narrator(sink), context.family.reactor
-        while job.result is None:
-            job.poll()
-            if job.error:
-                raise job.error
-            if reactor.signals:
-                raise SystemExit(128 + signal.Signals(reactor.signals[0]))
-            narrator.follow([child for child in job.children if context.now - child.phase_began > 1], context.now)
-            reactor.turn(BUSY_TICK)
-            context.family.observe()
-        return job.result
+        preflight = Preflight(host, config.supervisor, setup)
+        startup_log = StartupLog(sink)
+        while preflight.result is None:
+            preflight.poll()
+            if preflight.error:
+                raise preflight.error
+            if host.reactor.signals:
+                raise SystemExit(_EXIT_SIGNALLED + host.reactor.signals[0])
+            slow = [child for child in preflight.children if host.now - child.phase_began > _CHECK_SHOWS_PHASES_AFTER]
+            startup_log.follow(slow, host.now)
+            host.wait()
+        return preflight.result
 
 
 @contextmanager
-def supervision(config: Config, sink: Sink) -> Iterator[tuple[Context, Path]]:
-    family = Family(Reactor())
-    with run_directory() as run:
+def open_host(config: Config, sink: Sink, node: ClusterNode | None = None) -> Iterator[Host]:
+    """This machine, with its real clock and real processes. None of them is left after the block."""
+    reactor = Reactor()
+    with run_directory() as folder:
+        host = Host(config, folder, reactor, Process, OomWatch(Cgroups()), node)
         try:
-            yield Context(config, family), run
+            yield host
         finally:
             sink.show([])
-            for child in family.children:
-                child.process.kill()
-            while family.children:  # each is forgotten by a deadline
-                family.reactor.turn(BUSY_TICK)
-                family.observe()
+            host.kill_children()

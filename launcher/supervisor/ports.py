@@ -8,21 +8,25 @@ from launcher.config.schema import ServerConfig
 from launcher.errors import StartError
 from shard_proto.child import EXIT_CONFIG, EXIT_TEMPORARY
 
+_ANY_FREE_PORT = 0
+_HIGHEST_PORT = 65535
+_BACKLOG = 2048
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 class Ports:
     """The HTTP socket listens here and outlives any router, so a client waits in its backlog and is never refused.
-    gRPC cannot adopt a socket: its port is only bound, which proves it free and lets the router bind it too."""
+
+    gRPC cannot adopt a socket. Its port is only bound, which proves it free and lets the router bind it too.
+    """
 
     def __init__(self, config: ServerConfig) -> None:
         host = config.host.strip("[]")
-        grpc_port = config.grpc_port if config.grpc_port is not None else config.http_port and config.http_port + 1
-        if grpc_port > 65535 or (grpc_port and grpc_port == config.http_port):
-            raise StartError(
-                f"server.grpc_port cannot be {grpc_port}; set it to a free port other than server.http_port"
-            )
+        grpc_port = _choose_grpc_port(config)
         self.http = _bind(host, config.http_port, "server.http_port", listen=True)
         self._grpc = _bind(host, grpc_port, "server.grpc_port", listen=False)
-        self.host, self.http_port = self.http.getsockname()[:2]
+        self.host: str = self.http.getsockname()[0]
+        self.http_port: int = self.http.getsockname()[1]
         self.grpc_port: int = self._grpc.getsockname()[1]
 
     @property
@@ -30,8 +34,23 @@ class Ports:
         return not ipaddress.ip_address(self.host).is_loopback
 
     def address(self, port: int, *, for_clients: bool = False) -> str:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host) if for_clients else self.host
+        host = self.host
+        if for_clients:
+            host = _LOOPBACK_FOR_WILDCARD.get(host, host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _choose_grpc_port(config: ServerConfig) -> int:
+    if config.grpc_port is not None:
+        port = config.grpc_port
+    elif config.http_port == _ANY_FREE_PORT:
+        port = _ANY_FREE_PORT
+    else:
+        port = config.http_port + 1
+    collides = port != _ANY_FREE_PORT and port == config.http_port
+    if collides or port > _HIGHEST_PORT:
+        raise StartError(f"server.grpc_port cannot be {port}; set it to a free port other than server.http_port")
+    return port
 
 
 def _bind(host: str, port: int, key: str, *, listen: bool) -> socket.socket:
@@ -44,12 +63,17 @@ def _bind(host: str, port: int, key: str, *, listen: bool) -> socket.socket:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind(address)
         if listen:
-            sock.listen(2048)
+            sock.listen(_BACKLOG)
     except OSError as error:
-        advice = {
-            errno.EADDRINUSE: f"stop whatever holds it, or change {key}",
-            errno.EACCES: f"ports below 1024 need privileges; change {key}",
-        }.get(error.errno or 0, "server.host must be an address of this machine")
-        code = EXIT_TEMPORARY if error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL) else EXIT_CONFIG
-        raise StartError(f"cannot listen on {host} port {port}: {error.strerror}; {advice}", exit_code=code) from None
+        message = f"cannot listen on {host} port {port}: {error.strerror}; {_advice(error, key)}"
+        may_pass = error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
+        raise StartError(message, exit_code=EXIT_TEMPORARY if may_pass else EXIT_CONFIG) from None
     return sock
+
+
+def _advice(error: OSError, key: str) -> str:
+    if error.errno == errno.EADDRINUSE:
+        return f"stop whatever holds it, or change {key}"
+    if error.errno == errno.EACCES:
+        return f"ports below 1024 need privileges; change {key}"
+    return "server.host must be an address of this machine"

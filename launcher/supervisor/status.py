@@ -2,72 +2,99 @@
 
 import os
 
-from launcher.supervisor.generations.generation import Deployment
-from launcher.supervisor.generations.rollout import Generations
+from launcher.supervisor.generations.reload import Reload
+from launcher.supervisor.generations.workload import Workload
 from launcher.supervisor.shutdown import Shutdown
-from launcher.supervisor.units.base import Context
+from launcher.supervisor.units.host import Host
+from launcher.supervisor.units.worker import Worker
 from shard_proto import VERSION
+from shard_proto.v1 import inference_pb2
 from shard_proto.v1.control_pb2 import IncidentCount, View
-from shard_proto.v1.inference_pb2 import Reload, Remedy, Status
+from shard_proto.v1.inference_pb2 import Remedy, Status
 
 
-def view(context: Context, generations: Generations, shutdown: Shutdown | None) -> View:
-    current, reload, now = generations.current, generations.reload, context.now
-    state, detail = overall(context, generations)
-    if shutdown:
-        state, detail = ("failed", str(shutdown.error)) if shutdown.error else ("draining", "the server is stopping")
-    others = reload.other.replicas if reload and reload.other else []
+def build_view(host: Host, workload: Workload, reload: Reload | None, *, has_served: bool) -> View:
+    details = what_is_not_ready(workload)
+    status = Status(
+        state=_state(workload, all_is_ready=not details, has_served=has_served),
+        detail="; ".join(details),
+        launcher_pid=os.getpid(),
+        replicas=[replica.status for replica in workload.current_replicas],
+        spares=[child.status for child in host.spares.children if child.process.pid],
+        workers=[worker.status for worker in workload.workers.all],
+        incidents=host.incidents.latest,
+        remedies=remedies_in_force(workload),
+        version=VERSION,
+        model=workload.current.config.model.served_name,
+        generation=workload.current.number,
+        reload=_reload_status(workload, reload) if reload else None,
+    )
+    incident_counts = [
+        IncidentCount(cause=cause, process=process, count=count)
+        for (cause, process), count in host.incidents.counts.items()
+    ]
     return View(
-        status=Status(
-            state=state,
-            detail=detail,
-            launcher_pid=os.getpid(),
-            replicas=[replica.status for replica in current.replicas],
-            spares=[child.status for child in generations.spares.children if child.process.pid],
-            workers=[worker.status for worker in generations.workers.all],
-            incidents=context.ledger.latest,
-            remedies=remedies(current),
-            version=VERSION,
-            model=current.config.model.served_name,
-            generation=current.number,
-            reload=Reload(state=reload.state, detail=reload.detail, replicas=[each.status for each in others])
-            if reload
-            else None,
-        ),
-        routes=[replica.route for deployment in generations.all for replica in deployment.replicas],
-        generations=[deployment.number for deployment in generations.all if not deployment.error],
-        incident_counts=[
-            IncidentCount(cause=cause, process=process, count=count)
-            for (cause, process), count in context.ledger.counts.items()
-        ],
-        latest_generation=generations.latest,
-        reloads=generations.outcomes,
-        gpus=current.context.gpus.samples.values(),
-        has_served=context.has_served,
-        workers_remain=generations.workers.running,
-        refuse_requests=bool(shutdown and now >= shutdown.refuse_at),
-        abort_reason=shutdown.reason if shutdown and now >= shutdown.abort_at else "",
+        status=status,
+        routes=[replica.route for generation in workload.generations for replica in generation.replicas],
+        generations=[version.number for version in workload.versions if not workload.error_of(version)],
+        incident_counts=incident_counts,
+        latest_generation=workload.latest_number,
+        gpus=workload.current.gpu_health.samples.values(),
+        has_served=has_served,
+        workers_remain=workload.workers.running,
     )
 
 
-def overall(context: Context, generations: Generations) -> tuple[str, str]:
-    """The state of a server that is not stopping, and the phases or causes behind it."""
-    current, workers = generations.current, [each for each in generations.workers.all if not each.exited]
-    down = [replica for replica in current.replicas if not replica.ready]
-    details = [child.activity for child in current.preflight.children]
-    details += [detail for replica in down for detail in replica.details]
-    for worker in (each for each in workers if not each.ready or each.retiring):
-        cause = f" ({worker.last_incident.summary})" if worker.last_incident else ""
-        details.append(f"worker {worker.name}: {worker.status.state}{cause}")
-    serving = any(unit.ready for unit in current.replicas or workers)
-    if serving and not down and not details:
-        return "ready", ""
-    return "degraded" if serving else "recovering" if context.has_served else "starting", "; ".join(details)
+def add_shutdown(view: View, shutdown: Shutdown, now: float) -> None:
+    if shutdown.error:
+        view.status.state = "failed"
+        view.status.detail = str(shutdown.error)
+    else:
+        view.status.state = "draining"
+        view.status.detail = "the server is stopping"
+    view.refuse_requests = now >= shutdown.refuse_at
+    if now >= shutdown.abort_at:
+        view.abort_reason = shutdown.reason
 
 
-def remedies(deployment: Deployment) -> list[Remedy]:
-    found = [
-        *(remedy for replica in deployment.replicas for remedy in replica.remedies),
-        *deployment.context.gpus.remedies,
-    ]
-    return list({(remedy.setting, remedy.value): remedy for remedy in found}.values())
+def what_is_not_ready(workload: Workload) -> list[str]:
+    """The phases and causes behind any state but ready."""
+    details = [child.activity for child in workload.current.preflight.children]
+    for replica in workload.current_replicas:
+        if not replica.ready:
+            details += replica.details
+    for worker in workload.workers.all:
+        if not worker.exited and (worker.terminating or not worker.ready):
+            details.append(_worker_detail(worker))
+    return details
+
+
+def remedies_in_force(workload: Workload) -> list[Remedy]:
+    """Each one once, although several replicas may run under it."""
+    remedies = [remedy for replica in workload.current_replicas for remedy in replica.remedies]
+    remedies += workload.current.gpu_health.remedies
+    distinct = {(remedy.setting, remedy.value): remedy for remedy in remedies}
+    return list(distinct.values())
+
+
+def _state(workload: Workload, *, all_is_ready: bool, has_served: bool) -> str:
+    replicas = workload.current_replicas
+    is_serving = any(replica.ready for replica in replicas) if replicas else workload.workers.any_ready
+    if not is_serving:
+        return "recovering" if has_served else "starting"
+    if all_is_ready and all(replica.ready for replica in replicas):  # one that is about to start has no detail
+        return "ready"
+    return "degraded"
+
+
+def _worker_detail(worker: Worker) -> str:
+    detail = f"worker {worker.name}: {worker.status.state}"
+    if worker.last_incident:
+        detail += f" ({worker.last_incident.summary})"
+    return detail
+
+
+def _reload_status(workload: Workload, reload: Reload) -> inference_pb2.Reload:
+    coming_or_going = [rollout.other for rollout in workload.models.values() if rollout.other]
+    replicas = [replica.status for generation in coming_or_going for replica in generation.replicas]
+    return inference_pb2.Reload(state=reload.state, detail=reload.detail, replicas=replicas)

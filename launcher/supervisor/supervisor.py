@@ -3,8 +3,8 @@
 import os
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
 import structlog
 
@@ -12,139 +12,234 @@ from launcher import logs
 from launcher.config import Config
 from launcher.errors import StartError
 from launcher.supervisor import status
-from launcher.supervisor.announce import Narrator, announce_ready, warn_if_exposed
-from launcher.supervisor.generations.rollout import Generations
+from launcher.supervisor.announce import announce_ready, warn_if_exposed
+from launcher.supervisor.generations.reload import Reload
+from launcher.supervisor.generations.workload import Workload
 from launcher.supervisor.ports import Ports
-from launcher.supervisor.recovery import restart_policy
 from launcher.supervisor.shutdown import Shutdown
-from launcher.supervisor.systemd import Systemd
-from launcher.supervisor.units.base import Context
-from launcher.supervisor.units.services import Router
+from launcher.supervisor.startup_log import StartupLog
+from launcher.supervisor.systemd import Stage, Systemd
+from launcher.supervisor.units.host import Host
+from launcher.supervisor.units.router import RouterUnit
+from launcher.supervisor.units.spares import Spare
 from shard_proto import VERSION
 from shard_proto.child import EXIT_TEMPORARY
-from shard_proto.progress import IDLE_TICK, Phase
-from shard_proto.v1.control_pb2 import Report, Setup, View
+from shard_proto.v1.control_pb2 import View
 
-BUSY_TICK = 0.025
-_SAME_SIGNAL = 0.05  # Ctrl-C under make or a shell wrapper can arrive twice
+_SAME_SIGNAL_WITHIN = 0.05  # Ctrl-C under make or a shell wrapper can arrive twice
 _TIME_TO_DIAGNOSE = 60.0  # beyond a stall's own timeout, and the longest back-off
 
 
-class Server:
-    def __init__(self, context: Context, reread: Callable[[], Config], run: Path, narrator: Narrator) -> None:
-        self._context, self._reread, self._narrator = context, reread, narrator
-        self._log, self._began, self._systemd = structlog.get_logger(), time.monotonic(), Systemd()
-        self._ports = ports = Ports(context.config.server)
-        setup = Setup(
-            config_json=context.config.model_dump_json(),
-            grpc_address=ports.address(ports.grpc_port),
-            link_secret=context.link_secret,
+class Supervisor:
+    def __init__(self, host: Host, ports: Ports, read_config: Callable[[], Config], startup_log: StartupLog) -> None:
+        self._host = host
+        self._ports = ports
+        self._read_config = read_config
+        self._startup_log = startup_log
+        self._log = structlog.get_logger()
+        self._systemd = Systemd()
+        self._began = time.monotonic()
+        self._workload = Workload(host)
+        self._router = RouterUnit(
+            host, ports.http.fileno(), ports.address(ports.grpc_port), self._workload.handle_router_report
         )
-        self._generations = Generations(context, run)
-        self._router = Router(context, setup, ports.http.fileno(), self._hear_router)
-        self._shutdown: Shutdown | None = None
-        self._signalled_at = 0.0
-        self._announced = False
+
+        # Once set, these stay set.
+        self._has_served = False  # whether the router and something behind it have been ready together
+        self._has_announced = False
+
+        self._reload_requested = False
+        self._reload: Reload | None = None  # the latest; it stays when it is over, for /status
+        self._reload_outcomes: Counter[str] = Counter()
+
+        self._shutdown: Shutdown | None = None  # it is only ever replaced by a more urgent one
+        self._stop_signalled_at = 0.0
+
+    @property
+    def error(self) -> StartError | None:
+        """Why the server is stopping, if nobody asked it to."""
+        return self._shutdown.error if self._shutdown else None
+
+    @property
+    def stopped(self) -> bool:
+        """The router goes first, by itself once its requests are over; shards are needed until then."""
+        if not self._shutdown:
+            return False
+        may_have_clients = self._has_served and not self._router.has_left
+        if not may_have_clients and not self._workload.workers.running:
+            return True
+        return self._host.now >= self._shutdown.kill_at
+
+    @property
+    def _stopping(self) -> bool:
+        return self._shutdown is not None
+
+    @property
+    def _reloading(self) -> bool:
+        return self._reload is not None and not self._reload.over
 
     def run(self) -> None:
-        """Returns after a requested stop, raises StartError after a failure. The caller ends what is left."""
-        context, ports, generations = self._context, self._ports, self._generations
+        """Returns after a requested stop, and raises StartError after a failure. The caller ends what is left."""
+        self.start()
+        while not self.stopped:
+            self.turn()
+        if self.error:
+            raise self.error
+
+    def start(self) -> None:
+        ports = self._ports
         self._log.info(
             "starting", version=VERSION, pid=os.getpid(), http_port=ports.http_port, grpc_port=ports.grpc_port
         )
-        warn_if_exposed(ports, context.config.server)
-        generations.start_early()
-        while not self._stopped():
-            self._reconcile()
-            changing = self._shutdown or generations.reloading
-            settled = not changing and all(unit.settled for unit in (self._router, *generations.units))
-            context.family.reactor.turn(IDLE_TICK if settled else BUSY_TICK)
-            context.family.observe()
-            context.oom.observe(context.now)
-            self._take_signals()
-        if self._shutdown and self._shutdown.error:
-            raise self._shutdown.error
+        warn_if_exposed(ports, self._host.config.server)
+        self._workload.start_shards_early()
+
+    def turn(self) -> None:
+        """One round of the loop. Only `Host.wait` waits; nothing else here may block."""
+        self._reconcile()
+        self._publish()
+        self._host.wait(idle=self._is_idle())
+        self._handle_signals()
+
+    def handle_sighup(self) -> None:
+        """Asks for a reload. `_poll_reload` begins it, after any start or reload that is under way."""
+        self._reload_requested = True
+
+    def handle_stop_signal(self, received: signal.Signals) -> None:
+        """The first SIGTERM, SIGINT or SIGQUIT begins a drain, and a second one ends it."""
+        now = self._host.now
+        if not self._shutdown:
+            self._log.info("draining; a second signal stops at once", signal=received.name)
+            limits = self._host.config.supervisor
+            delay = limits.drain_delay if self._has_served else 0  # otherwise no load balancer sends requests here
+            self._shutdown = Shutdown.drain(now, delay, limits.drain_timeout)
+            self._stop_signalled_at = now
+        elif now - self._stop_signalled_at > _SAME_SIGNAL_WITHIN and now < self._shutdown.abort_at:
+            self._log.warning("stopping at once", signal=received.name)
+            self._shutdown = Shutdown.at_once(now)
+
+    def _handle_signals(self) -> None:
+        signals = self._host.reactor.signals
+        while signals:
+            received = signals.popleft()
+            if received == signal.SIGHUP:
+                self.handle_sighup()
+            else:
+                self.handle_stop_signal(received)
+
+    def _is_idle(self) -> bool:
+        if self._stopping or self._reloading:
+            return False
+        return self._router.settled and all(unit.settled for unit in self._workload.units)
 
     def _reconcile(self) -> None:
-        context, generations, router = self._context, self._generations, self._router
-        stopping, had_router = bool(self._shutdown), router.ready
-        if not (stopping and self._router_has_left):  # workers may still be draining
-            router.poll(may_start=not stopping)
-        generations.poll(stopping=stopping)
-        generations.poll_reload(self._reread, router, stopping=stopping)
-        if context.config is not generations.current.config:
-            self._apply(generations.current.config)
-        context.has_served |= router.ready and generations.serves
+        router_error = self._poll_router()
+        self._workload.poll(stopping=self._stopping)
+        self._poll_reload()
+        if self._router.ready and self._workload.serves:
+            self._has_served = True
+        self._stop_if_nothing_can_serve(self._workload_error() or router_error)
+        if self._shutdown and self._host.now >= self._shutdown.refuse_at:
+            self._workload.workers.terminate()
 
-        error = generations.error or router.error
-        if stopping and had_router and not router.children and router.last_incident:
-            error = error or StartError(f"{router.last_incident.summary} during the drain", exit_code=EXIT_TEMPORARY)
-        if error and not (self._shutdown and self._shutdown.error):
-            self._shutdown = Shutdown.at_once(context.now, error)
-        elif generations.has_nothing_left and not self._shutdown:
-            self._log.info("every worker has exited")
-            self._shutdown = Shutdown.at_once(context.now)
-        if self._shutdown and context.now >= self._shutdown.refuse_at:
-            generations.workers.retire()
-        view = self._view()
-        router.inform([each.plan for each in generations.all if each.plan], view)
-        self._narrate(view)
+    def _poll_router(self) -> StartError | None:
+        """Returns why there will be no router any more, if that is a failure."""
+        router = self._router
+        if not self._stopping:
+            router.poll()
+            return router.error
+        if router.has_left:  # its exit is no incident, although workers may still be draining
+            return router.error
+        was_ready = router.ready
+        router.poll(may_start=False)
+        if router.error is None and was_ready and not router.children and router.last_incident:
+            return StartError(f"{router.last_incident.summary} during the drain", exit_code=EXIT_TEMPORARY)
+        return router.error
 
-    def _apply(self, config: Config) -> None:
-        self._context.config = config
+    def _poll_reload(self) -> None:
+        if self._reload_requested and self._has_served and not self._reloading and not self._stopping:
+            self._log.info("reloading")
+            self._reload_requested = False
+            self._reload = Reload(self._host, self._workload, self._router, self._read_config)
+        reload = self._reload
+        if reload is None or reload.over:
+            return
+        had_outcome = reload.has_outcome
+        if self._stopping and reload.can_fail:
+            reload.fail("the server is stopping")
+        else:
+            reload.poll()
+        if reload.has_outcome and not had_outcome:
+            self._reload_outcomes[reload.state] += 1
+        if self._host.config is not self._workload.current.config:
+            self._apply_config(self._workload.current.config)
+
+    def _apply_config(self, config: Config) -> None:
+        self._host.config = config
         self._router.configure(config)
         logs.set_level(config.log)
         warn_if_exposed(self._ports, config.server)
 
-    def _narrate(self, view: View) -> None:
-        context, generations, current = self._context, self._generations, self._generations.current
-        units = [unit for unit in (self._router, *generations.units) if not context.has_served or unit.role != "spare"]
-        self._narrator.follow([child for unit in units for child in unit.children], context.now)
-        if context.has_served and not (self._announced or self._shutdown) and current.settled_for(0):
-            self._announced = True
-            announce_ready(current.plan, self._ports, context.config.server, time.monotonic() - self._began)
+    def _workload_error(self) -> StartError | None:
+        if self._reload and self._reload.can_fail:
+            return None  # the new config may yet save a server whose replicas have all failed
+        if error := self._workload.error_of(self._workload.current):
+            return error
+        return self._workload.workers.error() if self._has_nothing_left() else None
 
-        stage = "starting" if not self._announced else "reloading" if generations.reloading else "ready"
-        patience = context.config.supervisor.startup_stall_timeout + _TIME_TO_DIAGNOSE
-        summary = f"{view.status.state}: {view.status.detail}".removesuffix(": ")
-        self._systemd.tell("stopping" if self._shutdown else stage, summary, patience)
+    def _has_nothing_left(self) -> bool:
+        return self._workload.has_nothing_left and not self._reloading
 
-    def _hear_router(self, report: Report) -> None:
-        self._generations.hear_router(report)
-        if report.HasField("request_finished"):
-            self._router.tell(restart_policy.FinishedRequest())
+    def _stop_if_nothing_can_serve(self, error: StartError | None) -> None:
+        if error and not self.error:
+            self._shutdown = Shutdown.at_once(self._host.now, error)
+        elif not self._stopping and self._has_nothing_left():
+            self._log.info("every worker has exited")
+            self._shutdown = Shutdown.at_once(self._host.now)
 
-    def _take_signals(self) -> None:
-        context = self._context
-        signals, now, limits = context.family.reactor.signals, context.now, context.config.supervisor
-        while signals:
-            received = signals.popleft()
-            if received == signal.SIGHUP:
-                self._generations.reload_wanted = True
-            elif not self._shutdown:
-                self._log.info("draining; a second signal stops at once", signal=received.name)
-                self._signalled_at = now
-                self._shutdown = Shutdown.drain(now, limits.drain_delay * context.has_served, limits.drain_timeout)
-            elif now - self._signalled_at > _SAME_SIGNAL and now < self._shutdown.abort_at:
-                self._log.warning("stopping at once", signal=received.name)
-                self._shutdown = Shutdown.at_once(now)
-
-    def _stopped(self) -> bool:
-        """The router goes first, by itself once its requests are over; shards are needed until then."""
-        if not self._shutdown:
-            return False
-        idle = (self._router_has_left or not self._context.has_served) and not self._generations.workers.running
-        return idle or self._context.now >= self._shutdown.kill_at
-
-    @property
-    def _router_has_left(self) -> bool:
-        listening = [child for child in self._router.children if child.phase in (Phase.WAITING, Phase.SERVING)]
-        return all(child.process.exit and child.process.exit.code == 0 for child in listening)
+    def _publish(self) -> None:
+        """Tells the router, the log and systemd how things stand."""
+        view = self._view()
+        self._router.inform([generation.plan for generation in self._workload.generations], view)
+        self._log_startup()
+        self._tell_systemd(view)
 
     def _view(self) -> View:
-        view = status.view(self._context, self._generations, self._shutdown)
+        view = status.build_view(self._host, self._workload, self._reload, has_served=self._has_served)
+        if self._shutdown:
+            status.add_shutdown(view, self._shutdown, self._host.now)
         view.intake.CopyFrom(self._router.intake)
-        view.status.http_port, view.status.grpc_port = self._ports.http_port, self._ports.grpc_port
-        for pid in filter(None, (child.process.pid for child in self._router.children)):
+        view.reloads.update(self._reload_outcomes)
+        view.status.http_port = self._ports.http_port
+        view.status.grpc_port = self._ports.grpc_port
+        if pid := self._router.pid:
             view.status.router_pid = pid
         return view
+
+    def _log_startup(self) -> None:
+        units = [self._router, *self._workload.units]
+        if self._has_served:  # before that, the spares are the first shards
+            units = [unit for unit in units if not isinstance(unit, Spare)]
+        self._startup_log.follow([child for unit in units for child in unit.children], self._host.now)
+
+        if self._has_announced or self._stopping:
+            return
+        if self._has_served and self._workload.settled_for(0):
+            self._has_announced = True
+            plans = list(self._workload.current.plans.values())
+            announce_ready(plans, self._ports, self._host.config.server, time.monotonic() - self._began)
+
+    def _tell_systemd(self, view: View) -> None:
+        stage: Stage
+        if self._stopping:
+            stage = "stopping"
+        elif not self._has_announced:
+            stage = "starting"
+        elif self._reloading:
+            stage = "reloading"
+        else:
+            stage = "ready"
+        summary = view.status.state
+        if view.status.detail:
+            summary += f": {view.status.detail}"
+        self._systemd.tell(stage, summary, self._host.config.supervisor.startup_stall_timeout + _TIME_TO_DIAGNOSE)

@@ -36,11 +36,16 @@ class _ImportWatcher:
             self._progress.advance()
 
 
-def _decline(number: int, _: object) -> None:
+def _ignore_stop_signal(number: int, _: object) -> None:
     # An init system may signal every process of the service at once, and the drain needs this one.
-    os.write(
-        2, f"{signal.Signals(number).name} ignored: signal the launcher, or replace this one with SIGKILL\n".encode()
-    )
+    name = signal.Signals(number).name
+    os.write(2, f"{name} ignored: signal the launcher, or replace this one with SIGKILL\n".encode())
+
+
+def _exit_status(stop: SystemExit) -> int:
+    if stop.code is None:
+        return 0
+    return stop.code if isinstance(stop.code, int) else 1
 
 
 def main(entry: str) -> None:
@@ -48,7 +53,7 @@ def main(entry: str) -> None:
     faulthandler.enable(Descriptor.STACKS, all_threads=True)
     faulthandler.register(DUMP_SIGNAL, Descriptor.STACKS, all_threads=True)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, _decline)
+        signal.signal(number, _ignore_stop_signal)
     progress = Progress.map(Descriptor.PROGRESS)
     progress.enter(Phase.IMPORTING)
     sys.meta_path.insert(0, _ImportWatcher(progress))
@@ -62,7 +67,7 @@ def main(entry: str) -> None:
     try:
         pkgutil.resolve_name(entry)(supervisor)
     except SystemExit as stop:
-        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        status = _exit_status(stop)
     except BaseException as error:
         supervisor.report_failure(error)
         status = 1

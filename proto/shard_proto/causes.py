@@ -1,31 +1,39 @@
 """Every cause that an incident can have, with what an operator can do about it.
 
 The values are public: they are in `/status`, the log and the metrics. docs/troubleshooting.md has a row for each.
+
+To add one, add a member here and recognise it in one place: raise `Fault` with it in a child, or name it in
+launcher/supervisor/incidents/diagnosis.py.
 """
 
 from enum import StrEnum
 from typing import Self
 
 _REPORT = "If it recurs, report it with this incident and the output of `launcher check --json`."
+_SEE_WORKERS_OUTPUT = "The worker's last output usually says why."
 
 
 class Cause(StrEnum):
     advice: str
+    worker_advice: str  # takes its place for a worker, where the advice speaks of shards
 
-    def __new__(cls, value: str, advice: str = "") -> Self:
+    def __new__(cls, value: str, advice: str = "", worker_advice: str = "") -> Self:
         member = str.__new__(cls, value)
         member._value_ = value
         member.advice = advice
+        member.worker_advice = worker_advice
         return member
 
     ILLEGAL_INSTRUCTION = (
         "illegal_instruction",
         "Native code used an instruction that this CPU lacks; the stack shows which module. In a virtual machine, pass "
         "the host's CPU flags through (QEMU and Proxmox: CPU type `host`). Or lower shards.cpu_isa.",
+        "Its native code was built for a newer CPU. In a virtual machine, pass the host's flags on.",
     )
     SEGFAULT = (
         "segfault",
         f"Native code crashed; the stack shows where. Another shards.backend may avoid it. {_REPORT}",
+        _SEE_WORKERS_OUTPUT,
     )
     BUS_ERROR = (
         "bus_error",
@@ -35,6 +43,7 @@ class Cause(StrEnum):
     ABORTED = (
         "aborted",
         f"A native library gave up; its reason is usually in the last output. {_REPORT}",
+        _SEE_WORKERS_OUTPUT,
     )
     KILLED = (
         "killed",
@@ -44,6 +53,7 @@ class Cause(StrEnum):
     HOST_OOM = (
         "host_oom",
         "Raise the memory limit, or lower shards.cache_tokens, shards.replicas or supervisor.spares.",
+        "Raise the memory limit, or make the worker use less.",
     )
     GPU_OOM = (
         "gpu_oom",
@@ -70,6 +80,7 @@ class Cause(StrEnum):
     EXITED = (
         "exited",
         f"Nothing in the server exits by itself; the last output may show which library did. {_REPORT}",
+        _SEE_WORKERS_OUTPUT,
     )
     STALLED = (
         "stalled",

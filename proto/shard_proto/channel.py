@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 
 _LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 20
 Incoming = TypeVar("Incoming", bound=Message)
 
 
@@ -15,7 +16,7 @@ class Channel(Generic[Incoming]):
 
     def __init__(self, sock: socket.socket, incoming: type[Incoming]) -> None:
         self.socket = sock
-        self.closed = False
+        self.closed = False  # by the peer
         self._incoming = incoming
         self._received = bytearray()
         self._unsent = bytearray()
@@ -32,7 +33,8 @@ class Channel(Generic[Incoming]):
     def flush(self) -> None:
         try:
             while self._unsent:
-                del self._unsent[: self.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+                sent = self.socket.send(self._unsent, socket.MSG_NOSIGNAL)
+                del self._unsent[:sent]
         except BlockingIOError:
             pass
         except ConnectionError:  # the peer is gone, which its supervisor or keeper deals with
@@ -40,19 +42,25 @@ class Channel(Generic[Incoming]):
 
     def receive(self, *, wait: bool = False) -> list[Incoming]:
         """The messages that one read completes."""
+        flags = 0 if wait else socket.MSG_DONTWAIT
         try:
-            data = self.socket.recv(1 << 20, 0 if wait else socket.MSG_DONTWAIT)
+            data = self.socket.recv(_READ_BYTES, flags)
         except BlockingIOError:
             return []
         except ConnectionError:
             data = b""
         self.closed = not data
         self._received += data
+        return self._take_complete_messages()
+
+    def _take_complete_messages(self) -> list[Incoming]:
         messages = []
         while len(self._received) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
+            (length,) = _LENGTH.unpack_from(self._received)
+            end = _LENGTH.size + length
             if len(self._received) < end:
                 break
-            messages.append(self._incoming.FromString(bytes(self._received[_LENGTH.size : end])))
+            body = bytes(self._received[_LENGTH.size : end])
+            messages.append(self._incoming.FromString(body))
             del self._received[:end]
         return messages

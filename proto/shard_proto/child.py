@@ -14,9 +14,11 @@ from shard_proto.channel import Channel
 from shard_proto.progress import IDLE_TICK, Progress
 from shard_proto.v1.control_pb2 import Failure, Log, Order, Report
 
-EXIT_TEMPORARY = 75
-EXIT_CONFIG = 78
-_MAX_BACKLOG = 1 << 20
+# The launcher's exit codes, from sysexits.h.
+EXIT_TEMPORARY = 75  # starting it again may help
+EXIT_CONFIG = 78  # it will fail the same way until something is changed
+
+_MAX_BACKLOG = 1 << 20  # past this many unsent bytes, log records are dropped
 _OWN_PACKAGES = ("launcher", "shard", "shard_kernels")
 _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
@@ -26,25 +28,29 @@ class Fault(Exception):
 
     def __init__(self, cause: Cause, summary: str, exit_code: int = 0) -> None:
         super().__init__(summary)
-        self.cause, self.exit_code = cause, exit_code
+        self.cause = cause
+        self.exit_code = exit_code
 
 
 class SupervisorLink:
+    """Any thread may report. Only one may take orders."""
+
     def __init__(self, descriptor: int, progress: Progress) -> None:
         self.progress = progress
         self.channel = Channel(socket.socket(fileno=descriptor), Order)
         self._lock = threading.RLock()
-        self._orders: deque[Order] = deque()
+        self._orders: deque[Order] = deque()  # received, but not yet handed out
         self.report(Report(hello=VERSION))
-        logging.root.addHandler(_Forwarder(self))
+        logging.root.addHandler(_LogForwarder(self))
         logging.captureWarnings(True)
         for package in _OWN_PACKAGES:
             logging.getLogger(package).setLevel(logging.INFO)
 
     def report(self, report: Report) -> None:
         with self._lock:
-            if not report.HasField("log") or self.channel.backlog < _MAX_BACKLOG:
-                self.channel.send(report)
+            if report.HasField("log") and self.channel.backlog >= _MAX_BACKLOG:
+                return
+            self.channel.send(report)
 
     def flush(self) -> None:
         """For a child whose event loop has made the socket non-blocking."""
@@ -54,10 +60,13 @@ class SupervisorLink:
     def report_failure(self, error: BaseException) -> None:
         failure = Failure(traceback=_encodable("".join(traceback.format_exception(error))))
         if isinstance(error, Fault):
-            failure.cause, failure.summary, failure.exit_code = (error.cause, _encodable(error), error.exit_code)
+            failure.cause = error.cause
+            failure.summary = _encodable(error)
+            failure.exit_code = error.exit_code
         else:
-            failure.cause, failure.summary = "exception", _encodable(f"{type(error).__name__}: {error}")
-        self.channel.socket.setblocking(True)
+            failure.cause = Cause.EXCEPTION
+            failure.summary = _encodable(f"{type(error).__name__}: {error}")
+        self.channel.socket.setblocking(True)  # the process exits next, so all of this must leave first
         self.report(Report(failure=failure))
 
     def orders(self) -> list[Order]:
@@ -69,14 +78,15 @@ class SupervisorLink:
         return orders
 
     def wait_for_order(self) -> Order:
-        while not (orders := self.orders()):
+        while True:
+            self._orders.extend(self.orders())
+            if self._orders:
+                return self._orders.popleft()
             self.progress.advance()
             select.select([self.channel.socket], [], [], IDLE_TICK)
-        self._orders.extend(orders[1:])
-        return orders[0]
 
 
-class _Forwarder(logging.Handler):
+class _LogForwarder(logging.Handler):
     """Hands log records, with their `extra` fields, to the supervisor, which tags and writes them."""
 
     def __init__(self, supervisor: SupervisorLink) -> None:
@@ -91,4 +101,5 @@ class _Forwarder(logging.Handler):
 
 
 def _encodable(text: object) -> str:
+    """Spells out lone surrogates, which protobuf refuses."""
     return str(text).encode(errors="backslashreplace").decode()

@@ -44,12 +44,16 @@ class Progress(ctypes.Structure):
     collectives_left: int
     watched_at_ms: int  # written by the supervisor: when it last looked, on the monotonic clock
 
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in (
-            *("work", "_phase", "done", "total", "busy", "step"),
-            *("collectives_entered", "collectives_left", "watched_at_ms"),
-        )
+    _fields_ = (
+        ("work", ctypes.c_uint64),
+        ("_phase", ctypes.c_uint64),
+        ("done", ctypes.c_uint64),
+        ("total", ctypes.c_uint64),
+        ("busy", ctypes.c_uint64),
+        ("step", ctypes.c_uint64),
+        ("collectives_entered", ctypes.c_uint64),
+        ("collectives_left", ctypes.c_uint64),
+        ("watched_at_ms", ctypes.c_uint64),
     )
 
     @classmethod
@@ -63,11 +67,13 @@ class Progress(ctypes.Structure):
 
     @property
     def fraction(self) -> float | None:
-        total = self.total
+        total = self.total  # read once, since the child may change it at any time
         return min(1.0, self.done / total) if total else None
 
     def enter(self, phase: Phase, total: int = 0) -> None:
-        self.done, self.total, self._phase = 0, total, phase
+        self.done = 0
+        self.total = total
+        self._phase = phase
         self.work += 1
 
     def advance(self, done: int = 0) -> None:

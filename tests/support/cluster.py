@@ -63,7 +63,7 @@ class Cluster(ExitStack):
             "--include-dashboard=false",
             f"--temp-dir={folder}",
         ]
-        pid, link, output = spawn_kept([keeper.FOREIGN, "/", *_RAY, *options], self._environment, {})
+        pid, link, output = spawn_kept([keeper.WORKER_FLAG, "/", *_RAY, *options], self._environment, {})
         lines = self.enter_context(open(output))  # noqa: SIM115
         self.callback(os.waitpid, pid, 0)
         self.callback(link.close)

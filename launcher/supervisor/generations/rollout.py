@@ -1,110 +1,96 @@
-"""The deployment that serves and, during a reload, the one that is coming or going."""
+"""The generations of one model: the one that serves and, during a reload, the one that is coming or going."""
 
-from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
-
-import structlog
-
-from launcher.config import Config
-from launcher.errors import StartError
-from launcher.supervisor.generations.generation import Deployment
-from launcher.supervisor.generations.reload import Reload
-from launcher.supervisor.units.base import Context, Unit
-from launcher.supervisor.units.services import Router
-from launcher.supervisor.units.spares import Spares
-from launcher.supervisor.units.workers import Workers
-from shard_proto.v1.control_pb2 import Report
-
-_REFILL_AFTER = 0.5  # importing torch takes a core, which the first or resumed requests need more
-_MOST_STARTED_EARLY = 8
+from launcher.supervisor.generations import reload_policy
+from launcher.supervisor.generations.generation import Generation
+from launcher.supervisor.recovery.allocator import DeviceAllocator
+from launcher.supervisor.units.replica import Replica
+from launcher.supervisor.units.router import RouterUnit
 
 
-class Generations:
-    def __init__(self, context: Context, run: Path) -> None:
-        self._context, self._run, self.latest = context, run, 1
-        self.spares = Spares(context, lambda: self.current.remedies.environment())
-        self.current: Deployment = Deployment(context, context.config, self.latest, run, self.spares)
-        self.workers = Workers()
-        self.reload: Reload | None = None
-        self.reload_wanted = False
-        self.outcomes: Counter[str] = Counter()
+class Rollout:
+    def __init__(self, first: Generation, devices: DeviceAllocator) -> None:
+        self.current = first
+        # The new generation until `switch`, then the old one. None outside a reload.
+        self.other: Generation | None = None
+        # The replicas that compete with those of `current` for room. They stay here after `drop_other`, since their
+        # processes take a while to die.
+        self._rivals: list[Replica] = []
+        self._has_made_way = False
+        self._devices = devices
 
     @property
-    def all(self) -> list[Deployment]:
-        other = self.reload.other if self.reload else None
-        return [self.current, other] if other else [self.current]
+    def generations(self) -> list[Generation]:
+        return [self.current, self.other] if self.other else [self.current]
 
     @property
-    def units(self) -> list[Unit]:
-        return [*(unit for deployment in self.all for unit in deployment.units), *self.spares.slots, *self.workers.all]
+    def has_held_replicas(self) -> bool:
+        return any(replica.held for replica in self.current.replicas)
 
-    @property
-    def reloading(self) -> bool:
-        return self.reload is not None and not self.reload.over
+    def begin(self, new: Generation) -> None:
+        """The new replicas are held until the reload finds room for them."""
+        new.hold()
+        self.other = new
+        self._rivals = new.replicas
+        self._has_made_way = False
 
-    @property
-    def error(self) -> StartError | None:
-        """A reload that is under way may yet save a server whose replicas have all failed."""
-        if self.reload and self.reload.state in ("checking", "starting"):
-            return None
-        return self.current.error or (self.workers.error() if self.has_nothing_left else None)
-
-    @property
-    def has_nothing_left(self) -> bool:
-        if self.current.config.model.id or self.reloading or not self.current.workers:
-            return False
-        return self.workers.settled(self.current.workers) and not self.workers.any_ready
-
-    @property
-    def serves(self) -> bool:
-        if self.current.config.model.id:
-            return any(replica.ready for replica in self.current.replicas)
-        return self.workers.settled(self.current.workers) and self.workers.any_ready
-
-    def start_early(self) -> None:
-        """The first shards import torch while preflight runs."""
-        shards = self._context.config.shards
-        replicas, ranks = (1 if each == "auto" else each for each in (shards.replicas, shards.tensor_parallel))
-        if self._context.config.has_local_shards:
-            self.spares.poll(min(replicas * ranks, _MOST_STARTED_EARLY), refill=True)
-
-    def poll(self, *, stopping: bool) -> None:
-        plan, config = self.current.plan, self.current.config
-        refill = self.current.settled_for(_REFILL_AFTER) and not stopping
-        wanted = config.supervisor.spares * len(plan.replicas[0].devices) if plan and not plan.bundle else 0
-        self.spares.poll(wanted, refill=refill, preload=plan.preload if plan else "")
-        for deployment in self.all:
-            deployment.poll(stopping=stopping)
-            deployment.context.has_served |= any(replica.ready for replica in deployment.replicas)
-        leading = (
-            self.reload.new if self.reload and self.reload.new and self.reload.state == "starting" else self.current
+    def snapshot(self, router: RouterUnit, *, workers_settled: bool) -> reload_policy.Snapshot:
+        """Between `begin` and `switch`."""
+        assert self.other
+        return reload_policy.Snapshot(
+            old=[reload_policy.OldReplica(replica.ready, replica.waits_for_room) for replica in self.current.replicas],
+            new=[self._describe_new(replica) for replica in self.other.replicas],
+            workers_settled=workers_settled,
+            router_has_new_plan=router.has_loaded(self.other.number),
+            has_made_way=self._has_made_way,
+            intake_paused=router.intake_paused,
+            old_has_requests=not router.is_done_with(self.current.number),
         )
-        self.workers.poll(leading.context, leading.workers, stopping=stopping)
 
-    def poll_reload(self, reread: Callable[[], Config], router: Router, *, stopping: bool) -> None:
-        """One at a time: a signal that comes during a start or a reload is acted on after it."""
-        if self.reload_wanted and self._context.has_served and not (self.reloading or stopping):
-            structlog.get_logger().info("reloading")
-            self.reload_wanted, self.reload = False, Reload(self.current, reread, self._deploy, router, self.workers)
-        if not self.reload or self.reload.over:
-            return
-        before = self.reload.state
-        if stopping and before in ("checking", "starting"):
-            self.reload.fail("the server is stopping")
-        else:
-            self.reload.poll()
-        self.current = self.reload.serving
-        if before != self.reload.state in ("done", "failed"):
-            self.outcomes[self.reload.state] += 1
+    def start_or_stop_replicas(self, decision: reload_policy.Decision) -> None:
+        assert self.other
+        match decision:
+            case reload_policy.StartNew(indexes):
+                for index in indexes:
+                    self.other.replicas[index].resume()
+            case reload_policy.StopUnplaced(indexes):
+                for index in indexes:
+                    self.current.replicas[index].hold()
+            case reload_policy.MakeWay(indexes):
+                self._has_made_way = True
+                for index in indexes:
+                    self.current.replicas[index].hold()
 
-    def hear_router(self, report: Report) -> None:
-        kind = report.WhichOneof("kind")
-        for named in report.blame.replicas if kind == "blame" else [getattr(report, str(kind))]:
-            for deployment in self.all:
-                if deployment.number == named.generation:
-                    deployment.replicas[named.index].hear_router(report)
+    def switch(self) -> None:
+        assert self.other
+        old = self.current
+        self.current = self.other
+        self.other = old
+        self._rivals = old.replicas
 
-    def _deploy(self, config: Config) -> Deployment:
-        self.latest += 1
-        return Deployment(self._context, config, self.latest, self._run, self.spares, self.current.checked)
+    def drop_other(self) -> None:
+        """Ends the new generation if there has been no switch, and otherwise the old one."""
+        if self.other:
+            self.other.hold()
+            self.other = None
+
+    def resume_where_there_is_room(self) -> None:
+        for replica in self.current.replicas:
+            if replica.held and not self._blockers(replica, self._rivals):
+                replica.resume()
+
+    def _describe_new(self, replica: Replica) -> reload_policy.NewReplica:
+        return reload_policy.NewReplica(
+            held=replica.held,
+            ready=replica.ready,
+            waits_for_room=replica.waits_for_room,
+            blockers=[blocker.index for blocker in self._blockers(replica, self.current.replicas)],
+            error=str(replica.error) if replica.error else None,
+            last_incident=replica.last_incident.summary if replica.last_incident else None,
+        )
+
+    def _blockers(self, replica: Replica, rivals: list[Replica]) -> list[Replica]:
+        return [
+            rival
+            for rival in rivals
+            if self._devices.in_each_others_way(replica.placement, rival.placement) and rival.occupies_devices
+        ]

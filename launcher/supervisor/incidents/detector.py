@@ -1,109 +1,131 @@
-"""Notices that a group of processes has failed, and finds the one at fault."""
+"""Notices that a group of processes has died or stalled, and finds the one at fault."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from launcher.config.schema import SupervisorConfig
-from launcher.supervisor.incidents import evidence
 from launcher.supervisor.processes.child import Child
+from shard_proto.causes import Cause
 from shard_proto.progress import Phase
 
-SECONDARY = "collective_failed"
-_PATIENCE = 1.0  # for an exit status, or for the death behind a peer's error
+_WAIT_FOR_A_DEATH = 1.0  # for an exit status, or for the death behind a peer's error
+_STACKS_COMPLETE_AFTER = 0.05  # without a change
+_PHASES_UNDER_STALL_TIMEOUT = (Phase.SERVING, Phase.WAITING, Phase.PROBING)  # the rest have startup_stall_timeout
 
 
 @dataclass
 class Finding:
     culprit: Child
-    stalled_for: float | None = None
-    stopped: bool = False
+    stalled_for: float | None = None  # set if this is a stall, and not a death
+    stopped: bool = False  # whether the stall came from SIGSTOP or a debugger
     witness: Child | None = None  # the peer whose collective failed, if the culprit lives
     evidence: list[str] = field(default_factory=list)
     stacks: str = ""
 
+    @property
+    def is_stall(self) -> bool:
+        return self.stalled_for is not None
 
-class Inquest:
-    """Watches one start of a group. Call `poll` until it returns a finding."""
 
-    def __init__(self, children: Sequence[Child], config: Callable[[], SupervisorConfig]) -> None:
-        self._children, self._config = children, config
-        self._trouble_at: float | None = None
-        self._stall: Finding | None = None
+class FailureDetector:
+    """Watches one start of a group. Call `poll` until it returns a finding, and then no more."""
+
+    def __init__(self, children: Sequence[Child]) -> None:
+        self._children = children
+        self._noticed_at: float | None = None  # when the first sign of a failure was seen
+        self._stall: Finding | None = None  # a stall whose stacks are still being written
         self._stacks: list[str] = []
-        self._stacks_at = 0.0
+        self._stacks_changed_at = 0.0
 
     @property
-    def open(self) -> bool:
-        return self._trouble_at is not None
+    def investigating(self) -> bool:
+        """Whether it has noticed a failure, and waits for more evidence."""
+        return self._noticed_at is not None
 
-    def poll(self, now: float) -> Finding | None:
+    def poll(self, now: float, limits: SupervisorConfig) -> Finding | None:
         if self._stall:
-            return self._await_stacks(self._stall, now)
+            return self._collect_stacks(self._stall, now)
         for child in self._children:
             if child.process.exit:
                 child.read_reports()  # its last words may still be in the socket
-        if failed := [child for child in self._children if child.process.exit or child.failure]:
-            return self._after_death(failed, now)
-        if stalled := [child for child in self._children if self._has_stalled(child, now)]:
-            self._open_stall(stalled, now)
+        failed = [child for child in self._children if child.process.exit or child.failure]
+        if failed:
+            return self._find_first_to_fail(failed, now)
+        stalled = [child for child in self._children if self._has_stalled(child, now, limits)]
+        if stalled:
+            self._investigate_stall(stalled, now)
         return None
 
-    def _after_death(self, failed: list[Child], now: float) -> Finding | None:
-        self._trouble_at = now if self._trouble_at is None else self._trouble_at
-        overdue = now - self._trouble_at >= _PATIENCE
-        primary = [child for child in failed if not (child.failure and child.failure.cause == SECONDARY)]
-        if primary and (overdue or primary[0].process.exit):
-            return Finding(primary[0], stacks=primary[0].stacks())
-        if not overdue:
+    def _find_first_to_fail(self, failed: list[Child], now: float) -> Finding | None:
+        if self._noticed_at is None:
+            self._noticed_at = now
+        waited_enough = now - self._noticed_at >= _WAIT_FOR_A_DEATH
+        primary = next((child for child in failed if not _only_lost_a_peer(child)), None)
+        if primary and (primary.process.exit or waited_enough):
+            return Finding(primary, stacks=primary.stacks())
+        if not waited_enough:
             return None
+        # Collectives failed although nobody died, so the rank that is furthest behind is out of step.
         culprit = min(self._children, key=lambda child: (child.progress.collectives_entered, child in failed))
         return Finding(culprit, witness=failed[0], evidence=self._positions())
 
-    def _has_stalled(self, child: Child, now: float) -> bool:
-        if child.in_collective and any(self._is_catching_up(peer, child) for peer in self._children):
-            child.moved_at = now  # that peer's own clock decides
-        limits = self._config()  # a reload may have changed them
-        starting = child.phase not in (Phase.SERVING, Phase.WAITING, Phase.PROBING)
-        return now - child.moved_at > (limits.startup_stall_timeout if starting else limits.stall_timeout)
+    def _has_stalled(self, child: Child, now: float, limits: SupervisorConfig) -> bool:
+        if child.in_collective and any(_is_catching_up(peer, child) for peer in self._children):
+            child.progressed_at = now  # that peer's own progress decides
+        timeout = limits.stall_timeout if child.phase in _PHASES_UNDER_STALL_TIMEOUT else limits.startup_stall_timeout
+        return now - child.progressed_at > timeout
 
-    @staticmethod
-    def _is_catching_up(peer: Child, waiter: Child) -> bool:
-        behind = peer.progress.collectives_entered < waiter.progress.collectives_entered
-        return behind and (peer.phase != Phase.SERVING or bool(peer.progress.busy))
-
-    def _open_stall(self, stalled: list[Child], now: float) -> None:
-        stopped = [child for child in self._children if evidence.is_stopped(child.process.pid)]
+    def _investigate_stall(self, stalled: list[Child], now: float) -> None:
+        stopped = [child for child in self._children if child.process.is_stopped()]
 
         def innocence(child: Child) -> tuple[bool, int, bool, bool]:
-            return (child not in stopped, child.progress.collectives_entered, child not in stalled, child.in_collective)
+            """The guiltiest is stopped, or else furthest behind, or else stalled, or else waits for nobody."""
+            return child not in stopped, child.progress.collectives_entered, child not in stalled, child.in_collective
 
         culprit = min(self._children, key=innocence)
-        facts = self._positions()
+        evidence = self._positions()
         for child in self._children:  # before any signal disturbs them
-            facts.append(f"{child.name}: {evidence.threads(child.process.pid)}")
-            facts += [f"{child.name}: {fact}" for fact in evidence.descendants(child.process.pid)]
-        silence = now - min(child.moved_at for child in stalled)
-        self._stall, self._trouble_at = Finding(culprit, silence, culprit in stopped, evidence=facts), now
+            evidence += [f"{child.name}: {fact}" for fact in child.process.describe()]
+        stalled_for = now - min(child.progressed_at for child in stalled)
+        self._stall = Finding(culprit, stalled_for, stopped=culprit in stopped, evidence=evidence)
+        self._noticed_at = now
         for child in self._children:
             child.ask_for_stacks()
 
-    def _await_stacks(self, stall: Finding, now: float) -> Finding | None:
-        ordered = sorted(self._children, key=lambda child: child is not stall.culprit)
-        stacks = [child.stacks() for child in ordered]
+    def _collect_stacks(self, stall: Finding, now: float) -> Finding | None:
+        culprit_first = sorted(self._children, key=lambda child: child is not stall.culprit)
+        stacks = [child.stacks() for child in culprit_first]
         if stacks != self._stacks:
-            self._stacks, self._stacks_at = stacks, now
-        written = all(stacks) and now - self._stacks_at >= 0.05
-        if not written and now - (self._trouble_at or 0) < stall.culprit.stack_patience:
+            self._stacks = stacks
+            self._stacks_changed_at = now
+        complete = all(stacks) and now - self._stacks_changed_at >= _STACKS_COMPLETE_AFTER
+        waited = now - (self._noticed_at or 0)
+        if not complete and waited < stall.culprit.stack_timeout:
             return None
         answers = [stack or "(it did not answer the request for a stack)" for stack in stacks]
-        titled = [f"{child.name}:\n{answer}" for child, answer in zip(ordered, answers, strict=True)]
-        stall.stacks = "\n".join(titled if len(ordered) > 1 else answers)
+        if len(answers) > 1:
+            answers = [f"{child.name}:\n{answer}" for child, answer in zip(culprit_first, answers, strict=True)]
+        stall.stacks = "\n".join(answers)
         return stall
 
     def _positions(self) -> list[str]:
-        return [
-            f"{child.name}: phase {child.phase.label}, step {child.progress.step}, "
-            f"{'waiting in' if child.in_collective else 'past'} collective {child.progress.collectives_entered}"
-            for child in self._children
-            if len(self._children) > 1
-        ]
+        """How far each rank has come, if there are several."""
+        if len(self._children) == 1:
+            return []
+        return [_position(child) for child in self._children]
+
+
+def _only_lost_a_peer(child: Child) -> bool:
+    return child.failure is not None and child.failure.cause == Cause.COLLECTIVE_FAILED
+
+
+def _is_catching_up(peer: Child, waiter: Child) -> bool:
+    is_behind = peer.progress.collectives_entered < waiter.progress.collectives_entered
+    is_idle = peer.phase == Phase.SERVING and not peer.progress.busy
+    return is_behind and not is_idle
+
+
+def _position(child: Child) -> str:
+    relation = "waiting in" if child.in_collective else "past"
+    collective = f"{relation} collective {child.progress.collectives_entered}"
+    return f"{child.name}: phase {child.phase.label}, step {child.progress.step}, {collective}"

@@ -5,19 +5,21 @@ from collections import Counter, deque
 import structlog
 
 from launcher.records import as_dict
-from launcher.supervisor.incidents.causes import ADVICE
+from shard_proto.causes import Cause
 from shard_proto.v1.inference_pb2 import Incident
 
-_KEPT = 50
+_INCIDENTS_KEPT = 50
+_ROLES_COUNTED_FROM_ZERO = ("shard", "router", "worker", "placer")
 
 
-class Ledger:
+class IncidentHistory:
     def __init__(self) -> None:
-        self.latest: deque[Incident] = deque(maxlen=_KEPT)
-        # By cause and process. A series that starts at 0 shows its first incident as an increase.
-        self.counts = Counter(
-            {(cause, process): 0 for cause in ADVICE for process in ("shard", "router", "worker", "placer")}
-        )
+        self.latest: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)  # oldest first
+        # By cause and process. A metric's series that starts at 0 shows its first incident as an increase.
+        self.counts: Counter[tuple[str, str]] = Counter()
+        for cause in Cause:
+            for role in _ROLES_COUNTED_FROM_ZERO:
+                self.counts[cause.value, role] = 0
 
     def record(self, incident: Incident) -> None:
         self.latest.append(incident)

@@ -6,95 +6,122 @@ import logging
 import os
 import signal
 import socket
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import structlog
 
 from launcher.logs.console import who
-from launcher.supervisor.processes.process import Process
+from launcher.supervisor.processes.process import Command, Spawn
 from launcher.supervisor.processes.reactor import Reactor
 from shard_proto import VERSION
 from shard_proto.boot import DUMP_SIGNAL, Descriptor
+from shard_proto.causes import Cause
 from shard_proto.channel import Channel
 from shard_proto.child import EXIT_TEMPORARY
 from shard_proto.progress import PAGE_BYTES, Phase, Progress
-from shard_proto.v1.control_pb2 import Assignment, Failure, Order, Report
+from shard_proto.v1.control_pb2 import Assignment, Failure, Log, Order, Report
 from shard_proto.v1.inference_pb2 import ShardStatus
 
+_MFD_CLOEXEC = 1
+_MAX_STACK_FILE = 1 << 20
 _MAX_STACK = 16_000
+_STACK_HEAD = 2000  # what is kept of the start of a stack that is too long
+_MAX_LOG_EVENT = 16_000
 _LINES_PER_READ = 250
 
 
 def _memory_file(name: str) -> int:
-    # Through libc, because portable builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
-    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1))) < 0:
+    # Through libc, because portable builds of Python lack os.memfd_create.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor = int(libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+    if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
 
 
+def ignore_report(_: Report) -> None:
+    """Stands in for a listener where nobody wants a child's reports."""
+
+
 class Child:
-    stack_patience = 1.0
+    stack_timeout = 1.0  # how long it may take to answer `ask_for_stacks`
+    inherits_descriptors = True
 
     def __init__(
-        self, reactor: Reactor, role: str, entry: str, environment: Mapping[str, str], listener: int | None = None
+        self,
+        reactor: Reactor,
+        spawn: Spawn,
+        role: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        listener: int | None = None,
     ) -> None:
-        self.role, self.environment = role, environment
-        self.assignment: Assignment | None = None
+        self.role = role
+        self.environment = environment
+        self.assignment: Assignment | None = None  # only a shard has one
         self.more_tags: dict[str, Any] = {}
-        self.ready = False
-        self.failure: Failure | None = None
-        self.on_report: Callable[[Report], None] = lambda _: None
+        self.on_report: Callable[[Report], None] = ignore_report  # gets those that are not about supervision itself
+        self.ready = False  # once set, it stays set
+        self.failure: Failure | None = None  # the first that it reported, or that the supervisor found
+        self._reactor = reactor
+        self._clock = reactor.clock
+
+        # What the progress page held at the last `observe`, and since when.
         self.phase = Phase.STARTING
-        self.moved_at = self.phase_began = reactor.now
-        self._reactor, self._work = reactor, 0
-        with ExitStack() as theirs, ExitStack() as ours:
+        self.phase_began = self._clock.now
+        self.progressed_at = self._clock.now
+        self._work = 0
+
+        with ExitStack() as close_always, ExitStack() as close_on_error:
             near, far = socket.socketpair()
-            ours.enter_context(near)
-            theirs.enter_context(far)
+            close_on_error.enter_context(near)
+            close_always.enter_context(far)
             page = _memory_file("progress")
-            theirs.callback(os.close, page)
+            close_always.callback(os.close, page)
             os.ftruncate(page, PAGE_BYTES)
             self.progress = Progress.map(page)
-            self._stacks = _memory_file("stacks")
-            ours.callback(os.close, self._stacks)
-            inherited = {Descriptor.CONTROL: far.fileno(), Descriptor.PROGRESS: page, Descriptor.STACKS: self._stacks}
+            self._stack_file = _memory_file("stacks")
+            close_on_error.callback(os.close, self._stack_file)
+
+            descriptors: dict[int, int] = {}
+            if self.inherits_descriptors:
+                descriptors[Descriptor.CONTROL] = far.fileno()
+                descriptors[Descriptor.PROGRESS] = page
+                descriptors[Descriptor.STACKS] = self._stack_file
             if listener is not None:
-                inherited[Descriptor.LISTENER] = listener
-            self.process = self._spawn(entry, dict(inherited.items()))
-            self._resources = ours.pop_all()
+                descriptors[Descriptor.LISTENER] = listener
+            self.process = spawn(reactor, Command(arguments, environment, descriptors), self._handle_output)
+            self._resources = close_on_error.pop_all()
         near.setblocking(False)
         self.channel = Channel(near, Report)
         reactor.watch(near.fileno(), self.read_reports)
 
-    def _spawn(self, entry: str, descriptors: Mapping[int, int]) -> Process:
-        # With -P, files in the working directory shadow no import.
-        command = [sys.executable, "-P", "-m", "shard_proto.boot", entry]
-        return Process(self._reactor, command, self.environment, descriptors, self._take_lines)
-
     @property
     def status(self) -> ShardStatus:
-        shard = ShardStatus(pid=self.process.pid or 0, phase=self.phase.label, progress=self.progress.fraction)
-        if place := self.assignment:
-            shard.rank, shard.attention, shard.cpu_isa = place.rank, place.backend, place.cpu_isa
-            shard.device = place.plan.replicas[place.replica].devices[place.rank]
-        return shard
+        status = ShardStatus(pid=self.process.pid or 0, phase=self.phase.label, progress=self.progress.fraction)
+        if assignment := self.assignment:
+            status.rank = assignment.rank
+            status.attention = assignment.backend
+            status.cpu_isa = assignment.cpu_isa
+            status.device = assignment.plan.replicas[assignment.replica].devices[assignment.rank]
+        return status
 
     @property
     def activity(self) -> str:
+        text = f"{self.name}: {self.phase.label}"
         fraction = self.progress.fraction
-        return f"{self.name}: {self.phase.label}" + ("" if fraction is None else f" {fraction:.0%}")
+        return text if fraction is None else f"{text} {fraction:.0%}"
 
     @property
     def tags(self) -> dict[str, Any]:
-        place = self.assignment
+        """The fields that name it in the log and in an incident."""
         return {
             "process": self.role,
-            "replica": place.replica if place else None,
-            "rank": place.rank if place else None,
+            "replica": self.assignment.replica if self.assignment else None,
+            "rank": self.assignment.rank if self.assignment else None,
             "pid": self.process.pid,
             **self.more_tags,
         }
@@ -116,13 +143,15 @@ class Child:
 
     def observe(self) -> None:
         """Notes any progress since the last look."""
-        now, progress = self._reactor.now, self.progress
+        progress = self.progress
         self.channel.flush()
         progress.watched_at_ms = int(time.monotonic() * 1000)
         if progress.work != self._work:
-            self._work, self.moved_at = progress.work, now
+            self._work = progress.work
+            self.progressed_at = self._clock.now
         if progress.phase != self.phase:
-            self.phase, self.phase_began = progress.phase, now
+            self.phase = progress.phase
+            self.phase_began = self._clock.now
 
     def ask_for_stacks(self) -> None:
         self.process.send_signal(DUMP_SIGNAL)
@@ -130,26 +159,25 @@ class Child:
 
     def stacks(self) -> str:
         """What the child's fault handler has written."""
-        text = os.pread(self._stacks, 1 << 20, 0).decode(errors="replace").partition("\nExtension modules:")[0]
-        # The main thread comes last and matters most.
-        return text.strip() if len(text) <= _MAX_STACK else f"{text[:2000]}\n[…]\n{text[2000 - _MAX_STACK :]}"
+        written = os.pread(self._stack_file, _MAX_STACK_FILE, 0).decode(errors="replace")
+        text = written.partition("\nExtension modules:")[0]
+        if len(text) <= _MAX_STACK:
+            return text.strip()
+        tail = text[_STACK_HEAD - _MAX_STACK :]  # the main thread comes last, and matters most
+        return f"{text[:_STACK_HEAD]}\n[…]\n{tail}"
 
     def close(self) -> None:
         self._reactor.unwatch(self.channel.socket.fileno())
         self._resources.close()
-        self.progress = Progress.from_buffer_copy(self.progress)  # frees the mapping now, not at some later collection
+        self.progress = Progress.from_buffer_copy(self.progress)  # frees the mapping without waiting for a collection
 
     def read_reports(self) -> None:
         for report in self.channel.receive():
             match report.WhichOneof("kind"):
-                case "hello" if report.hello != VERSION:
-                    summary = f"version {report.hello} is installed, but this launcher is {VERSION}"
-                    self.failure = Failure(cause="version_mismatch", summary=summary, exit_code=EXIT_TEMPORARY)
                 case "hello":
-                    pass
+                    self._check_version(report.hello)
                 case "log":
-                    level = min(max(report.log.level // 10 * 10, logging.DEBUG), logging.CRITICAL)
-                    self.log.bind(**json.loads(report.log.fields_json)).log(level, report.log.event[:_MAX_STACK])
+                    self._write_log(report.log)
                 case "ready":
                     self.ready = True
                 case "failure":
@@ -159,7 +187,18 @@ class Child:
         if self.channel.closed:
             self._reactor.unwatch(self.channel.socket.fileno())
 
-    def _take_lines(self, lines: list[str]) -> None:
+    def _check_version(self, version: str) -> None:
+        if version != VERSION:
+            summary = f"version {version} is installed, but this launcher is {VERSION}"
+            self.failure = Failure(cause=Cause.VERSION_MISMATCH, summary=summary, exit_code=EXIT_TEMPORARY)
+
+    def _write_log(self, record: Log) -> None:
+        standard_level = record.level // 10 * 10  # structlog knows no others
+        level = min(max(standard_level, logging.DEBUG), logging.CRITICAL)
+        fields = json.loads(record.fields_json)
+        self.log.bind(**fields).log(level, record.event[:_MAX_LOG_EVENT])
+
+    def _handle_output(self, lines: list[str]) -> None:
         if self.process.killed_at is not None:  # a doomed rank's complaints about its peers are only noise
             return
         if len(lines) > _LINES_PER_READ:  # logging a line costs far more than printing it

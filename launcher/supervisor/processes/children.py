@@ -1,14 +1,18 @@
-"""All of the launcher's children: starts them, looks at them, and buries them."""
+"""All of the launcher's children: starts them, looks at them, and forgets them once they are gone."""
 
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 
+from launcher.config.schema import WorkerConfig
 from launcher.supervisor.processes.child import Child
+from launcher.supervisor.processes.process import Process, Spawn
 from launcher.supervisor.processes.reactor import Reactor
+from launcher.supervisor.processes.worker_child import WorkerChild
 
 UNKILLABLE_AFTER = 5.0
 
-_DEFAULTS = {
+_DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's pool is never used
@@ -17,36 +21,53 @@ _DEFAULTS = {
 _LAUNCHER_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "PYTHONINSPECT", "LAUNCHER_SERVER__API_KEY")
 
 
-class Family:
-    def __init__(self, reactor: Reactor) -> None:
-        self.reactor = reactor
-        self.children: list[Child] = []
+def child_environment(settings: Mapping[str, str]) -> dict[str, str]:
+    """The whole environment of one of our own children that is started with these variables."""
+    return {**_DEFAULT_ENVIRONMENT, **_inherited_environment(), **settings}
 
-    def spawn(self, role: str, entry: str, settings: Mapping[str, str] = {}, listener: int | None = None) -> Child:
-        child = Child(self.reactor, role, entry, self.environment(settings), listener)
-        self.children.append(child)
+
+def _inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name and name not in _LAUNCHER_ONLY}
+
+
+class Children:
+    def __init__(self, reactor: Reactor, spawn: Spawn = Process) -> None:
+        # A child stays here until it has been killed, even if it has ended by itself, so its evidence can be read.
+        self.all: list[Child] = []
+        self._reactor = reactor
+        self._spawn = spawn
+
+    def start(self, role: str, entry: str, settings: Mapping[str, str] = {}, listener: int | None = None) -> Child:
+        """Starts one of our own processes. `entry` is its `module:function`."""
+        arguments = [sys.executable, "-P", "-m", "shard_proto.boot", entry]  # with -P, no local file shadows an import
+        child = Child(self._reactor, self._spawn, role, arguments, child_environment(settings), listener)
+        self.all.append(child)
         return child
 
-    def environment(self, settings: Mapping[str, str]) -> dict[str, str]:
-        return {**_DEFAULTS, **self.inherited, **settings}
-
-    @property
-    def inherited(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name and name not in _LAUNCHER_ONLY}
+    def start_worker(
+        self, config: WorkerConfig, settings: Mapping[str, str], stall_timeout: Callable[[], float]
+    ) -> WorkerChild:
+        environment = {"PYTHONUNBUFFERED": "1", **_inherited_environment(), "PWD": config.cwd, **config.env, **settings}
+        child = WorkerChild(self._reactor, self._spawn, config, environment, stall_timeout)
+        self.all.append(child)
+        return child
 
     def observe(self) -> None:
-        """Forgets a child once it has been killed and is gone, or has shown that it will not go."""
-        for child in list(self.children):
+        """Notes each child's progress. Forgets one that was killed and is gone, or has shown that it will not go."""
+        for child in list(self.all):
             child.observe()
-            process = child.process
-            if process.killed_at is None:
+            killed_at = child.process.killed_at
+            if killed_at is None:
                 continue
-            if not process.gone:
-                if self.reactor.now - process.killed_at < UNKILLABLE_AFTER:
-                    continue
+            if child.process.gone:
+                self._forget(child)
+            elif self._reactor.clock.now - killed_at >= UNKILLABLE_AFTER:
                 child.log.error(
                     f"cannot be killed: still there {UNKILLABLE_AFTER:g} s after SIGKILL, so it is stuck in the kernel "
                     "(a device driver or a network file system); going on without it. It may hold memory until a reboot"
                 )
-            child.close()
-            self.children.remove(child)
+                self._forget(child)
+
+    def _forget(self, child: Child) -> None:
+        child.close()
+        self.all.remove(child)

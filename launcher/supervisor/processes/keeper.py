@@ -4,7 +4,7 @@ The parent-death signal and process groups both miss grandchildren. So each chil
 subreaper in its own session, which kills its whole tree once the command ends or the launcher's socket closes.
 On that socket it takes signal numbers, a byte each, and says `pid N`, then `exit STATUS PEAK_KB`.
 
-With the arguments `--foreign FOLDER` first, the command starts in that folder and with every signal at its default.
+With the arguments `--worker FOLDER` first, the command starts in that folder and with every signal at its default.
 
 It runs as a script under `python -I -S`, and imports next to nothing, to stay small and quick.
 """
@@ -16,14 +16,20 @@ import select
 import signal
 import sys
 
-LINK = 7
-FOREIGN = "--foreign"
+LINK = 7  # the socket to the launcher; the descriptors below it are the command's
+WORKER_FLAG = "--worker"
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
+_IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_EXIT_CANNOT_RUN = 127
+_KILL_AGAIN_AFTER = 0.1  # a descendant may fork while the tree is being killed
+
 
 def prctl(option: int, value: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+    arguments = map(ctypes.c_ulong, (value, 0, 0, 0))
+    if ctypes.CDLL(None, use_errno=True).prctl(option, *arguments):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
 
 
@@ -39,17 +45,23 @@ def _start(command: list[str]) -> int:
     try:
         os.close(LINK)
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if command[0] == FOREIGN:
+        if command[0] == WORKER_FLAG:
             _, folder, *command = command
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ):
+            for number in (*_IGNORED_SIGNALS, *_IGNORED_BY_PYTHON):
                 signal.signal(number, signal.SIG_DFL)
             os.chdir(folder)
-        if os.getppid() == keeper:
+        if os.getppid() == keeper:  # otherwise the keeper died before the parent-death signal was set
             os.execvp(command[0], command)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
     finally:
-        os._exit(127)
+        os._exit(_EXIT_CANNOT_RUN)
+
+
+def _parent_of(pid: int) -> int:
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        after_name = stat.read().rpartition(b")")[2]
+    return int(after_name.split()[1])
 
 
 def _descendants() -> list[int]:
@@ -57,50 +69,76 @@ def _descendants() -> list[int]:
         return []  # this /proc belongs to another pid namespace, where these numbers mean other processes
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+        pid = int(name)
+        with contextlib.suppress(OSError, IndexError):
+            children.setdefault(_parent_of(pid), []).append(pid)
     found = children.pop(os.getpid(), [])
-    for pid in found:
+    for pid in found:  # the list grows as it is walked
         found.extend(children.pop(pid, []))
     return found
+
+
+class _Keeper:
+    def __init__(self, child: int) -> None:
+        self._child: int | None = child  # None once it is reaped, since its pid may then be reused
+        self._ending = False
+        self._wake, waker = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def run(self) -> None:
+        """Returns when no descendant is left."""
+        while self._reap():
+            if self._ending:
+                self._kill_tree()
+                ready, _, _ = select.select([self._wake], [], [], _KILL_AGAIN_AFTER)
+            else:
+                ready, _, _ = select.select([self._wake, LINK], [], [])
+            if self._wake in ready:
+                os.read(self._wake, 4096)
+            if LINK in ready and self._child:
+                self._forward_signals(self._child)
+
+    def _reap(self) -> bool:
+        """Returns whether any child is left."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self._child:
+                _say(f"exit {status} {usage.ru_maxrss}")
+                self._child = None
+                self._ending = True
+
+    def _kill_tree(self) -> None:
+        for pid in filter(None, [self._child, *_descendants()]):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+    def _forward_signals(self, child: int) -> None:
+        try:
+            numbers = os.read(LINK, 64)
+        except OSError:
+            numbers = b""
+        if not numbers:  # the launcher has closed its end, or has died
+            self._ending = True
+        for number in numbers:
+            os.kill(child, number)
 
 
 def main(command: list[str]) -> None:
     os.closerange(LINK + 1, 1 << 16)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # a stopped keeper must still wake to clean up
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    child: int | None = _start(command)
+    child = _start(command)
     _say(f"pid {child}")
     os.closerange(3, LINK)
-    wake, waker = os.pipe2(os.O_NONBLOCK)
-    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-
-    ending = False
-    while True:
-        try:
-            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
-                if reaped[0] == child:
-                    _say(f"exit {reaped[1]} {reaped[2].ru_maxrss}")
-                    child, ending = None, True
-        except ChildProcessError:
-            return
-        if ending:
-            for pid in filter(None, [child, *_descendants()]):
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
-        ready = select.select([wake] if ending else [wake, LINK], [], [], 0.1 if ending else None)[0]
-        if wake in ready:
-            os.read(wake, 4096)
-        if LINK in ready and child:
-            numbers = b""
-            with contextlib.suppress(OSError):
-                numbers = os.read(LINK, 64)
-            ending = not numbers
-            for wanted in numbers:
-                os.kill(child, wanted)
+    _Keeper(child).run()
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What to do after a failure: restart, give up, change a setting or retire a GPU."""
+"""What to do after a failure: judge it, then restart, give up, change a setting or retire a GPU."""

@@ -1,15 +1,16 @@
-"""What the monitor has said about each GPU, and what that means for the shards on it."""
+"""What a GPU monitor has said about each card: its figures, and its Xid errors with their meanings."""
 
-import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import structlog
 
-from shard_proto.child import EXIT_TEMPORARY
-from shard_proto.v1.control_pb2 import Failure, GpuSample, ReplicaPlan, Report
+from launcher.supervisor.processes.clock import Clock
+from shard_proto.v1.control_pb2 import GpuSample, Report, Xid
 from shard_proto.v1.inference_pb2 import Remedy
 
-_HARDWARE = {
+# These retire the card.
+_HARDWARE_XIDS = {
     48: "an uncorrectable ECC error",
     62: "its microcontroller halted",
     64: "a failed remapping of bad memory",
@@ -20,76 +21,77 @@ _HARDWARE = {
     120: "its firmware failed",
     140: "an unrecovered ECC error",
 }
-# Not 45, the clean-up after a killed process: our own kills cause it. Any other Xid is only logged.
-_APPLICATION = {
+# These restart the shard on the card. Any other Xid is only logged, such as 45, which our own kills cause.
+_APPLICATION_XIDS = {
     13: "a kernel fault",
     31: "a page fault",
     43: "a stopped channel",
     68: "an engine fault",
     94: "a contained memory error",
 }
-_FRESH = 2.0
-_RELEVANT = 60.0
+_ACT_WITHIN = 2.0  # an older fault was that of a shard which is gone
+_EVIDENCE_FOR = 60.0
+
+
+class _SeenXid(NamedTuple):
+    time: float
+    text: str
 
 
 class GpuHealth:
-    def __init__(self) -> None:
+    """Every mapping here is by the card's UUID."""
+
+    def __init__(self, clock: Clock) -> None:
         self.samples: dict[str, GpuSample] = {}
-        self._retired: dict[str, str] = {}
-        self._faults: dict[str, tuple[float, str]] = {}  # not yet acted on
-        self._latest: dict[str, tuple[float, str]] = {}
-        self._promoted: set[str] = set()
+        self.retired: dict[str, str] = {}  # the Xid that retired it, in words
+        self._clock = clock
+        self._latest_xids: dict[str, _SeenXid] = {}
+        self._pending_faults: dict[str, _SeenXid] = {}  # each is acted on at most once
 
     @property
     def remedies(self) -> list[Remedy]:
-        return [Remedy(setting="retired_gpu", value=uuid, reason=reason) for uuid, reason in self._retired.items()]
+        return [Remedy(setting="retired_gpu", value=uuid, reason=reason) for uuid, reason in self.retired.items()]
 
-    def hear(self, report: Report) -> None:
+    def handle_report(self, report: Report) -> None:
         if report.HasField("gpu"):
-            report.gpu.xids.update(self.samples.get(report.gpu.uuid, GpuSample()).xids)
-            self.samples[report.gpu.uuid] = report.gpu
-            return
-        uuid, number = report.xid.uuid, report.xid.number
-        self.samples.setdefault(uuid, GpuSample(uuid=uuid)).xids[number] += 1
-        meaning = _HARDWARE.get(number) or _APPLICATION.get(number)
-        self._latest[uuid] = _, text = time.monotonic(), f"Xid {number}" + (f" ({meaning})" if meaning else "")
-        structlog.get_logger().warning(f"the driver reports {text}", gpu=uuid)
-        if number in _HARDWARE:
-            self._retired.setdefault(uuid, text)
-        elif number in _APPLICATION:
-            self._faults[uuid] = self._latest[uuid]
+            self._record_sample(report.gpu)
+        else:
+            self._record_xid(report.xid)
 
-    def any_retired(self, devices: Sequence[str]) -> bool:
-        return any(device in self._retired for device in devices)
-
-    def verdict(self, group: ReplicaPlan, rank: int, *, serving: bool) -> Failure | None:
-        """Why the shard of this rank must go, if it must."""
-        uuid = group.devices[rank]
-        if uuid in self._retired:
-            spare = bool(self._standby(group))
-            sequel = "another takes over" if spare else "no other is free"
-            summary = f"{uuid} is retired after {self._retired[uuid]}, and {sequel}"
-            return Failure(cause="gpu_fault", summary=summary, exit_code=0 if spare else EXIT_TEMPORARY)
-        when, text = self._faults.pop(uuid, (None, ""))
-        # An Xid names no process. On a shared card, a fault of our own shows as a CUDA error anyway.
-        if when is not None and time.monotonic() - when < _FRESH and serving and not group.shared:
-            return Failure(cause="gpu_fault", summary=f"{text} on {uuid}")
+    def take_fault(self, uuid: str) -> str | None:
+        """An application's fault that has just happened on this card, in words."""
+        fault = self._pending_faults.pop(uuid, None)
+        if fault and self._clock.now - fault.time < _ACT_WITHIN:
+            return fault.text
         return None
 
-    def replace_retired(self, group: ReplicaPlan) -> None:
-        for rank, uuid in enumerate(group.devices):
-            if uuid in self._retired and (standby := self._standby(group)):
-                group.devices[rank] = standby[0]
-                self._promoted.add(standby[0])
-
-    def evidence(self, devices: Sequence[str]) -> list[str]:
+    def evidence(self, uuids: Sequence[str]) -> list[str]:
         facts = []
-        for uuid in devices:
-            if uuid in self.samples and self.samples[uuid].occupancy:
-                facts.append(f"{uuid}: {self.samples[uuid].occupancy}")
-            if uuid in self._latest and (age := time.monotonic() - self._latest[uuid][0]) < _RELEVANT:
-                facts.append(f"{uuid}: {self._latest[uuid][1]}, {age:.0f} s ago")
+        for uuid in uuids:
+            sample = self.samples.get(uuid)
+            if sample and sample.occupancy:
+                facts.append(f"{uuid}: {sample.occupancy}")
+            if xid := self._latest_xids.get(uuid):
+                age = self._clock.now - xid.time
+                if age < _EVIDENCE_FOR:
+                    facts.append(f"{uuid}: {xid.text}, {age:.0f} s ago")
         return facts
 
-    def _standby(self, group: ReplicaPlan) -> list[str]:
-        return [uuid for uuid in group.standby if uuid not in self._retired and uuid not in self._promoted]
+    def _record_sample(self, sample: GpuSample) -> None:
+        if earlier := self.samples.get(sample.uuid):
+            sample.xids.update(earlier.xids)
+        self.samples[sample.uuid] = sample
+
+    def _record_xid(self, xid: Xid) -> None:
+        sample = self.samples.setdefault(xid.uuid, GpuSample(uuid=xid.uuid))
+        sample.xids[xid.number] += 1
+        text = f"Xid {xid.number}"
+        if meaning := _HARDWARE_XIDS.get(xid.number) or _APPLICATION_XIDS.get(xid.number):
+            text += f" ({meaning})"
+        structlog.get_logger().warning(f"the driver reports {text}", gpu=xid.uuid)
+        seen = _SeenXid(self._clock.now, text)
+        self._latest_xids[xid.uuid] = seen
+        if xid.number in _HARDWARE_XIDS:
+            self.retired.setdefault(xid.uuid, text)
+        elif xid.number in _APPLICATION_XIDS:
+            self._pending_faults[xid.uuid] = seen

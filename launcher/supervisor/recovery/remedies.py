@@ -1,5 +1,8 @@
-"""Settings that the supervisor changes to get past a fault. The plan lists only what it may choose from, so a
-choice that the operator forced has nothing to give way to."""
+"""Settings that the supervisor changes to get past a fault.
+
+Each setting has a ladder of choices, best first, and a crash steps down one rung. The plan lists only what may be
+chosen, so a choice that the operator forced has nothing to give way to.
+"""
 
 import os
 from collections import Counter
@@ -8,95 +11,137 @@ from collections.abc import Sequence
 import structlog
 
 from launcher.config import Config
+from shard_proto.causes import Cause
+from shard_proto.progress import Phase
 from shard_proto.v1.control_pb2 import Assignment, Plan, ReplicaPlan
 from shard_proto.v1.inference_pb2 import Incident, Remedy
 
-# Torch and its libraries read these at import. Per variable: the value for AVX2, then the one for the baseline.
-_TORCH_ISA = {
-    "ATEN_CPU_CAPABILITY": ("avx2", "default"),
-    "ONEDNN_MAX_CPU_ISA": ("AVX2", "SSE41"),
-    "MKL_ENABLE_INSTRUCTIONS": ("AVX2", "SSE4_2"),
-    "MKL_CBWR": (None, "COMPATIBLE"),
-}
-_CRASHES = ("illegal_instruction", "segfault", "aborted", "exception", "self_test_failed", "gpu_fault")
+# The names of the settings are public: they are in /status and in the metrics.
+_BACKEND = "shards.attention"  # the released name of shards.backend
+_CPU_ISA = "shards.cpu_isa"
+_CACHE_SCALE = "cache_scale"
 _NCCL_FALLBACKS = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE")  # to shared memory, then to sockets
+
 _CACHE_SCALES = ("1", "0.8", "0.6", "0.4", "0.2")
-_KERNEL_PHASES = ("loading", "warming_up", "serving")
+_OFF_THEN_ON = ("0", "1")
+
+# Torch and its libraries read these at import.
+_TORCH_ISA_VARIABLES = {
+    "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"},
+    "baseline": {
+        "ATEN_CPU_CAPABILITY": "default",
+        "ONEDNN_MAX_CPU_ISA": "SSE41",
+        "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+        "MKL_CBWR": "COMPATIBLE",
+    },
+}
+
+_BACKEND_CRASHES = (
+    Cause.ILLEGAL_INSTRUCTION,
+    Cause.SEGFAULT,
+    Cause.ABORTED,
+    Cause.EXCEPTION,
+    Cause.SELF_TEST_FAILED,
+    Cause.GPU_FAULT,
+)
+_LINK_FAILURES = (Cause.STALLED, Cause.COLLECTIVE_FAILED)
+_PHASES_WITH_KERNELS = (Phase.LOADING.label, Phase.WARMING_UP.label, Phase.SERVING.label)
+_PHASES_WITH_CACHE = (Phase.WARMING_UP.label, Phase.SERVING.label)
+_CRASHES_IN_SERVICE = 2  # before a choice is ruled out, since one may be chance
 
 
 class Remedies:
+    """Those of one generation, which all of its replicas share. So a reload ends them."""
+
     def __init__(self, config: Config) -> None:
+        self.in_force: dict[str, Remedy] = {}  # by setting; has every setting of which a choice is ruled out
         self._forced_isa = None if config.shards.cpu_isa == "auto" else config.shards.cpu_isa
-        self.in_force: dict[str, Remedy] = {}
+        # Both by setting and choice.
         self._crashes: Counter[tuple[str, str]] = Counter()
         self._ruled_out: set[tuple[str, str]] = set()
 
     def backend(self, group: ReplicaPlan) -> str:
-        return self._best("shards.attention", group.backends)
+        return self._best(_BACKEND, group.backends)
 
     def cpu_isa(self, plan: Plan) -> str:
-        return self._best("shards.cpu_isa", plan.cpu_isas)
+        return self._best(_CPU_ISA, plan.cpu_isas)
 
     @property
     def cache_scale(self) -> float:
-        return float(self._best("cache_scale", _CACHE_SCALES))
+        return float(self._best(_CACHE_SCALE, _CACHE_SCALES))
 
     def nccl_environment(self) -> dict[str, str]:
         return {name: "1" for name in _NCCL_FALLBACKS if name in self.in_force}
 
-    def environment(self) -> dict[str, str]:
-        """For shards. It only ever lowers torch's instruction set."""
-        isa = self._value("shards.cpu_isa") or self._forced_isa
-        if isa not in ("avx2", "baseline"):
-            return {}
-        return {
-            name: value
-            for name, (avx2, baseline) in _TORCH_ISA.items()
-            if (value := avx2 if isa == "avx2" else baseline) and os.environ.get(name, "").lower() != baseline.lower()
-        }
+    def torch_environment(self) -> dict[str, str]:
+        """The variables that a shard must start with. They only ever lower torch's instruction set."""
+        remedy = self.in_force.get(_CPU_ISA)
+        isa = remedy.value if remedy else self._forced_isa
+        variables = _TORCH_ISA_VARIABLES.get(isa or "", {})
+        return {name: value for name, value in variables.items() if not _is_at_baseline_already(name)}
 
     def consider(self, incident: Incident, crashed: Assignment) -> Remedy | None:
         """The remedy under which the next start differs from the one that crashed, if there is one."""
-        isas, backends = crashed.plan.cpu_isas, crashed.plan.replicas[crashed.replica].backends
-        if crashed.plan.device == "cuda" and (remedy := self._for_gpus(incident, crashed)):
-            return remedy
-        in_backend = incident.phase == "self_test" or (
-            incident.phase in _KERNEL_PHASES and "shard_kernels/" in incident.stack
-        )
-        if incident.cause == "illegal_instruction" and crashed.cpu_isa != isas[-1]:
-            return self._lower("shards.cpu_isa", isas, crashed.cpu_isa, incident)
-        if incident.cause in _CRASHES and in_backend and crashed.backend != backends[-1]:
-            return self._lower("shards.attention", backends, crashed.backend, incident)
+        if crashed.plan.device == "cuda":
+            remedy = self._shrink_cache(incident, crashed) or self._avoid_link(incident, crashed)
+            if remedy:
+                return remedy
+        isas = crashed.plan.cpu_isas
+        if incident.cause == Cause.ILLEGAL_INSTRUCTION and crashed.cpu_isa != isas[-1]:
+            return self._step_down(_CPU_ISA, isas, crashed.cpu_isa, incident)
+        backends = crashed.plan.replicas[crashed.replica].backends
+        if _crashed_in_backend(incident) and crashed.backend != backends[-1]:
+            return self._step_down(_BACKEND, backends, crashed.backend, incident)
         return None
 
-    def _for_gpus(self, incident: Incident, crashed: Assignment) -> Remedy | None:
-        group, scale = crashed.plan.replicas[crashed.replica], f"{crashed.cache_scale:g}"
-        has_cache = incident.phase in ("warming_up", "serving") and not group.cache_is_fixed
-        if incident.cause == "gpu_oom" and has_cache and scale != _CACHE_SCALES[-1]:
-            return self._lower("cache_scale", _CACHE_SCALES, scale, incident, at_once=True)
-        untried = [name for name in _NCCL_FALLBACKS if name not in crashed.environment and name not in os.environ]
-        if incident.phase == "connecting" and incident.cause in ("stalled", "collective_failed") and untried:
-            return self._lower(untried[0], ("0", "1"), "0", incident)
+    def _shrink_cache(self, incident: Incident, crashed: Assignment) -> Remedy | None:
+        if incident.cause != Cause.GPU_OOM or incident.phase not in _PHASES_WITH_CACHE:
+            return None
+        scale = f"{crashed.cache_scale:g}"
+        if crashed.plan.replicas[crashed.replica].cache_is_fixed or scale == _CACHE_SCALES[-1]:
+            return None
+        return self._step_down(_CACHE_SCALE, _CACHE_SCALES, scale, incident, at_once=True)
+
+    def _avoid_link(self, incident: Incident, crashed: Assignment) -> Remedy | None:
+        if incident.cause not in _LINK_FAILURES or incident.phase != Phase.CONNECTING.label:
+            return None
+        for name in _NCCL_FALLBACKS:
+            if name not in crashed.environment and name not in os.environ:
+                return self._step_down(name, _OFF_THEN_ON, "0", incident)
         return None
 
-    def _best(self, setting: str, choices: Sequence[str]) -> str:
-        return next((choice for choice in choices if (setting, choice) not in self._ruled_out), choices[-1])
+    def _best(self, setting: str, ladder: Sequence[str]) -> str:
+        for choice in ladder:
+            if (setting, choice) not in self._ruled_out:
+                return choice
+        return ladder[-1]
 
-    def _value(self, setting: str) -> str | None:
-        return self.in_force[setting].value if setting in self.in_force else None
-
-    def _lower(
-        self, setting: str, choices: Sequence[str], used: str, incident: Incident, *, at_once: bool = False
+    def _step_down(
+        self, setting: str, ladder: Sequence[str], used: str, incident: Incident, *, at_once: bool = False
     ) -> Remedy | None:
         if (setting, used) in self._ruled_out:  # another replica got there first
             return self.in_force[setting]
         self._crashes[setting, used] += 1
-        if incident.phase == "serving" and not at_once and self._crashes[setting, used] < 2:
-            return None  # once in service may be chance
+        may_be_chance = incident.phase == Phase.SERVING.label and self._crashes[setting, used] < _CRASHES_IN_SERVICE
+        if may_be_chance and not at_once:
+            return None
         self._ruled_out.add((setting, used))
         reason = f"{incident.cause} with {setting} = {used} in phase {incident.phase}"
-        remedy = self.in_force[setting] = Remedy(setting=setting, value=self._best(setting, choices), reason=reason)
+        remedy = Remedy(setting=setting, value=self._best(setting, ladder), reason=reason)
+        self.in_force[setting] = remedy
         structlog.get_logger().warning(
             "remedy in force; the server may be slower", setting=setting, value=remedy.value, reason=reason
         )
         return remedy
+
+
+def _is_at_baseline_already(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() == _TORCH_ISA_VARIABLES["baseline"][variable].lower()
+
+
+def _crashed_in_backend(incident: Incident) -> bool:
+    if incident.cause not in _BACKEND_CRASHES:
+        return False
+    if incident.phase == Phase.SELF_TEST.label:
+        return True
+    return incident.phase in _PHASES_WITH_KERNELS and "shard_kernels/" in incident.stack

@@ -5,16 +5,17 @@ from typing import Literal
 
 from shard_proto.child import EXIT_TEMPORARY
 
-HEALTHY_AFTER = 60.0
+HEALTHY_AFTER = 60.0  # a unit that was ready for so long begins its count of failures anew
 FIRST_DELAY = 0.25
 LONGEST_DELAY = 30.0
-CRASHES_TO_CONVICT = 4  # the router needs two to suspect a request, and two more to be sure
+CRASHES_TO_BLAME = 4  # the router needs two to suspect a request, and two more to be sure
+_MOST_DOUBLINGS = 32  # far past LONGEST_DELAY, and far from overflowing a float
 
 
 @dataclass(frozen=True)
 class State:
-    stage: Literal["waiting", "starting", "ready", "failed"] = "waiting"
-    since: float = 0.0  # while waiting: when to start
+    stage: Literal["waiting", "starting", "ready", "failed"] = "waiting"  # "failed" is final
+    since: float = 0.0  # when the stage began; while waiting, when to start
     failures: int = 0  # in a row
 
 
@@ -25,29 +26,29 @@ class Tick:
 
 @dataclass(frozen=True)
 class BecameReady:
-    pass
+    """Every process of the unit is ready."""
 
 
 @dataclass(frozen=True)
 class FinishedRequest:
-    pass
+    """The unit has proved that it works."""
 
 
 @dataclass(frozen=True)
 class Failed:
     exit_code: int = 0  # set if retrying cannot help
-    remedied: bool = False
+    remedied: bool = False  # whether the next start will differ from this one
     requests_suspected: bool = False
 
 
 @dataclass(frozen=True)
-class Excused:
-    """One of the failures was a request's doing."""
+class RequestAtFault:
+    """One of the failures was a request's doing, and does not count."""
 
 
 @dataclass(frozen=True)
 class Start:
-    pass
+    """Start the unit's processes."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,11 @@ class GiveUp:
     exit_code: int
 
 
-Event = Tick | BecameReady | FinishedRequest | Failed | Excused
+Event = Tick | BecameReady | FinishedRequest | Failed | RequestAtFault
+Action = Start | GiveUp | None
 
 
-def decide(state: State, event: Event, now: float, max_restarts: int | None) -> tuple[State, Start | GiveUp | None]:
+def decide(state: State, event: Event, now: float, max_restarts: int | None) -> tuple[State, Action]:
     """With `max_restarts` None, it never gives up."""
     match state.stage, event:
         case "waiting", Tick() if now >= state.since:
@@ -67,23 +69,36 @@ def decide(state: State, event: Event, now: float, max_restarts: int | None) -> 
             return replace(state, stage="ready", since=now), None
         case "ready", FinishedRequest():
             return replace(state, failures=0), None
-        case "waiting" | "starting" | "ready", Excused():
-            since = min(state.since, now)
-            return replace(state, since=since, failures=max(0, state.failures - 1)), None
+        case "waiting" | "starting" | "ready", RequestAtFault():
+            without_back_off = min(state.since, now)
+            return replace(state, since=without_back_off, failures=max(0, state.failures - 1)), None
         case "starting" | "ready", Failed() as failed:
             return _after_failure(state, failed, now, max_restarts)
     return state, None
 
 
-def _after_failure(state: State, event: Failed, now: float, limit: int | None) -> tuple[State, GiveUp | None]:
-    failures = 0 if state.stage == "ready" and now - state.since >= HEALTHY_AFTER else state.failures
+def _after_failure(state: State, event: Failed, now: float, max_restarts: int | None) -> tuple[State, Action]:
+    was_healthy = state.stage == "ready" and now - state.since >= HEALTHY_AFTER
+    failures = 0 if was_healthy else state.failures
     if event.remedied:  # there are only so many remedies, so this cannot loop
         return State("waiting", now, failures), None
     failures += 1
-    if limit is not None:
-        # A request must not take the server down in the crashes that it takes to convict it.
-        allowed = limit + CRASHES_TO_CONVICT if event.requests_suspected and limit else limit
-        if event.exit_code or failures > allowed:
-            return State("failed", now, failures), GiveUp(event.exit_code or EXIT_TEMPORARY)
-    delay = 0.0 if failures == 1 else min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(failures - 2, 32))
-    return State("waiting", now + delay, failures), None
+    if max_restarts is not None:
+        if event.exit_code:
+            return State("failed", now, failures), GiveUp(event.exit_code)
+        if failures > _failures_allowed(event, max_restarts):
+            return State("failed", now, failures), GiveUp(EXIT_TEMPORARY)
+    return State("waiting", now + _back_off(failures), failures), None
+
+
+def _failures_allowed(event: Failed, max_restarts: int) -> int:
+    if event.requests_suspected and max_restarts > 0:
+        return max_restarts + CRASHES_TO_BLAME  # a request must not take the server down before it can be blamed
+    return max_restarts
+
+
+def _back_off(failures: int) -> float:
+    if failures == 1:
+        return 0.0
+    doublings = min(failures - 2, _MOST_DOUBLINGS)
+    return min(LONGEST_DELAY, FIRST_DELAY * 2.0**doublings)

@@ -3,22 +3,25 @@
 from collections.abc import Sequence
 
 from launcher.supervisor.incidents.detector import Finding
-from launcher.supervisor.recovery import restart_policy
-from launcher.supervisor.units.base import Context
-from launcher.supervisor.units.replica import Replica
-from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Plan, ReplicaId, Report, Route, Setup
+from launcher.supervisor.processes.child import ignore_report
+from launcher.supervisor.recovery.allocator import Placement
+from launcher.supervisor.recovery.judge import Judgement, is_cluster_outage, judge_failure
+from launcher.supervisor.units.host import Host
+from launcher.supervisor.units.replica import GenerationState, Replica
+from shard_proto.causes import Cause
+from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Report, Route, Setup
 from shard_proto.v1.inference_pb2 import Incident, Remedy, ReplicaStatus
-
-_OF_THE_CLUSTER = ("unplaced", "node_lost", "unreachable")
 
 
 class RemoteReplica(Replica):
     role = "placer"
 
-    def __init__(self, context: Context, index: int, plan: Plan) -> None:
-        super().__init__(context, index, plan)
-        self._node, self._earlier_restarts = NodeView(), 0
-        self._placeless_since: float | None = None
+    def __init__(self, host: Host, generation: GenerationState, index: int, placement: Placement) -> None:
+        super().__init__(host, generation, index, placement)
+        self._gpu_health = host.devices.health(placement.generation)
+        self._node = NodeView()  # the latest word from its node; empty while it has none
+        self._restarts_on_earlier_nodes = 0
+        self._unplaced_since: float | None = None  # runs on through restarts of the placer, until a node answers
 
     @property
     def ready(self) -> bool:
@@ -26,8 +29,9 @@ class RemoteReplica(Replica):
 
     @property
     def waits_for_room(self) -> bool:
-        since = self._placeless_since
-        return since is not None and self.context.now - since > self.context.config.cluster.node_timeout
+        if self._unplaced_since is None:
+            return False
+        return self.host.now - self._unplaced_since > self.generation.config.cluster.node_timeout
 
     @property
     def settled(self) -> bool:
@@ -35,13 +39,13 @@ class RemoteReplica(Replica):
 
     @property
     def restarts(self) -> int:
-        return super().restarts + self._earlier_restarts + self._node.replica.restarts
+        return super().restarts + self._restarts_on_earlier_nodes + self._node.replica.restarts
 
     @property
     def route(self) -> Route:
         route = Route()
         route.CopyFrom(self._node.route)
-        route.replica.CopyFrom(ReplicaId(generation=self._plan.generation, index=self.index))
+        route.replica.CopyFrom(self.id)  # the node knows it as its only replica
         return route
 
     @property
@@ -59,47 +63,56 @@ class RemoteReplica(Replica):
     def details(self) -> list[str]:
         return [self._node.detail] if self._node.detail else super().details
 
-    def hear_router(self, report: Report) -> None:
-        super().hear_router(report)
-        for child in self.children:
+    def handle_router_report(self, report: Report) -> None:
+        super().handle_router_report(report)
+        for placer in self.children:
             if not report.HasField("unreachable"):
-                child.send(Order(from_router=report))
+                placer.send(Order(from_router=report))
             elif self.ready:
-                child.failure = Failure(cause="unreachable", summary=f"no link to {self._node.route.endpoint}")
+                placer.failure = Failure(cause=Cause.UNREACHABLE, summary=f"no link to {self._node.route.endpoint}")
 
     def hold(self) -> None:
         super().hold()
-        self._placeless_since = None
+        self._unplaced_since = None
 
     def stop(self) -> None:
-        for child in self.children:
-            child.on_report = lambda _: None
+        for placer in self.children:
+            placer.on_report = ignore_report
         super().stop()
         for gpu in self._node.gpus:
-            self.context.gpus.samples.pop(gpu.uuid, None)
-        self._earlier_restarts, self._node = self._earlier_restarts + self._node.replica.restarts, NodeView()
+            self._gpu_health.samples.pop(gpu.uuid, None)
+        self._restarts_on_earlier_nodes += self._node.replica.restarts
+        self._node = NodeView()
 
     def _launch(self) -> None:
-        context = self.context
-        self._placeless_since = self._placeless_since or context.now
-        self.children.append(child := context.family.spawn(self.role, "launcher.cluster.placer:main"))
-        child.on_report, child.more_tags = self._hear, {"replica": self.index}
-        setup = Setup(config_json=context.config.model_dump_json(), link_secret=context.link_secret, replica=self.index)
-        child.send(Order(setup=setup))
-        child.send(Order(plan=self._plan))
+        if self._unplaced_since is None:
+            self._unplaced_since = self.host.now
+        placer = self.host.children.start(self.role, "launcher.cluster.placer:main")
+        self.children.append(placer)
+        placer.on_report = self._handle_node_report
+        placer.more_tags = {"replica": self.index}
+        config_json = self.generation.config.model_dump_json()
+        placer.send(Order(setup=Setup(config_json=config_json, link_secret=self.host.link_secret, replica=self.index)))
+        placer.send(Order(plan=self.generation.plan))
 
-    def _hear(self, report: Report) -> None:
-        self._node, child = report.node, self.children[0]
-        child.more_tags["node"] = self._node.replica.node
-        child.ready |= bool(self._node.route.endpoint)
-        self._placeless_since = None
-        self.context.gpus.samples |= {gpu.uuid: gpu for gpu in self._node.gpus}
-        for incident in self._node.incidents:
-            incident.node, incident.replica = self._node.replica.node, self.index
+    def _handle_node_report(self, report: Report) -> None:
+        node = report.node
+        self._node = node
+        self._unplaced_since = None
+        (placer,) = self.children
+        placer.more_tags["node"] = node.replica.node
+        if node.route.endpoint:
+            placer.ready = True
+        for gpu in node.gpus:
+            self._gpu_health.samples[gpu.uuid] = gpu
+        for incident in node.incidents:
+            incident.node = node.replica.node
+            incident.replica = self.index
             self.last_incident = incident
-            self.context.ledger.record(incident)
+            self.host.incidents.record(incident)
 
-    def _assess(self, finding: Finding, incident: Incident) -> restart_policy.Failed:
+    def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
+        has_served = self.generation.has_served
         # A node can be away for hours, and must find its replica still waiting.
-        self.gives_up = not (self.context.has_served and incident.cause in _OF_THE_CLUSTER)
-        return super()._assess(finding, incident)
+        self.gives_up = not (has_served and is_cluster_outage(incident))
+        return judge_failure(finding, incident, has_worked=has_served)

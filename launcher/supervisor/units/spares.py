@@ -1,78 +1,100 @@
 """Shards that have imported torch and wait for an assignment, which makes a restart quick."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from launcher.supervisor.incidents import evidence
 from launcher.supervisor.processes.child import Child
+from launcher.supervisor.processes.children import child_environment
 from launcher.supervisor.recovery import restart_policy
-from launcher.supervisor.units.base import Context, Unit
+from launcher.supervisor.units.base import Unit
 from shard_proto.progress import Phase
 from shard_proto.v1.control_pb2 import Order
 
-_ENTRY = "shard.main:main"
+if TYPE_CHECKING:  # the host has the spares
+    from launcher.supervisor.units.host import Host
+
+_SHARD_ENTRY = "shard.main:main"
 
 
-class _Slot(Unit):
+class Spare(Unit):
     role = "spare"
     gives_up = False
 
-    def __init__(self, context: Context, settings: Callable[[], Mapping[str, str]]) -> None:
-        super().__init__(context)
-        self._settings, self._preloaded = settings, ""
-
-    def _launch(self) -> None:
-        self.children.append(self.context.family.spawn(self.role, _ENTRY, self._settings()))
+    def __init__(self, host: "Host") -> None:
+        super().__init__(host)
+        self.settings: Mapping[str, str] = {}  # the variables for its next start
         self._preloaded = ""
-
-    def preload(self, module: str) -> None:
-        for child in self.children if module and module != self._preloaded else ():
-            self._preloaded = module
-            child.send(Order(preload=module))
 
     @property
     def warm(self) -> bool:
         return any(child.phase == Phase.WAITING for child in self.children)
 
+    @property
+    def usable(self) -> bool:
+        """Whether it runs, and shows no sign of a failure that the detector has yet to report."""
+        if not self.children:
+            return False
+        (child,) = self.children
+        return not (child.process.exit or child.failure or child.stacks() or child.process.is_stopped())
+
+    def has_other_environment(self, environment: Mapping[str, str]) -> bool:
+        return any(child.environment != environment for child in self.children)
+
+    def preload(self, module: str) -> None:
+        if not module or module == self._preloaded:
+            return
+        for child in self.children:
+            child.send(Order(preload=module))
+            self._preloaded = module
+
     def poll(self, *, may_start: bool = True) -> None:
         super().poll(may_start=may_start)
         if self.warm:
-            self.tell(restart_policy.BecameReady())
-            self.tell(restart_policy.FinishedRequest())  # a spare has done all that is asked of it
+            self.tell_policy(restart_policy.BecameReady())
+            self.tell_policy(restart_policy.FinishedRequest())  # a spare has done all that is asked of it
+
+    def _launch(self) -> None:
+        self.children.append(self.host.children.start(self.role, _SHARD_ENTRY, self.settings))
+        self._preloaded = ""
 
 
 class Spares:
-    def __init__(self, context: Context, settings: Callable[[], Mapping[str, str]]) -> None:
-        self._context, self._settings = context, settings
-        self.slots: list[_Slot] = []
+    """The host's pool. A spare knows no model until it is taken, so any replica can have it."""
+
+    def __init__(self, host: "Host") -> None:
+        self.all: list[Spare] = []
+        self._host = host
 
     @property
     def children(self) -> list[Child]:
-        return [child for slot in self.slots for child in slot.children]
+        return [child for spare in self.all for child in spare.children]
 
-    def poll(self, wanted: int, *, refill: bool, preload: str = "") -> None:
-        while len(self.slots) > wanted and refill:
-            self.slots.pop().stop()
-        while len(self.slots) < wanted and refill:
-            self.slots.append(_Slot(self._context, self._settings))
-        for slot in self.slots:
-            slot.poll(may_start=refill)
-            slot.preload(preload)
+    def poll(self, wanted: int, settings: Mapping[str, str], *, refill: bool, preload: str = "") -> None:
+        """Without `refill`, none is started or dismissed."""
+        if refill:
+            while len(self.all) > wanted:
+                self.all.pop().stop()
+            while len(self.all) < wanted:
+                self.all.append(Spare(self._host))
+        for spare in self.all:
+            spare.settings = settings
+            spare.poll(may_start=refill)
+            spare.preload(preload)
 
     def take(self, settings: Mapping[str, str]) -> Child:
-        """The best spare that was started with these settings, or a new process."""
-        current = self._context.family.environment(settings)
-        for slot in [slot for slot in self.slots if any(child.environment != current for child in slot.children)]:
-            slot.stop()
-            self.slots.remove(slot)
-        usable = [slot for slot in self.slots if slot.children and _is_sound(slot.children[0])]
+        """A shard that was started with these variables: the best spare, or else a new process."""
+        self._dismiss_stale(child_environment(settings))
+        usable = [spare for spare in self.all if spare.usable]
         if not usable:
-            return self._context.family.spawn("shard", _ENTRY, settings)
-        slot = max(usable, key=lambda slot: slot.warm)
-        self.slots.remove(slot)
-        (child,) = slot.release()
+            return self._host.children.start("shard", _SHARD_ENTRY, settings)
+        best = max(usable, key=lambda spare: spare.warm)
+        self.all.remove(best)
+        (child,) = best.hand_over()
         child.role = "shard"
         return child
 
-
-def _is_sound(child: Child) -> bool:
-    return not (child.process.exit or child.failure or child.stacks() or evidence.is_stopped(child.process.pid))
+    def _dismiss_stale(self, environment: Mapping[str, str]) -> None:
+        stale = [spare for spare in self.all if spare.has_other_environment(environment)]
+        for spare in stale:
+            spare.stop()
+            self.all.remove(spare)

@@ -376,6 +376,8 @@ Global___VisionPlan: _TypeAlias = VisionPlan  # noqa: Y015
 
 @_typing.final
 class FileIdentity(_message.Message):
+    """Lets a shard notice that a weight file has been replaced or overwritten."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     PATH_FIELD_NUMBER: _builtins.int
@@ -404,7 +406,7 @@ Global___FileIdentity: _TypeAlias = FileIdentity  # noqa: Y015
 
 @_typing.final
 class Order(_message.Message):
-    """Supervisor to child."""
+    """From the supervisor to a child."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -536,6 +538,8 @@ Global___RemoteAccess: _TypeAlias = RemoteAccess  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):
+    """Turns a spare into one rank of one replica."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -694,6 +698,8 @@ Global___View: _TypeAlias = View  # noqa: Y015
 
 @_typing.final
 class Intake(_message.Message):
+    """Which generation gets new requests."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SERIAL_FIELD_NUMBER: _builtins.int
@@ -718,7 +724,7 @@ Global___Intake: _TypeAlias = Intake  # noqa: Y015
 
 @_typing.final
 class RouterGenerations(_message.Message):
-    """The router's answer to plans and admissions."""
+    """The router's answer to plans and to changes of the intake."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -731,7 +737,7 @@ class RouterGenerations(_message.Message):
     def loaded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """generations that have requests, or that it admits to"""
+        """generations that have requests, or that the intake names"""
 
     def __init__(
         self,
@@ -772,6 +778,8 @@ Global___ReplicaId: _TypeAlias = ReplicaId  # noqa: Y015
 
 @_typing.final
 class GpuSample(_message.Message):
+    """From the GPU monitor: one card's latest figures."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -855,6 +863,8 @@ Global___GpuSample: _TypeAlias = GpuSample  # noqa: Y015
 
 @_typing.final
 class Xid(_message.Message):
+    """From the GPU monitor: an error that the NVIDIA driver has reported."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     UUID_FIELD_NUMBER: _builtins.int
@@ -877,6 +887,8 @@ Global___Xid: _TypeAlias = Xid  # noqa: Y015
 
 @_typing.final
 class Route(_message.Message):
+    """How the router reaches one replica."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     REPLICA_FIELD_NUMBER: _builtins.int
@@ -981,7 +993,7 @@ Global___IncidentCount: _TypeAlias = IncidentCount  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """Child to supervisor."""
+    """From a child to the supervisor."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1008,7 +1020,9 @@ class Report(_message.Message):
     @_builtins.property
     def checked(self) -> Global___PreflightResult: ...
     @_builtins.property
-    def request_finished(self) -> Global___ReplicaId: ...
+    def request_finished(self) -> Global___ReplicaId:
+        """from the router: this replica has proved that it works"""
+
     @_builtins.property
     def blame(self) -> Global___Blame: ...
     @_builtins.property
@@ -1018,11 +1032,15 @@ class Report(_message.Message):
     @_builtins.property
     def router_generations(self) -> Global___RouterGenerations: ...
     @_builtins.property
-    def listening(self) -> Global___Route: ...
+    def listening(self) -> Global___Route:
+        """from rank 0"""
+
     @_builtins.property
     def node(self) -> Global___NodeView: ...
     @_builtins.property
-    def unreachable(self) -> Global___ReplicaId: ...
+    def unreachable(self) -> Global___ReplicaId:
+        """from the router: its link to this replica does not come up"""
+
     def __init__(
         self,
         *,
@@ -1077,7 +1095,7 @@ Global___Log: _TypeAlias = Log  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):
-    """A child's last words."""
+    """Why a child cannot go on."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1086,6 +1104,7 @@ class Failure(_message.Message):
     TRACEBACK_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     cause: _builtins.str
+    """a value of shard_proto.causes.Cause"""
     summary: _builtins.str
     traceback: _builtins.str
     exit_code: _builtins.int

@@ -6,15 +6,27 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from launcher.supervisor.recovery import restart_policy
 
+FAILURES = {
+    "plain": restart_policy.Failed(),
+    "suspected": restart_policy.Failed(requests_suspected=True),
+    "remedied": restart_policy.Failed(remedied=True),
+    "hopeless": restart_policy.Failed(exit_code=78),
+}
+
 
 class Supervision(RuleBasedStateMachine):
     """Keeps its own account of what runs, and of the failures that should count."""
 
     @initialize(limit=st.none() | st.integers(0, 4))
     def create(self, limit):
-        self.limit, self.state, self.now = limit, restart_policy.State(), 0.0
-        self.running = self.gave_up = False
-        self.ready_at, self.down_at, self.counted = None, 0.0, 0
+        self.limit = limit
+        self.state = restart_policy.State()
+        self.now = 0.0
+        self.running = False
+        self.gave_up = False
+        self.ready_at = None
+        self.down_at = 0.0
+        self.counted = 0
 
     def tell(self, event):
         self.state, action = restart_policy.decide(self.state, event, self.now, self.limit)
@@ -40,11 +52,12 @@ class Supervision(RuleBasedStateMachine):
     @rule()
     def finish_request(self):
         assert self.tell(restart_policy.FinishedRequest()) is None
-        self.counted *= self.ready_at is None  # word of an earlier start's request proves nothing about this one
+        if self.ready_at is not None:  # word of an earlier start's request proves nothing about this one
+            self.counted = 0
 
     @rule()
-    def convict_request(self):
-        assert self.tell(restart_policy.Excused()) is None
+    def blame_request(self):
+        assert self.tell(restart_policy.RequestAtFault()) is None
         self.counted = max(0, self.counted - 1)
 
     @precondition(lambda self: self.running)
@@ -52,8 +65,9 @@ class Supervision(RuleBasedStateMachine):
     def fail(self, kind):
         if self.ready_at is not None and self.now - self.ready_at >= 60:
             self.counted = 0
-        self.counted += kind != "remedied"
-        action = self.tell(restart_policy.Failed(78 * (kind == "hopeless"), kind == "remedied", kind == "suspected"))
+        if kind != "remedied":
+            self.counted += 1
+        action = self.tell(FAILURES[kind])
         if self.limit is None or kind == "remedied":
             expected = None
         elif kind == "hopeless":
@@ -64,19 +78,21 @@ class Supervision(RuleBasedStateMachine):
         assert action == expected
         if not action and kind != "remedied" and self.counted > 1:
             assert self.tell(restart_policy.Tick()) is None, "repeated failures must back off"
-        self.running, self.ready_at, self.down_at, self.gave_up = False, None, self.now, bool(action)
+        self.running = False
+        self.ready_at = None
+        self.down_at = self.now
+        self.gave_up = bool(action)
 
     @invariant()
     def stage_matches(self):
-        expected = (
-            "failed"
-            if self.gave_up
-            else "waiting"
-            if not self.running
-            else "starting"
-            if self.ready_at is None
-            else "ready"
-        )
+        if self.gave_up:
+            expected = "failed"
+        elif not self.running:
+            expected = "waiting"
+        elif self.ready_at is None:
+            expected = "starting"
+        else:
+            expected = "ready"
         assert self.state.stage == expected
 
 
@@ -85,7 +101,8 @@ TestSupervision.settings = settings(max_examples=300, stateful_step_count=60)
 
 
 def test_back_off_doubles_up_to_its_limit():
-    state, delays = restart_policy.State("starting"), []
+    state = restart_policy.State("starting")
+    delays = []
     for _ in range(10):
         state, _ = restart_policy.decide(state, restart_policy.Failed(), 0, None)
         delays.append(state.since)

@@ -1,0 +1,90 @@
+"""The owner of the host's devices: who is on which, which are retired, and who is in whose way.
+
+Preflight chooses the devices of each replica, and its standby GPUs. Every change after that is made here.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from launcher.supervisor.processes.clock import Clock
+from launcher.supervisor.recovery.gpu_health import GpuHealth
+from shard_proto.causes import Cause
+from shard_proto.child import EXIT_TEMPORARY
+from shard_proto.v1.control_pb2 import Failure, ReplicaPlan
+
+
+@dataclass
+class Placement:
+    """The devices of one replica. Only the allocator changes it."""
+
+    generation: int
+    devices: list[str]  # by rank
+    standby: tuple[str, ...]  # unused GPUs that could take a retired one's place
+    shared: bool  # with another tenant
+    crowded: frozenset[str]  # devices that have no room for this generation beside the one before it
+
+
+class DeviceAllocator:
+    """Keeps its accounts by generation number.
+
+    Each generation has a monitor of its own and starts with every card in good standing. So a reload that succeeds
+    gives a retired GPU another chance, and one that fails changes nothing.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._health: dict[int, GpuHealth] = {}
+        self._placements: list[Placement] = []
+
+    def open(self, generation: int) -> None:
+        self._health[generation] = GpuHealth(self._clock)
+
+    def close(self, generation: int) -> None:
+        del self._health[generation]
+        self._placements = [placement for placement in self._placements if placement.generation != generation]
+
+    def health(self, generation: int) -> GpuHealth:
+        return self._health[generation]
+
+    def place(self, generation: int, group: ReplicaPlan, crowded: Iterable[str]) -> Placement:
+        placement = Placement(generation, list(group.devices), tuple(group.standby), group.shared, frozenset(crowded))
+        self._placements.append(placement)
+        return placement
+
+    def in_each_others_way(self, one: Placement, other: Placement) -> bool:
+        """Whether two replicas of different generations cannot run at the same time."""
+        newer = max(one, other, key=lambda placement: placement.generation)
+        return bool(newer.crowded & set(one.devices) & set(other.devices))
+
+    def has_retired_gpu(self, placement: Placement) -> bool:
+        retired = self.health(placement.generation).retired
+        return any(device in retired for device in placement.devices)
+
+    def promote_standby(self, placement: Placement) -> None:
+        """Replaces the retired GPUs of a replica that is about to start, as far as free ones go."""
+        retired = self.health(placement.generation).retired
+        for rank, device in enumerate(placement.devices):
+            if device in retired:
+                placement.devices[rank] = self._free_standby(placement) or device
+
+    def check_device(self, placement: Placement, rank: int, *, serving: bool) -> Failure | None:
+        """Why the shard of this rank must go, if it must."""
+        health = self.health(placement.generation)
+        device = placement.devices[rank]
+        if device in health.retired:
+            summary = f"{device} is retired after {health.retired[device]}"
+            if self._free_standby(placement):
+                return Failure(cause=Cause.GPU_FAULT, summary=f"{summary}, and another takes over")
+            return Failure(cause=Cause.GPU_FAULT, summary=f"{summary}, and no other is free", exit_code=EXIT_TEMPORARY)
+        fault = health.take_fault(device)
+        # An Xid names no process. On a shared card, a fault of our own shows as a CUDA error anyway.
+        if fault and serving and not placement.shared:
+            return Failure(cause=Cause.GPU_FAULT, summary=f"{fault} on {device}")
+        return None
+
+    def _free_standby(self, placement: Placement) -> str | None:
+        unavailable = set(self.health(placement.generation).retired)
+        for other in self._placements:
+            if other.generation == placement.generation:
+                unavailable.update(other.devices)
+        return next((device for device in placement.standby if device not in unavailable), None)
