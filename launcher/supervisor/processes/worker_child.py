@@ -1,6 +1,6 @@
 """A child that knows nothing of the launcher. The supervisor fills in its progress from what can be seen outside.
 
-Until a worker is ready, its progress is new output, or more I/O than polling takes. After that it depends on the config:
+Until a worker is ready, its progress is new output, or more I/O than polling takes. After that it is:
 
 - with `ready_url`, an answer from that URL;
 - with only `ready_log`, not being stopped;
