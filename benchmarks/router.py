@@ -12,6 +12,7 @@ import os
 import socket
 import sys
 import time
+from functools import partial
 from multiprocessing.connection import Connection
 
 import uvloop
@@ -19,8 +20,9 @@ import zmq
 from zmq.utils import z85
 
 from launcher.router.api.http import HttpServer
-from launcher.router.requests.served_model import Generation
-from launcher.router.service import Service
+from launcher.router.replicas.link import new_link
+from launcher.router.requests.served_model import ServedModel
+from launcher.router.service import InferenceService
 from shard.engine.router_socket import Listener, listen_for
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Intake, Plan, RemoteAccess, Route, View
@@ -97,7 +99,9 @@ def _surroundings(replicas: int, router_key: bytes, port: int, pipe: Connection)
 
 async def _measure(plan: Plan, replicas: int) -> None:
     secret, listening = os.urandom(32), socket.create_server(("127.0.0.1", 0), backlog=4096)
-    service = Service(local.config("a/b", {"server.max_queue": 100_000}), Progress(), lambda _: None, secret)
+    service = InferenceService(
+        local.config("a/b", {"server.max_queue": 100_000}), Progress(), lambda _: None, partial(new_link, secret=secret)
+    )
     ours, theirs = multiprocessing.Pipe()
     arguments = replicas, zmq.curve_public(z85.encode(secret)), listening.getsockname()[1], theirs
     multiprocessing.get_context("spawn").Process(target=_surroundings, args=arguments, daemon=True).start()
@@ -107,7 +111,7 @@ async def _measure(plan: Plan, replicas: int) -> None:
         route.replica.index, route.prefix_tokens, route.replica.generation = index, 100_000, plan.generation
     status, intake = Status(state="ready", generation=plan.generation), Intake(generation=plan.generation)
     service.update(View(status=status, routes=routes, intake=intake, generations=[plan.generation], has_served=True))
-    service.fleet.add(Generation(plan))
+    service.generations.add(ServedModel(plan))
     serving = asyncio.create_task(HttpServer(service, listening, None).run_until_stopped())
     await asyncio.sleep(1)
     ours.send(None)

@@ -6,20 +6,18 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _LONGEST_SIDE = 65535  # resizing takes memory by the side, whatever the area
+_16_TO_8_BITS = 65535 / 255
 
 
 class ImageError(Exception):
-    pass
+    """Its message goes on from the image's name, as in "image 2 is damaged"."""
 
 
 def decode(data: bytes, max_pixels: int) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Of an animation, it gives the first frame."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > max_pixels:
-            raise ImageError(f"has {image.width} x {image.height} pixels; server.max_image_pixels is {max_pixels}")
-        if max(image.size) > _LONGEST_SIDE:
-            raise ImageError(f"has a side of {max(image.size)} pixels; the limit is {_LONGEST_SIDE}")
+        _check_size(image, max_pixels)  # so far only the header has been read
         image.load()
         return as_shown(image)
     except UnidentifiedImageError:
@@ -30,6 +28,13 @@ def decode(data: bytes, max_pixels: int) -> Image.Image:
         raise
     except Exception as error:  # each decoder has its own ways to fail
         raise ImageError(f"is damaged: {error}") from None
+
+
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    if image.width * image.height > max_pixels:
+        raise ImageError(f"has {image.width} x {image.height} pixels; server.max_image_pixels is {max_pixels}")
+    if max(image.size) > _LONGEST_SIDE:
+        raise ImageError(f"has a side of {max(image.size)} pixels; the limit is {_LONGEST_SIDE}")
 
 
 def as_shown(image: Image.Image) -> Image.Image:
@@ -46,7 +51,8 @@ def _upright(image: Image.Image) -> Image.Image:
 
 def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip
-        image = image.convert("I").point(lambda value: value / 257).convert("L")
+        image = image.convert("I").point(lambda value: value / _16_TO_8_BITS).convert("L")
     if not image.has_transparency_data:
         return image.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")

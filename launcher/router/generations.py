@@ -1,84 +1,117 @@
-"""The generations that the router has loaded, their dispatchers, and which of them a new request gets."""
+"""The generations that the router has loaded, and which of them a new request gets.
+
+The supervisor decides the intake. It ends an old generation only once the router, following the latest intake, reports
+that the generation is not in use.
+"""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
-from launcher.config import Config
-from launcher.router.metrics import Metrics
 from launcher.router.replicas.dispatcher import Dispatcher
-from launcher.router.requests.served_model import Generation
+from launcher.router.requests.served_model import ServedModel
 from shard_proto.v1.control_pb2 import Report, RouterGenerations, View
 
 
-class Fleet:
-    def __init__(
-        self, metrics: Metrics, report: Callable[[Report], None], config: Callable[[], Config], link_secret: bytes
-    ) -> None:
-        self._new_dispatcher, self._report = partial(Dispatcher, config, link_secret, metrics, report), report
-        self._view, self._reported = View(), RouterGenerations()
-        self.loaded: dict[int, Generation] = {}
-        self._dispatchers: dict[int, Dispatcher] = {}
-        self._users: Counter[int] = Counter()
-        self._waiting = 0
-        self._changed = asyncio.Event()
-        metrics.held.set_function(lambda: self._waiting + sum(each.held for each in self._dispatchers.values()))
+@dataclass(frozen=True)
+class LoadedGeneration:
+    model: ServedModel
+    dispatcher: Dispatcher
+
+
+class LoadedGenerations:
+    def __init__(self, new_dispatcher: Callable[[], Dispatcher], report: Callable[[Report], None]) -> None:
+        self._new_dispatcher = new_dispatcher
+        self._report = report
+        self._view = View()
+        self._last_report = RouterGenerations()
+        self._loaded: dict[int, LoadedGeneration] = {}  # by number
+        # The generation of each call that has been given one and has yet to submit its jobs. No dispatcher knows of
+        # such a call, but its generation is in use.
+        self._preparing: list[int] = []
+        self._waiting_for_intake = 0
+        self._view_changed = asyncio.Event()  # set once and then replaced, so that nobody has to clear it
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._loaded
+
+    @property
+    def current(self) -> LoadedGeneration | None:
+        """The one that /status describes."""
+        return self._loaded.get(self._view.status.generation)
 
     @property
     def can_generate(self) -> bool:
-        number = self._view.status.generation
-        return number in self._dispatchers and self._dispatchers[number].can_generate
+        current = self.current
+        return current is not None and current.dispatcher.can_generate
 
-    def add(self, generation: Generation) -> None:
-        self.loaded[generation.number] = generation
-        self._dispatchers[generation.number] = self._new_dispatcher()
+    def count_held(self) -> int:
+        """How many wait in the router, for the intake to open or for a replica."""
+        return self._waiting_for_intake + sum(each.dispatcher.held_count for each in self._loaded.values())
+
+    def add(self, model: ServedModel) -> None:
+        self._loaded[model.generation] = LoadedGeneration(model, self._new_dispatcher())
         self.update(self._view)
 
     def update(self, view: View) -> None:
         self._view = view
-        for number, dispatcher in list(self._dispatchers.items()):
-            dispatcher.update([each for each in view.routes if each.replica.generation == number], view.status.detail)
-            # A plan comes before the first view that lists it.
-            if number <= view.latest_generation and number not in (*view.generations, view.status.generation):
-                del self.loaded[number], self._dispatchers[number]
-        self._changed.set()
-        self._changed = asyncio.Event()
-        self.tell_supervisor()
+        for number, generation in list(self._loaded.items()):
+            routes = [route for route in view.routes if route.replica.generation == number]
+            generation.dispatcher.update_routes(routes, why_down=view.status.detail)
+            if self._has_ended(number):
+                del self._loaded[number]
+        self._view_changed.set()
+        self._view_changed = asyncio.Event()
+        self.report_to_supervisor()
+
+    def _has_ended(self, number: int) -> bool:
+        view = self._view
+        if number > view.latest_generation:
+            return False  # a plan comes before the first view that lists its generation
+        return number not in view.generations and number != view.status.generation
 
     @asynccontextmanager
-    async def admitted(self, patience: float) -> AsyncIterator[tuple[Generation, Dispatcher] | None]:
-        """The generation for a request, kept alive inside the block and by its jobs. None if none comes in time."""
-        self._waiting += 1
-        try:
-            async with asyncio.timeout(patience):
-                while not self._open and not self._view.abort_reason:
-                    await self._changed.wait()
-        except TimeoutError:
-            pass
-        finally:
-            self._waiting -= 1
-        if not self._open:
+    async def intake(self, max_wait: float) -> AsyncIterator[LoadedGeneration | None]:
+        """Gives the generation for a new request, or None if the intake does not open within `max_wait` seconds.
+
+        The generation counts as in use inside the block, and after it for as long as it has unfinished jobs.
+        """
+        await self._wait_for_intake(max_wait)
+        if not self._is_intake_open:
             yield None
             return
-        self._users[number := self._view.intake.generation] += 1
+        number = self._view.intake.generation
+        self._preparing.append(number)
         try:
-            yield self.loaded[number], self._dispatchers[number]
+            yield self._loaded[number]
         finally:
-            self._users -= Counter([number])
+            self._preparing.remove(number)
+
+    async def _wait_for_intake(self, max_wait: float) -> None:
+        self._waiting_for_intake += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max_wait):
+                    while not self._is_intake_open and not self._view.abort_reason:
+                        await self._view_changed.wait()
+        finally:
+            self._waiting_for_intake -= 1
 
     @property
-    def _open(self) -> bool:
+    def _is_intake_open(self) -> bool:
         number = self._view.intake.generation
-        return number in self.loaded and number in self._view.generations
+        return number in self._loaded and number in self._view.generations
 
-    def tell_supervisor(self) -> None:
+    def report_to_supervisor(self) -> None:
+        """Says which generations are loaded and in use, if that has changed."""
         intake = self._view.intake
-        busy = (number for number, each in self._dispatchers.items() if number != intake.generation and each.busy)
-        in_use = sorted({*self._users, *busy, intake.generation})
-        if (
-            router_generations := RouterGenerations(serial=intake.serial, loaded=self.loaded, in_use=in_use)
-        ) != self._reported:
-            self._reported = router_generations
-            self._report(Report(router_generations=router_generations))
+        in_use = {intake.generation, *self._preparing}
+        for number, generation in self._loaded.items():
+            if number not in in_use and generation.dispatcher.has_unfinished_jobs:
+                in_use.add(number)
+        report = RouterGenerations(serial=intake.serial, loaded=list(self._loaded), in_use=sorted(in_use))
+        if report != self._last_report:
+            self._last_report = report
+            self._report(Report(router_generations=report))

@@ -4,118 +4,145 @@ import asyncio
 import gc
 import logging
 import socket
+from functools import partial
 from typing import Any
 
 import uvloop
 
 from launcher.config import Config
 from launcher.errors import StartError
-from launcher.router.api.grpc import GrpcServer
+from launcher.router.api.grpc.server import GrpcServer
 from launcher.router.api.http import HttpServer
 from launcher.router.api.security import Certificate
-from launcher.router.requests.served_model import Generation
-from launcher.router.service import Service
+from launcher.router.replicas.link import new_link
+from launcher.router.requests.served_model import ServedModel
+from launcher.router.service import InferenceService
 from shard_proto.boot import Descriptor
 from shard_proto.child import SupervisorLink
 from shard_proto.progress import IDLE_TICK, Phase
-from shard_proto.v1.control_pb2 import Order, Plan, Report
+from shard_proto.v1.control_pb2 import Order, Plan, Report, Setup
 
 log = logging.getLogger(__name__)
-_KEEP_ALIVE = 2.0
-_GOODBYE = 2.0  # for finished responses to leave
+_KEEP_ALIVE_SECONDS = 2.0
+_EXIT_GRACE_SECONDS = 2.0  # for finished responses, and then traces, to leave
 
 
 def main(supervisor: SupervisorLink) -> None:
+    setup = supervisor.wait_for_order().setup
     # Not uvloop.run: its clean-up would wait for every task that a stuck client keeps alive.
-    uvloop.new_event_loop().run_until_complete(_Router(supervisor).run())
+    uvloop.new_event_loop().run_until_complete(_run(supervisor, setup))
 
 
-class _Router:
-    def __init__(self, supervisor: SupervisorLink) -> None:
+async def _run(supervisor: SupervisorLink, setup: Setup) -> None:
+    router = _RouterProcess(supervisor, setup)
+    await router.start()
+    await router.serve_until_drained()
+
+
+class _RouterProcess:
+    def __init__(self, supervisor: SupervisorLink, setup: Setup) -> None:
         self._supervisor = supervisor
-        self._setup = supervisor.wait_for_order().setup
+        self._loop = asyncio.get_running_loop()
+        self._callback_failure: asyncio.Future[None] = self._loop.create_future()
+        self._loop.set_exception_handler(self._on_unhandled_error)
 
-    async def run(self) -> None:
-        loop, supervisor = asyncio.get_running_loop(), self._supervisor
-        self._failure: asyncio.Future[None] = loop.create_future()
-        loop.set_exception_handler(self._on_stray_error)
-        config = Config.model_validate_json(self._setup.config_json)
-        self._service = Service(config, supervisor.progress, supervisor.report, self._setup.link_secret)
+        config = Config.model_validate_json(setup.config_json)
+        link_factory = partial(new_link, secret=setup.link_secret)
+        self._service = InferenceService(config, supervisor.progress, supervisor.report, link_factory)
         self._service.tracing.send_to(config.log.otlp_endpoint)
         self._certificate = Certificate(config.server) if config.server.tls_cert else None
-        self._grpc = GrpcServer(self._service, self._setup.grpc_address, self._certificate)
-        http = HttpServer(self._service, socket.socket(fileno=Descriptor.LISTENER), self._certificate)
-        await self._grpc.start()
-        supervisor.progress.enter(Phase.WAITING)
-        while not self._service.view.status.launcher_pid:  # clients in a restarted router's backlog must find it ready
-            self._obey(supervisor.wait_for_order())
-        self._obey()
-        if not config.model.id:
-            self._become_ready()
-        loop.add_reader(supervisor.channel.socket, self._obey)
-        serving = asyncio.create_task(http.run_until_stopped())
-        gc.freeze()
-        tasks: list[asyncio.Future[Any]] = [
-            asyncio.create_task(each) for each in (self._service.drained.wait(), self._tick(), self._keep_alive())
-        ]
-        done, _ = await asyncio.wait([*tasks, serving, self._failure], return_when=asyncio.FIRST_COMPLETED)
-        for each in done:
-            each.result()
-        http.should_exit = True
-        await asyncio.wait([serving, asyncio.create_task(self._grpc.stop(_GOODBYE))], timeout=_GOODBYE)
-        self._service.tracing.close(_GOODBYE)
+        self._grpc = GrpcServer(self._service, setup.grpc_address, self._certificate)
+        self._http = HttpServer(self._service, socket.socket(fileno=Descriptor.LISTENER), self._certificate)
 
-    def _obey(self, *first: Order) -> None:
-        for order in (*first, *self._supervisor.orders()):
-            if order.HasField("setup"):
-                self._reconfigure(Config.model_validate_json(order.setup.config_json))
-            elif order.HasField("plan"):
-                self._load(order.plan)
-            else:
-                self._service.update(order.view)
+    async def start(self) -> None:
+        await self._grpc.start()
+        self._supervisor.progress.enter(Phase.WAITING)
+        # Clients in a restarted router's backlog must find it ready, so HTTP waits for the supervisor's first view.
+        while not self._service.view.status.launcher_pid:
+            self._handle_order(self._supervisor.wait_for_order())
+            self._handle_pending_orders()
+        if not self._service.config.model.id:
+            self._report_ready()
+        self._loop.add_reader(self._supervisor.channel.socket, self._handle_pending_orders)
+
+    async def serve_until_drained(self) -> None:
+        serving_http = asyncio.create_task(self._http.run_until_stopped())
+        gc.freeze()  # what was loaded so far stays for good, and collections should not spend time on it
+        endings: list[asyncio.Future[Any]] = [
+            asyncio.create_task(self._service.drained.wait()),
+            asyncio.create_task(self._tick_forever()),
+            asyncio.create_task(self._keep_streams_alive_forever()),
+            serving_http,
+            self._callback_failure,
+        ]
+        ended, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        for ending in ended:
+            ending.result()  # raises if it failed
+
+        self._http.should_exit = True
+        stopping_grpc = asyncio.create_task(self._grpc.stop(_EXIT_GRACE_SECONDS))
+        await asyncio.wait([serving_http, stopping_grpc], timeout=_EXIT_GRACE_SECONDS)
+        self._service.tracing.close(_EXIT_GRACE_SECONDS)
+
+    def _handle_pending_orders(self) -> None:
+        for order in list(self._supervisor.orders()):
+            self._handle_order(order)
         self._grpc.publish_health()
 
-    def _load(self, plan: Plan) -> None:
-        def finish(loading: asyncio.Future[Generation]) -> None:
-            if plan.generation in self._service.view.generations or not loading.exception():  # or it was abandoned
-                self._service.fleet.add(loading.result())
-
-        if self._service.fleet.loaded:  # streams are running
-            asyncio.get_running_loop().run_in_executor(None, Generation, plan).add_done_callback(finish)
-            return
-        self._service.fleet.add(Generation(plan))
-        self._become_ready()
-
-    def _become_ready(self) -> None:
-        self._supervisor.progress.enter(Phase.SERVING)
-        self._supervisor.report(Report(ready=True))
+    def _handle_order(self, order: Order) -> None:
+        if order.HasField("setup"):
+            self._reconfigure(Config.model_validate_json(order.setup.config_json))
+        elif order.HasField("plan"):
+            self._load_model(order.plan)
+        else:
+            self._service.update(order.view)
 
     def _reconfigure(self, config: Config) -> None:
         self._service.config = config
         self._service.tracing.send_to(config.log.otlp_endpoint)
+        if not self._certificate:
+            return
         try:
-            if self._certificate:
-                self._certificate.renew(config.server)
+            self._certificate.renew(config.server)
         except StartError as error:  # the files changed again after the reload had checked them
             log.error("the old certificate stays", extra={"reason": str(error)})
 
-    def _on_stray_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    def _load_model(self, plan: Plan) -> None:
+        if self._service.generations.is_empty:
+            self._service.generations.add(ServedModel(plan))
+            self._report_ready()
+            return
+        # Streams are running, and a large tokenizer would hold them up.
+        loading = self._loop.run_in_executor(None, ServedModel, plan)
+        loading.add_done_callback(partial(self._on_model_loaded, plan.generation))
+
+    def _on_model_loaded(self, generation: int, loading: asyncio.Future[ServedModel]) -> None:
+        was_abandoned = generation not in self._service.view.generations
+        if was_abandoned and loading.exception():
+            return  # its files may be gone, and nobody needs it
+        self._service.generations.add(loading.result())
+
+    def _report_ready(self) -> None:
+        self._supervisor.progress.enter(Phase.SERVING)
+        self._supervisor.report(Report(ready=True))
+
+    def _on_unhandled_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """An error in a callback may have lost a token, so its client would wait for ever. Better to be replaced."""
-        in_callback = context["message"].startswith("Exception in callback")
-        if in_callback and not self._failure.done():
-            self._failure.set_exception(context["exception"])
+        is_in_callback = context["message"].startswith("Exception in callback")
+        if is_in_callback and not self._callback_failure.done():
+            self._callback_failure.set_exception(context["exception"])
         else:
             loop.default_exception_handler(context)
 
-    async def _tick(self) -> None:
-        while True:  # the event loop is the router's working thread, so its turning is progress
-            self._supervisor.progress.advance()
-            self._service.fleet.tell_supervisor()
+    async def _tick_forever(self) -> None:
+        while True:
+            self._supervisor.progress.advance()  # the event loop is the working thread, so its turning is progress
+            self._service.generations.report_to_supervisor()
             self._supervisor.flush()
             self._grpc.publish_health()  # a link comes and goes without an order
             await asyncio.sleep(IDLE_TICK)
 
-    async def _keep_alive(self) -> None:
+    async def _keep_streams_alive_forever(self) -> None:
         while True:
-            await asyncio.sleep(_KEEP_ALIVE)
-            self._service.nudge_quiet_streams(_KEEP_ALIVE)
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            self._service.wake_quiet_streams(_KEEP_ALIVE_SECONDS)

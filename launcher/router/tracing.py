@@ -1,66 +1,90 @@
-"""One OpenTelemetry span per request. It is made when the request ends, so tokens cost nothing more."""
+"""One OpenTelemetry span per request. It is made when the request ends, so tokens cost nothing more.
+
+OpenTelemetry is imported only once there is an endpoint, since it comes with the extra `tracing`.
+"""
 
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from launcher.router.requests.job import Job
 from launcher.router.requests.request import Caller
 from shard_proto import VERSION
 
+_TRACES_PATH = "/v1/traces"
+
 
 class Tracing:
     def __init__(self) -> None:
         self._endpoint: str | None = None
-        self._provider: Any = None
+        self._provider: Any = None  # a TracerProvider while there is an endpoint
 
     def send_to(self, endpoint: str | None) -> None:
         if endpoint == self._endpoint:
             return
-        self.close(0)
-        self._endpoint, self._provider = endpoint, None
-        if not endpoint:
-            return
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        self.close(timeout=0)
+        self._endpoint = endpoint
+        self._provider = _new_provider(endpoint) if endpoint else None
 
-        ours = Resource.create({"service.name": "shardkeeper", "service.version": VERSION})
-        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
-        url = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
-
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         """Sends what is left, from a thread, because the collector may not answer."""
-        if self._provider:
-            (sending := threading.Thread(target=self._provider.shutdown, daemon=True)).start()
-            sending.join(patience)
+        if not self._provider:
+            return
+        sending = threading.Thread(target=self._provider.shutdown, daemon=True)
+        sending.start()
+        sending.join(timeout)
 
     def record(self, job: Job, caller: Caller, outcome: str) -> str | None:
-        """Returns the trace's id."""
+        """Returns the trace's id, or None if tracing is off."""
         if not self._provider:
             return None
         from opentelemetry import propagate, trace
 
-        offset = time.time_ns() - time.monotonic_ns()
+        clock_offset_ns = time.time_ns() - time.monotonic_ns()
+
+        def wall_clock_ns(monotonic: float) -> int:
+            return clock_offset_ns + int(monotonic * 1e9)
+
+        headers = {"traceparent": caller.traceparent} if caller.traceparent else {}
         span = self._provider.get_tracer("shardkeeper").start_span(
             "generate",
-            propagate.extract({"traceparent": caller.traceparent} if caller.traceparent else {}),
-            trace.SpanKind.SERVER,
-            {
+            context=propagate.extract(headers),
+            kind=trace.SpanKind.SERVER,
+            attributes={
                 "gen_ai.response.id": job.request.id,
-                "gen_ai.response.model": job.generation.name,
+                "gen_ai.response.model": job.model.name,
                 "gen_ai.usage.input_tokens": len(job.prompt),
                 "gen_ai.usage.output_tokens": len(job.generated),
                 "launcher.outcome": outcome,
             },
-            start_time=offset + int(job.began * 1e9),
+            start_time=wall_clock_ns(job.arrived_at),
         )
-        events = [("resubmitted" if attempt else "submitted", at) for attempt, at in enumerate(job.submitted_at)]
-        for name, at in [*events, *[("first token", job.first_token_at)] * bool(job.generated)]:
-            span.add_event(name, timestamp=offset + int(at * 1e9))
+        for name, moment in _span_events(job):
+            span.add_event(name, timestamp=wall_clock_ns(moment))
         if outcome not in ("finished", "cancelled"):
             span.set_status(trace.StatusCode.ERROR)
         span.end()
         return trace.format_trace_id(span.get_span_context().trace_id)
+
+
+def _span_events(job: Job) -> Iterator[tuple[str, float]]:
+    for index, moment in enumerate(job.submitted_at):
+        name = "resubmitted" if index else "submitted"
+        yield name, moment
+    if job.generated:
+        yield "first token", job.first_token_at
+
+
+def _new_provider(endpoint: str) -> Any:
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    defaults = Resource.create({"service.name": "shardkeeper", "service.version": VERSION})
+    from_environment = OTELResourceDetector().detect()
+    provider = TracerProvider(resource=defaults.merge(from_environment), shutdown_on_exit=False)
+    url = endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
+    return provider

@@ -7,69 +7,123 @@ from typing import NamedTuple
 from launcher.text.stream import StopFilter
 from launcher.text.tools import Dialect, Tools
 
+_ID_CHARACTERS = string.ascii_letters + string.digits
+_ID_LENGTH = 9
+
 
 class CallDelta(NamedTuple):
-    number: int
+    number: int  # of the call within the answer, from 0
     id: str | None  # this and the name come once, with a call's start
     name: str | None
-    arguments: str
+    arguments: str  # the next part of their JSON
 
 
 class CallParser:
+    """An answer is content and then calls. The result does not depend on how its text is divided."""
+
     def __init__(self, dialect: Dialect, tools: Tools) -> None:
+        self.call_count = 0
         self._dialect = dialect
-        self._heads = {dialect.head(each["name"]): each["name"] for each in tools.functions}
-        self._opener = StopFilter([dialect.opener])
-        self._in_calls = self._only_content = False
-        self._unsorted = ""
-        self._depth, self._in_string, self._escaped = 0, False, False
-        self._in_arguments = False
-        self.count = 0
+        self._names_by_head = {dialect.call_head(each["name"]): each["name"] for each in tools.functions}
+        self._opener_filter = StopFilter([dialect.opener])
+        # At most one of these two becomes true, and then it stays so.
+        self._in_calls = False
+        self._is_all_content = False  # only in a dialect without an opener, where the answer's start decides
+        self._arguments: _ObjectScanner | None = None  # set from the end of a call's head to that of its arguments
+        self._unparsed = ""
 
     def push(self, text: str, *, last: bool) -> tuple[str, list[CallDelta]]:
-        content = ""
-        if not self._in_calls:
-            content, text = self._until_calls(text, last)
-        deltas = []
-        self._unsorted += text
-        while self._in_calls and self._unsorted:
-            if self._in_arguments:
-                deltas.append(CallDelta(self.count - 1, None, None, self._take_arguments()))
-            elif found := [(at, head) for head in self._heads if (at := self._unsorted.find(head)) >= 0]:
-                at, head = min(found)
-                self._unsorted, self._in_arguments = self._unsorted[at + len(head) :], True
-                identifier = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-                deltas.append(CallDelta(self.count, self._dialect.id_prefix + identifier, self._heads[head], ""))
-                self.count += 1
-            else:
-                break
+        """Returns the content and the parts of calls that have become certain."""
+        if self._in_calls:
+            content = ""
+            self._unparsed += text
+        elif self._dialect.opener:
+            content = self._content_before_opener(text, last)
+        else:
+            content = self._content_unless_a_call(text, last)
+        deltas = self._parse_calls() if self._in_calls else []
         return content, deltas
 
-    def _until_calls(self, text: str, last: bool) -> tuple[str, str]:
-        """What is content, and what belongs to the calls."""
-        if self._dialect.opener:
-            content = self._opener.push(text)
-            self._in_calls = self._opener.stopped
-            return (content, text) if self._in_calls else (content + self._opener.flush() * last, "")
-        if self._only_content:
-            return text, ""
-        start, self._unsorted = self._unsorted + text, ""
-        self._in_calls = any(start.startswith(head) for head in self._heads)
-        self._only_content = not self._in_calls and (last or not any(head.startswith(start) for head in self._heads))
-        return (start, "") if self._only_content else ("", start)
+    def _content_before_opener(self, text: str, last: bool) -> str:
+        content = self._opener_filter.push(text)
+        if self._opener_filter.stopped:
+            self._in_calls = True
+            self._unparsed = text  # what comes before a call's head is skipped
+        elif last:
+            content += self._opener_filter.flush()
+        return content
 
-    def _take_arguments(self) -> str:
-        end = len(self._unsorted)
-        for at, character in enumerate(self._unsorted):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
+    def _content_unless_a_call(self, text: str, last: bool) -> str:
+        if self._is_all_content:
+            return text
+        self._unparsed += text
+        start = self._unparsed
+        if any(start.startswith(head) for head in self._names_by_head):
+            self._in_calls = True
+            return ""
+        may_become_a_call = any(head.startswith(start) for head in self._names_by_head)
+        if may_become_a_call and not last:
+            return ""
+        self._is_all_content = True
+        self._unparsed = ""
+        return start
+
+    def _parse_calls(self) -> list[CallDelta]:
+        deltas = []
+        while self._unparsed:
+            delta = self._continue_arguments(self._arguments) if self._arguments else self._start_call()
+            if delta is None:
+                break
+            deltas.append(delta)
+        return deltas
+
+    def _start_call(self) -> CallDelta | None:
+        """Gives None until a whole head has come."""
+        found = [(self._unparsed.index(head), head) for head in self._names_by_head if head in self._unparsed]
+        if not found:
+            return None
+        start, head = min(found)
+        self._unparsed = self._unparsed[start + len(head) :]
+        self._arguments = _ObjectScanner()
+        number = self.call_count
+        self.call_count += 1
+        return CallDelta(number, self._new_call_id(), self._names_by_head[head], arguments="")
+
+    def _continue_arguments(self, scanner: "_ObjectScanner") -> CallDelta:
+        end = scanner.find_end(self._unparsed)
+        if end is None:
+            end = len(self._unparsed)
+        else:
+            self._arguments = None
+        arguments = self._unparsed[:end]
+        self._unparsed = self._unparsed[end:]
+        return CallDelta(self.call_count - 1, id=None, name=None, arguments=arguments)
+
+    def _new_call_id(self) -> str:
+        return self._dialect.id_prefix + "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
+
+
+class _ObjectScanner:
+    """Finds where one JSON object ends, in text that comes in parts."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = False
+        self._after_backslash = False
+
+    def find_end(self, text: str) -> int | None:
+        """The index behind the object's closing brace, or None if that is not in this part."""
+        for index, character in enumerate(text):
+            if self._after_backslash:
+                self._after_backslash = False
             elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    end, self._in_arguments = at + 1, False
-                    break
-        arguments, self._unsorted = self._unsorted[:end], self._unsorted[end:]
-        return arguments
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._after_backslash = character == "\\"
+            elif character == "{":
+                self._depth += 1
+            elif character == "}":
+                self._depth -= 1
+                if self._depth == 0:
+                    return index + 1
+        return None

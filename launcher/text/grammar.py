@@ -13,42 +13,48 @@ from shard.grammar_compiler import first_line
 MAX_CHARACTERS = 100_000
 # With a choice of white space, a small model can fill its whole answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# These cannot stand as they are between the slashes of a pattern.
 _ESCAPES = {"/": "\\x2F", "\n": "\\n", "\r": "\\r"}
 
 
 class GrammarError(Exception):
-    pass
+    """Says why a constraint cannot be enforced."""
 
 
 @dataclass(frozen=True)
 class Format:
-    field: str  # of the request, for messages
+    """The form that a whole answer must have."""
+
+    field: str  # where the request gave it, for error messages
     definition: Mapping[str, Any] | str  # a JSON schema, or a regular expression
 
     @property
     def rule(self) -> str:
         if isinstance(self.definition, str):
-            return f"/{_between_slashes(self.definition)}/"
+            return _regex_rule(self.definition)
         return json_rule(self.definition)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
+    with_layout = {**schema, "x-guidance": _LAYOUT}
     try:
-        return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT}, allow_nan=False, ensure_ascii=False)}"
+        return "%json " + json.dumps(with_layout, allow_nan=False, ensure_ascii=False)
     except ValueError:
         raise GrammarError("it holds a number that is not finite") from None
 
 
-def _between_slashes(pattern: str) -> str:
-    escaped, characters = [], iter(pattern)
+def _regex_rule(pattern: str) -> str:
+    parts = []
+    characters = iter(pattern)
     for character in characters:
-        if character == "\\":
-            if not (character := next(characters, "")):
-                raise GrammarError("it ends with a lone backslash")
-            escaped.append(_ESCAPES.get(character, "\\" + character))
-        else:
-            escaped.append(_ESCAPES.get(character, character))
-    return f"(?:{''.join(escaped)})"
+        if character != "\\":
+            parts.append(_ESCAPES.get(character, character))
+            continue
+        escaped = next(characters, None)
+        if escaped is None:
+            raise GrammarError("it ends with a lone backslash")
+        parts.append(_ESCAPES.get(escaped, "\\" + escaped))
+    return "/(?:" + "".join(parts) + ")/"
 
 
 @cache
@@ -58,5 +64,6 @@ def _bytes_as_tokens() -> LLTokenizer:
 
 def check(grammar: str) -> None:
     """Compiles it, without the GIL. Call it on one of `compiler_threads`."""
-    if error := LLMatcher(_bytes_as_tokens(), grammar, log_level=0).get_error():
+    matcher = LLMatcher(_bytes_as_tokens(), grammar, log_level=0)
+    if error := matcher.get_error():
         raise GrammarError(first_line(error))

@@ -1,22 +1,30 @@
-"""Turns tokens into text as they come. The pieces, joined, are exactly the text of all the tokens."""
+"""Turns tokens into text as they come. The parts, joined, are exactly the text of all the tokens."""
 
 from collections.abc import Collection, Sequence
 
 from launcher.text.codec import Codec
 
+REPLACEMENT_CHARACTER = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a whole character
+
 
 class Detokenizer:
-    """The tokenizers library's DecodeStream cannot be flushed, so a text's unfinished end would be lost."""
+    """The tokenizers library's DecodeStream cannot be flushed, so a text's unfinished end would be lost with it."""
 
     def __init__(self, codec: Codec, *, continues_text: bool, shown: Collection[int] = ()) -> None:
-        """Special tokens have no text, except those `shown`."""
-        self._codec, self._shown = codec, shown
-        self._context = codec.mid_text if continues_text else []
+        """If it `continues_text`, the first token keeps a leading space. Only the special tokens `shown` have text."""
+        self._codec = codec
+        self._shown = shown
+        # The latest tokens whose text has been given out. How a token decodes depends on what stands before it.
+        self._context = codec.mid_text_context if continues_text else []
+        # The tokens after those, whose text is not certain yet.
         self._pending: list[int] = []
 
     def push(self, token: int) -> str:
+        """Returns the text that has become certain."""
         if token in self._shown:
-            text, self._context, self._pending = self.flush() + self._codec.spell(token), self._codec.mid_text, []
+            text = self.flush() + self._codec.spell(token)
+            self._context = self._codec.mid_text_context
+            self._pending = []
             return text
         if not self._codec.has_text(token):
             return ""
@@ -25,42 +33,68 @@ class Detokenizer:
         if self._codec.is_byte(token):
             return ""
         text = self._pending_text()
-        if text.endswith("\ufffd"):  # perhaps half a character
+        if text.endswith(REPLACEMENT_CHARACTER):
             return ""
-        self._context, self._pending = self._pending, []
+        self._context = self._pending
+        self._pending = []
         return text
 
     def flush(self) -> str:
+        """The rest of the text, when no more tokens will come."""
         return self._pending_text() if self._pending else ""
 
     def _pending_text(self) -> str:
-        return self._codec.decode(self._context + self._pending)[len(self._codec.decode(self._context)) :]
+        known = self._codec.decode(self._context)
+        whole = self._codec.decode(self._context + self._pending)
+        return whole[len(known) :]
 
 
 class StopFilter:
     """Cuts text at the first stop string, holding back whatever may turn out to be the start of one."""
 
     def __init__(self, stops: Sequence[str], *, cuts: bool = True) -> None:
-        """If it `cuts` nothing, it holds nothing back either, and only notices."""
-        self._stops, self._cuts = stops, cuts
-        self._held = ""
+        """If it `cuts` nothing, it holds nothing back either, and only sets `stopped`."""
+        self._stops = stops
+        self._cuts = cuts
+        self._held = ""  # the longest end of the text so far with which a stop string starts
         self.stopped = False
 
     def push(self, text: str) -> str:
+        """Returns the text that is certain to stand before any stop string. Do not call it once it has stopped."""
         if not self._stops:
             return text
-        released = self._release(self._held + text)
-        return released if self._cuts else text
+        unchecked = self._held + text
+        cut = self._first_stop(unchecked)
+        if cut is None:
+            cut = self._first_possible_stop(unchecked)
+            self._held = unchecked[cut:]
+        else:
+            self.stopped = True
+            self._held = ""
+        return unchecked[:cut] if self._cuts else text
 
     def flush(self) -> str:
-        return self._held * self._cuts
+        """What was held back, when no more text will come."""
+        return self._held if self._cuts else ""
 
-    def _release(self, text: str) -> str:
-        if hits := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(hits)[1]]  # the one that was complete first, however the text was divided
-        first = max(0, len(text) - max(map(len, self._stops)) + 1)
-        open_ends = (at for at in range(first, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = next(open_ends, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+    def _first_stop(self, text: str) -> int | None:
+        """Where the stop string starts that is complete first. That is the same however the text was divided."""
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if not matches:
+            return None
+        _, start = min(matches)
+        return start
+
+    def _first_possible_stop(self, text: str) -> int:
+        """Where a stop string may start that more text would complete, or else the text's end."""
+        longest = max(map(len, self._stops))
+        earliest = max(0, len(text) - longest + 1)
+        for start in range(earliest, len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(text)

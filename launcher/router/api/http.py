@@ -1,5 +1,6 @@
-"""The HTTP server, on the socket that the launcher holds."""
+"""The HTTP server, on the socket that the launcher holds. It serves the protocols of `registry`."""
 
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,54 +9,76 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from launcher.router.api import openai, probes, tgi
 from launcher.router.api.exchange import error_response
+from launcher.router.api.protocol import ErrorFormat, HttpProtocol
+from launcher.router.api.registry import DEFAULT_ERROR_FORMAT, HTTP_PROTOCOLS
 from launcher.router.api.security import Certificate, check_key
-from launcher.router.requests.errors import Kind, RequestError
-from launcher.router.service import Service
+from launcher.router.requests.errors import ErrorKind, RequestError
+from launcher.router.service import InferenceService
 
-_KEEP_ALIVE = 75  # longer than the idle timeout of common load balancers, which would otherwise race the close
-
-
-def _refusal(path: str, error: RequestError) -> Response:
-    return error_response(error, tgi.describe_error if path in tgi.PATHS else openai.describe_error)
+# Longer than the idle timeout of common load balancers, which would otherwise race the close.
+_IDLE_CONNECTION_SECONDS = 75
+_MAX_QUOTED_PATH = 200
 
 
-def create_app(service: Service) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
-    for protocol in (probes, openai, tgi):
-        app.include_router(protocol.routes(service))
+class HttpApp:
+    """The ASGI application: every protocol's routes, behind the API key."""
 
-    @app.exception_handler(RequestError)
-    async def refused(request: Request, error: RequestError) -> Response:
-        return _refusal(request.scope["path"], error)
+    def __init__(self, service: InferenceService) -> None:
+        self._service = service
+        self._paths_without_key: set[str] = set()
+        self._error_formats: list[tuple[re.Pattern[str], ErrorFormat]] = []  # with the pattern of a route's path
+        self._app = FastAPI(openapi_url=None)
+        self._app.exception_handler(RequestError)(self._on_request_error)
+        self._app.exception_handler(HTTPException)(self._on_no_route)
+        for protocol in HTTP_PROTOCOLS:
+            self._add(protocol)
 
-    @app.exception_handler(HTTPException)
-    async def unrouted(request: Request, error: HTTPException) -> Response:
+    def _add(self, protocol: HttpProtocol) -> None:
+        router = protocol.routes(self._service)
+        self._app.include_router(router)
+        self._paths_without_key.update(protocol.paths_without_key)
+        for route in router.routes:
+            if protocol.format_error and isinstance(route, Route):
+                self._error_formats.append((route.path_regex, protocol.format_error))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        try:
+            if path not in self._paths_without_key:
+                check_key(self._service.config.server, Headers(scope=scope).get("authorization", ""))
+        except RequestError as error:
+            refusal = self._refusal(path, error)
+            await refusal(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _on_request_error(self, request: Request, error: RequestError) -> Response:
+        return self._refusal(request.scope["path"], error)
+
+    async def _on_no_route(self, request: Request, error: HTTPException) -> Response:
+        """For an unknown path, or a known one with the wrong method."""
         path = request.scope["path"]
-        response = _refusal(path, RequestError(Kind.NOT_FOUND, f"{request.method} {path[:200]}: {error.detail}"))
+        message = f"{request.method} {path[:_MAX_QUOTED_PATH]}: {error.detail}"
+        response = self._refusal(path, RequestError(ErrorKind.NOT_FOUND, message))
         response.status_code = error.status_code
         response.headers.update(error.headers or {})
         return response
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        handler: ASGIApp = app
-        try:
-            if scope["path"] not in probes.OPEN:
-                check_key(service.config.server, Headers(scope=scope).get("authorization", ""))
-        except RequestError as error:
-            handler = _refusal(scope["path"], error)
-        await handler(scope, receive, send)
-
-    return guarded
+    def _refusal(self, path: str, error: RequestError) -> Response:
+        for pattern, format_error in self._error_formats:
+            if pattern.match(path):
+                return error_response(error, format_error)
+        return error_response(error, DEFAULT_ERROR_FORMAT)
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, service: Service, listener: socket.socket, certificate: Certificate | None) -> None:
+    def __init__(self, service: InferenceService, listener: socket.socket, certificate: Certificate | None) -> None:
         config = uvicorn.Config(
-            create_app(service),
+            HttpApp(service),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -63,7 +86,7 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         )
         config.load()
         config.ssl = certificate.for_http if certificate else None

@@ -1,28 +1,31 @@
-"""Liveness, health, status and metrics."""
+"""The routes for operators: liveness, health, status and metrics."""
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from launcher.records import as_dict
-from launcher.router.service import Service
+from launcher.router.api.protocol import HttpProtocol
+from launcher.router.service import InferenceService
 
-OPEN = ("/livez", "/health", "/metrics")  # they need no API key
+_MIN_SILENCE_SECONDS = 2  # however short the stall timeout, the supervisor may be silent for this long
 
 
-def routes(service: Service) -> APIRouter:
+def _routes(service: InferenceService) -> APIRouter:
     router = APIRouter()
 
     @router.api_route("/livez", methods=["GET", "HEAD"])
     async def livez() -> Response:
-        if (silence := service.supervisor_silence) > max(2, service.config.supervisor.stall_timeout):
+        silence = service.supervisor_silence
+        if silence > max(_MIN_SILENCE_SECONDS, service.config.supervisor.stall_timeout):
             return JSONResponse({"alive": False, "detail": f"the supervisor has not run for {silence:.0f} s"}, 503)
         return JSONResponse({"alive": True})
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         status = service.view.status
-        return JSONResponse({"state": status.state, "detail": status.detail}, 200 if service.healthy else 503)
+        status_code = 200 if service.healthy else 503
+        return JSONResponse({"state": status.state, "detail": status.detail}, status_code)
 
     @router.get("/status")
     async def status() -> Response:
@@ -33,3 +36,6 @@ def routes(service: Service) -> APIRouter:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
+
+
+PROTOCOL = HttpProtocol(_routes, paths_without_key=("/livez", "/health", "/metrics"))

@@ -9,19 +9,23 @@ import grpc
 
 from launcher.config.credentials import load_certificate
 from launcher.config.schema import ServerConfig
-from launcher.router.requests.errors import Kind, RequestError
+from launcher.router.requests.errors import ErrorKind, RequestError
 
 
 def check_key(config: ServerConfig, authorization: str) -> None:
+    """`authorization` is the value of that header, or "" if there is none."""
     if config.api_key is None:
         return
-    scheme, _, given = authorization.strip().partition(" ")
-    # Digests, so that not even the key's length shows in the time.
-    digests = [hashlib.sha256(each.encode(errors="replace")).digest() for each in (given.strip(), config.api_key)]
-    if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
-        raise RequestError(
-            Kind.UNAUTHORIZED, "this server needs its API key, as the header `Authorization: Bearer KEY`"
-        )
+    scheme, _, given_key = authorization.strip().partition(" ")
+    # Digests are compared, so that not even the key's length shows in the time that this takes.
+    is_right_key = hmac.compare_digest(_digest(given_key.strip()), _digest(config.api_key))
+    if not is_right_key or scheme.lower() != "bearer":
+        message = "this server needs its API key, as the header `Authorization: Bearer KEY`"
+        raise RequestError(ErrorKind.UNAUTHORIZED, message)
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
 class Certificate:
@@ -29,14 +33,22 @@ class Certificate:
 
     def __init__(self, config: ServerConfig) -> None:
         self.renew(config)
-        self.for_http = self._context
-        self.for_http.sni_callback = lambda connection, *_: setattr(connection, "context", self._context)
-
-    def renew(self, config: ServerConfig) -> None:
-        load_certificate(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), config)
-        key, chain = (Path(str(path)).read_bytes() for path in (config.tls_key, config.tls_cert))
-        self._context, self._grpc = context, grpc.ssl_server_certificate_configuration([(key, chain)])
+        # A listening socket keeps its first context for good, so that one hands each handshake to the latest.
+        self.for_http = self._latest_for_http
+        self.for_http.sni_callback = self._switch_to_latest
 
     @property
     def for_grpc(self) -> grpc.ServerCredentials:
-        return grpc.dynamic_ssl_server_credentials(self._grpc, lambda: self._grpc)
+        return grpc.dynamic_ssl_server_credentials(self._latest_for_grpc, lambda: self._latest_for_grpc)
+
+    def renew(self, config: ServerConfig) -> None:
+        """If it raises, both servers keep the old certificate."""
+        for_http = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        load_certificate(for_http, config)
+        key = Path(str(config.tls_key)).read_bytes()
+        chain = Path(str(config.tls_cert)).read_bytes()
+        self._latest_for_grpc = grpc.ssl_server_certificate_configuration([(key, chain)])
+        self._latest_for_http = for_http
+
+    def _switch_to_latest(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        connection.context = self._latest_for_http

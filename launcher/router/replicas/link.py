@@ -1,11 +1,11 @@
-"""The connection to one start of one replica."""
+"""The connection to one start of one replica, over ZeroMQ."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import zmq
 from zmq.utils import z85
@@ -15,35 +15,59 @@ from shard_proto.v1.control_pb2 import Route
 from shard_proto.v1.engine_pb2 import Command, StepOutput
 
 log = logging.getLogger(__name__)
-_VERDICT_PATIENCE = 2.0  # if the shard has crashed, its supervisor is about to say whether a request did that
-_RETRY_AFTER = 0.5
+
+# If a link broke because the shard crashed, its supervisor is about to say whether a request may have done that.
+_WAIT_FOR_SUPERVISOR_SECONDS = 2.0
+_RETRY_SECONDS = 0.5
 _TIMEOUTS_UNTIL_UNREACHABLE = 3
-_BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_HEARTBEATS_PER_TIMEOUT = 4
+_WATCHED_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
-class Listener(NamedTuple):
+class LinkCallbacks(NamedTuple):
+    """All are called on the event loop, and none after the link is closed."""
+
     on_output: Callable[[StepOutput], None]
     on_up: Callable[[], None]
     on_down: Callable[[], None]  # whatever was sent may be lost, and the shard forgets it once the link is up again
-    on_unreachable: Callable[[], None]
+    on_unreachable: Callable[[], None]  # it has been down for so long that the replica should be placed elsewhere
 
 
-class Credentials(NamedTuple):
-    secret: bytes
-    timeout: float
+class Link(Protocol):
+    """What the dispatcher needs of a connection. No method blocks."""
+
+    def open(self) -> None: ...
+
+    def send(self, command: Command) -> None: ...
+
+    def close(self) -> None: ...
 
 
-class _Reader:
+LinkFactory = Callable[[Route, LinkCallbacks, float], Link]
+"""Takes what `new_link` does, without the secret."""
+
+
+def new_link(route: Route, callbacks: LinkCallbacks, timeout: float, *, secret: bytes) -> Link:
+    """The timeout, in seconds, and the router's secret key matter only for a replica on another machine."""
+    if route.key:
+        return RemoteLink(route, callbacks, timeout, secret)
+    return LocalLink(route, callbacks)
+
+
+class _SocketReader:
     """Hands a socket's messages to a callback, on the event loop."""
 
     def __init__(self, socket: "zmq.Socket[bytes]", on_message: Callable[[list[bytes]], None]) -> None:
-        self.socket, self._on_message, self._loop = socket, on_message, asyncio.get_running_loop()
+        self.socket = socket
+        self._on_message = on_message
+        self._loop = asyncio.get_running_loop()
         self._descriptor = int(socket.get(zmq.FD))
         self._loop.add_reader(self._descriptor, self._drain)
-        self.look_soon()
+        self.drain_soon()
 
-    def look_soon(self) -> None:
-        self._loop.call_soon(self._drain)  # the descriptor signals edges, and any other call can swallow one
+    def drain_soon(self) -> None:
+        """Must follow every other use of the socket: its descriptor signals edges, and any call can swallow one."""
+        self._loop.call_soon(self._drain)
 
     def close(self) -> None:
         if not self.socket.closed:
@@ -55,85 +79,90 @@ class _Reader:
             self._on_message(self.socket.recv_multipart())
 
 
-class Link:
-    """On this machine, where a connection breaks only when one end dies."""
+class LocalLink:
+    """To a replica on this machine, where a connection breaks only when one end dies. It is up once it is open."""
 
-    def __init__(self, route: Route, listener: Listener) -> None:
-        self._route, self._listener = route, listener
+    def __init__(self, route: Route, callbacks: LinkCallbacks) -> None:
+        self._route = route
+        self._callbacks = callbacks
 
     def open(self) -> None:
-        self._connect(self._new_socket())
-        self._listener.on_up()
+        self._connect(_new_socket())
+        self._callbacks.on_up()
 
     def send(self, command: Command) -> None:
-        with suppress(zmq.Again):  # it has just broken, and the listener is about to hear so
-            self._reader.socket.send(command.SerializeToString(), zmq.DONTWAIT)
-        self._reader.look_soon()
+        with suppress(zmq.Again):  # the link has just broken, and the dispatcher is about to hear so
+            self._outputs.socket.send(command.SerializeToString(), zmq.DONTWAIT)
+        self._outputs.drain_soon()
 
     def close(self) -> None:
-        self._reader.close()
-
-    def _new_socket(self) -> "zmq.Socket[bytes]":
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        # At a high-water mark ZeroMQ would block or drop. server.max_queue is the bound.
-        socket.set_hwm(0)
-        # Greater than that of any earlier connection, whose last messages the shard may yet have to read.
-        socket.set(zmq.ROUTING_ID, b"%020d" % time.monotonic_ns())
-        return socket
+        self._outputs.close()
 
     def _connect(self, socket: "zmq.Socket[bytes]") -> None:
         socket.connect(self._route.endpoint)
-        self._reader = _Reader(socket, lambda frames: self._listener.on_output(StepOutput.FromString(frames[0])))
+        self._outputs = _SocketReader(socket, self._on_output)
+
+    def _on_output(self, frames: list[bytes]) -> None:
+        self._callbacks.on_output(StepOutput.FromString(frames[0]))
 
 
-class RemoteLink(Link):
-    """Encrypted, with each end known by its key. ZeroMQ must not reconnect by itself, which would hide a loss."""
+class RemoteLink(LocalLink):
+    """To a replica on another machine: encrypted, with each end known by its key, and up only after a handshake."""
 
-    def __init__(self, route: Route, listener: Listener, credentials: Credentials) -> None:
-        super().__init__(route, listener)
-        self._credentials, self._loop = credentials, asyncio.get_running_loop()
+    def __init__(self, route: Route, callbacks: LinkCallbacks, timeout: float, secret: bytes) -> None:
+        super().__init__(route, callbacks)
+        self._timeout = timeout
+        self._secret_key = z85.encode(secret)
+        self._loop = asyncio.get_running_loop()
+        # None from a call of `on_up` until the next call of `on_down`.
         self._down_since: float | None = self._loop.time()
 
     def open(self) -> None:
-        socket, (secret, timeout) = self._new_socket(), self._credentials
-        options: dict[int, int | bytes] = {
-            zmq.CURVE_SECRETKEY: z85.encode(secret),
-            zmq.CURVE_PUBLICKEY: zmq.curve_public(z85.encode(secret)),
-            zmq.CURVE_SERVERKEY: self._route.key,
-            zmq.RECONNECT_IVL: -1,
-            zmq.HEARTBEAT_IVL: int(timeout * 250),
-            zmq.HEARTBEAT_TIMEOUT: int(timeout * 1000),
-            zmq.IPV6: "[" in self._route.endpoint,
-        }
-        for option, value in options.items():
-            socket.set(option, value)
-        events = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | _BROKEN, f"inproc://{time.monotonic_ns()}")
-        self._events = _Reader(events, self._on_event)
-        self._timer = self._loop.call_later(timeout, self._start_over)
+        socket = _new_socket()
+        socket.set(zmq.CURVE_SECRETKEY, self._secret_key)
+        socket.set(zmq.CURVE_PUBLICKEY, zmq.curve_public(self._secret_key))
+        socket.set(zmq.CURVE_SERVERKEY, self._route.key)
+        socket.set(zmq.RECONNECT_IVL, -1)  # if ZeroMQ reconnected by itself, that would hide a loss of messages
+        timeout_ms = self._timeout * 1000
+        socket.set(zmq.HEARTBEAT_IVL, int(timeout_ms / _HEARTBEATS_PER_TIMEOUT))
+        socket.set(zmq.HEARTBEAT_TIMEOUT, int(timeout_ms))
+        socket.set(zmq.IPV6, "[" in self._route.endpoint)
+        monitor = socket.get_monitor_socket(_WATCHED_EVENTS, f"inproc://{time.monotonic_ns()}")
+        self._events = _SocketReader(monitor, self._on_event)
+        self._reconnect_timer = self._loop.call_later(self._timeout, self._reconnect)
         self._connect(socket)
 
     def close(self) -> None:
-        self._timer.cancel()
-        self._reader.socket.disable_monitor()
+        self._reconnect_timer.cancel()
+        self._outputs.socket.disable_monitor()
         self._events.close()
         super().close()
 
     def _on_event(self, frames: list[bytes]) -> None:
-        self._timer.cancel()
+        self._reconnect_timer.cancel()
         if parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._down_since = None
-            self._listener.on_up()
-        else:
-            self._timer = self._loop.call_later(
-                _RETRY_AFTER if self._down_since else _VERDICT_PATIENCE, self._start_over
-            )
+            self._callbacks.on_up()
+            return
+        was_up = self._down_since is None
+        delay = _WAIT_FOR_SUPERVISOR_SECONDS if was_up else _RETRY_SECONDS
+        self._reconnect_timer = self._loop.call_later(delay, self._reconnect)
 
-    def _start_over(self) -> None:
+    def _reconnect(self) -> None:
         self.close()
         if self._down_since is None:
             log.warning("the link to a replica broke", extra={"replica": self._route.replica.index})
             self._down_since = self._loop.time()
-            self._listener.on_down()
-        elif self._loop.time() - self._down_since > _TIMEOUTS_UNTIL_UNREACHABLE * self._credentials.timeout:
-            self._listener.on_unreachable()
+            self._callbacks.on_down()
+        elif self._loop.time() - self._down_since > _TIMEOUTS_UNTIL_UNREACHABLE * self._timeout:
+            self._callbacks.on_unreachable()
         self.open()
+
+
+def _new_socket() -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    # At a high-water mark ZeroMQ would block or drop. server.max_queue is the bound.
+    socket.set_hwm(0)
+    # The id is greater than that of any earlier connection, whose last messages the shard may yet have to read.
+    socket.set(zmq.ROUTING_ID, b"%020d" % time.monotonic_ns())
+    return socket

@@ -1,45 +1,59 @@
-"""The case against requests that may be crashing shards."""
+"""Finds the request that crashes shards, without failing those that only ran beside it.
+
+A request that was on board in two crashes is a suspect, and must run alone. It is cleared as soon as it makes
+headway, and blamed if it crashes two shards that it had to itself.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-# The first step of an attempt is its prefill. Only the second shows that decoding works too.
-_STEPS_TO_CLEAR = 2
 _CRASHES_TO_SUSPECT = 2
-_CRASHES_ALONE_TO_CONVICT = 2
-_REMEMBERED = 10_000
+_CRASHES_ALONE_TO_BLAME = 2
+_STEPS_TO_CLEAR = 2  # the first step of an attempt is its prefill, and only the second shows that decoding works too
+_MAX_RECORDS = 10_000
 
 
 @dataclass
-class _Case:
-    crashed: list[int] = field(default_factory=list)  # the replica of each crash since it last made headway
+class _CrashRecord:
+    """What has happened since a request last made headway."""
+
+    replicas: list[int] = field(default_factory=list)  # the replica of each crash
     crashes_alone: int = 0
-    steps: int = 0
+    steps_since_crash: int = 0
 
 
-class Suspicions:
-    """By a request's fingerprint, so that the case goes on when a client times out and sends it again."""
+class Quarantine:
+    """Knows requests by fingerprint, so that the count goes on when a client times out and sends one again."""
 
     def __init__(self) -> None:
-        self._cases: OrderedDict[int, _Case] = OrderedDict()
+        # The oldest comes first. A request that is cleared or blamed has no record.
+        self._records: OrderedDict[int, _CrashRecord] = OrderedDict()
 
-    def must_run_alone(self, fingerprint: int) -> bool:
-        return fingerprint in self._cases and len(self._cases[fingerprint].crashed) >= _CRASHES_TO_SUSPECT
+    def is_suspect(self, fingerprint: int) -> bool:
+        record = self._records.get(fingerprint)
+        return record is not None and len(record.replicas) >= _CRASHES_TO_SUSPECT
 
     def note_crash(self, fingerprint: int, replica: int, *, alone: bool) -> list[int]:
-        """If this crash convicts the request, returns the replica of each crash that it caused."""
-        case = self._cases.setdefault(fingerprint, _Case())
-        case.crashed.append(replica)
-        case.crashes_alone, case.steps = case.crashes_alone + alone, 0
-        if len(self._cases) > _REMEMBERED:
-            self._cases.popitem(last=False)
-        return self._cases.pop(fingerprint).crashed if case.crashes_alone >= _CRASHES_ALONE_TO_CONVICT else []
+        """If the request is now to blame, returns the replica of each crash that it caused, and otherwise none."""
+        record = self._records.setdefault(fingerprint, _CrashRecord())
+        record.replicas.append(replica)
+        record.steps_since_crash = 0
+        if alone:
+            record.crashes_alone += 1
+        if len(self._records) > _MAX_RECORDS:
+            self._records.popitem(last=False)
+        if record.crashes_alone < _CRASHES_ALONE_TO_BLAME:
+            return []
+        del self._records[fingerprint]
+        return record.replicas
 
     def note_step(self, fingerprint: int, *, finished: bool) -> bool:
-        """For a step that gave the request a token. Returns whether nothing stands against it any more."""
-        if case := self._cases.get(fingerprint):
-            case.steps += 1
-            if case.steps < _STEPS_TO_CLEAR and not finished:
-                return False
-            del self._cases[fingerprint]
+        """Notes a step that gave the request a token. Returns whether the request is clear."""
+        record = self._records.get(fingerprint)
+        if record is None:
+            return True
+        record.steps_since_crash += 1
+        if record.steps_since_crash < _STEPS_TO_CLEAR and not finished:
+            return False
+        del self._records[fingerprint]
         return True

@@ -1,48 +1,87 @@
-"""The grammar, if any, that a request's format and tools come to."""
+"""Reads the format that a client asks for, and builds the grammar that a request's format and tools come to."""
 
 import asyncio
 import json
+import reprlib
 from functools import cache
+from typing import Any
 
 from launcher.router.requests.errors import invalid
-from launcher.router.requests.request import Chat, Request
-from launcher.text import grammar, tools
+from launcher.router.requests.request import Request
+from launcher.router.requests.validation import parse_json
+from launcher.text import grammar
+from launcher.text.call_grammar import call_grammar
 from launcher.text.codec import Codec
+from launcher.text.grammar import Format
 from shard.grammar_compiler import compiler_threads
 
-_threads = cache(compiler_threads)
+_compiler_threads = cache(compiler_threads)
 
 
-def offered_tools(request: Request) -> tools.Tools | None:
-    given = request.prompt.tools if isinstance(request.prompt, Chat) else None
-    return given if given and given.choice != "none" else None
+def schema_format(field: str, schema: Any) -> Format:
+    """Takes a JSON schema, or its text."""
+    if isinstance(schema, str):
+        schema = parse_json(schema.encode(), field)
+    if not isinstance(schema, dict):
+        raise invalid(field, f"needs a JSON schema, which is an object, got {reprlib.repr(schema)}")
+    return Format(field, schema)
 
 
-async def grammar_for(request: Request, codec: Codec, *, can_end: bool) -> str:
-    offered, given = offered_tools(request), request.parameters
-    if not (offered or request.format):
+def regex_format(field: str, pattern: Any) -> Format:
+    if not isinstance(pattern, str):
+        raise invalid(field, f"needs a regular expression, which is a string, got {reprlib.repr(pattern)}")
+    return Format(field, pattern)
+
+
+async def grammar_for(request: Request, codec: Codec, *, has_end_token: bool) -> str:
+    """A grammar that is known to compile, or "" if the request constrains nothing."""
+    if request.offered_tools:
+        field = "tools"
+    elif request.format:
+        field = request.format.field
+    else:
         return ""
-    field = request.format.field if request.format and not offered else "tools"
-    if given.ignore_eos or given.min_tokens:
+    if request.parameters.ignore_eos or request.parameters.min_tokens:
         raise invalid(field, "decides where the answer ends, so it cannot be combined with ignore_eos or min_tokens")
-    if not can_end:
+    if not has_end_token:
         raise invalid(field, "needs an end token, and this model has none")
     try:
-        return await asyncio.get_running_loop().run_in_executor(_threads(), _build, request, codec)
+        return await asyncio.get_running_loop().run_in_executor(_compiler_threads(), build_grammar, request, codec)
     except grammar.GrammarError as error:
         raise invalid(field, f"cannot be enforced: {error}") from None
 
 
-def _build(request: Request, codec: Codec) -> str:
-    def spell(marker: str) -> str:
-        # llguidance matches an added token only by its id.
-        return f"<[{codec.added[marker]}]>" if marker in codec.added else json.dumps(marker)
+def build_grammar(request: Request, codec: Codec) -> str:
+    """Blocks while the grammar compiles."""
+    answer_rule = request.format.rule if request.format else None
+    tools = request.offered_tools
+    if not tools:
+        text = f"start: {answer_rule}"
+        _check(text)
+        return text
 
-    answer, offered = request.format.rule if request.format else None, offered_tools(request)
-    plain = tools.grammar(codec.dialect, offered, answer, json.dumps) if offered else f"start: {answer}"
-    if len(plain) > grammar.MAX_CHARACTERS:
-        raise grammar.GrammarError(f"it has {len(plain)} characters, and the limit is {grammar.MAX_CHARACTERS}")
-    grammar.check(plain)
-    asides = [text for text, token in codec.added.items() if text.startswith("<") and token not in codec.special]
-    others = " | ".join(spell(text) for text in asides if text not in codec.dialect.markers)
-    return tools.grammar(codec.dialect, offered, answer, spell, others) if offered else plain
+    def marker_rule(marker: str) -> str:
+        if marker in codec.added_tokens:
+            return f"<[{codec.added_tokens[marker]}]>"  # llguidance matches an added token only by its id
+        return json.dumps(marker)
+
+    # The check compiles for a vocabulary of bytes, so it gets a twin of the grammar that names no token ids.
+    _check(call_grammar(codec.dialect, tools, answer_rule, marker_rule=json.dumps))
+    tags_rule = " | ".join(map(marker_rule, _tags_in_free_text(codec)))
+    return call_grammar(codec.dialect, tools, answer_rule, marker_rule, tags_rule)
+
+
+def _check(text: str) -> None:
+    if len(text) > grammar.MAX_CHARACTERS:
+        raise grammar.GrammarError(f"it has {len(text)} characters, and the limit is {grammar.MAX_CHARACTERS}")
+    grammar.check(text)
+
+
+def _tags_in_free_text(codec: Codec) -> list[str]:
+    """The added tokens, such as <think>, that a model may write outside a call."""
+    markers = codec.dialect.markers
+    return [
+        text
+        for text, token in codec.added_tokens.items()
+        if text.startswith("<") and token not in codec.special_ids and text not in markers
+    ]

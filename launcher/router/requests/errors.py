@@ -1,38 +1,35 @@
-"""Why a request is refused or fails, and how each protocol says so."""
+"""Why a request is refused or fails. `api.statuses` gives each kind its status."""
 
-from enum import Enum
-from typing import NamedTuple
-
-from grpc import StatusCode
+from enum import Enum, auto
 
 
-class Codes(NamedTuple):
-    http: int
-    grpc: StatusCode
-    openai_type: str
-    tgi_http: int
-    tgi_type: str
+class ErrorKind(Enum):
+    INVALID = auto()
+    UNAUTHORIZED = auto()
+    NOT_FOUND = auto()
+    TOO_LARGE = auto()
+    OVERLOADED = auto()
+    FAILED = auto()
+    UNAVAILABLE = auto()
 
-
-class Kind(Enum):
-    INVALID = Codes(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error", 422, "validation")
-    UNAUTHORIZED = Codes(401, StatusCode.UNAUTHENTICATED, "authentication_error", 401, "unauthorized")
-    NOT_FOUND = Codes(404, StatusCode.NOT_FOUND, "invalid_request_error", 404, "not_found")
-    TOO_LARGE = Codes(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error", 413, "validation")
-    OVERLOADED = Codes(429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", 429, "overloaded")
-    FAILED = Codes(500, StatusCode.INTERNAL, "server_error", 424, "generation")
-    UNAVAILABLE = Codes(503, StatusCode.UNAVAILABLE, "server_error", 503, "overloaded")
+    @property
+    def label(self) -> str:
+        """How metrics, logs and OpenAI's error code spell it. Renaming a kind would change all three."""
+        return self.name.lower()
 
 
 class RequestError(Exception):
-    def __init__(self, kind: Kind, message: str, field: str | None = None) -> None:
+    """Its message is shown to the client. `field` is the part of the request that is at fault, if one is."""
+
+    def __init__(self, kind: ErrorKind, message: str, field: str | None = None) -> None:
         super().__init__(message)
-        self.kind, self.field = kind, field
+        self.kind = kind
+        self.field = field
 
 
 def invalid(field: str, problem: str) -> RequestError:
-    return RequestError(Kind.INVALID, f"{field}: {problem}", field)
+    return RequestError(ErrorKind.INVALID, f"{field}: {problem}", field)
 
 
-def full(setting: str, limit: int) -> RequestError:
-    return RequestError(Kind.OVERLOADED, f"the server is full: {setting} is {limit}; retry shortly")
+def overloaded(setting: str, limit: int) -> RequestError:
+    return RequestError(ErrorKind.OVERLOADED, f"the server is full: {setting} is {limit}; retry shortly")

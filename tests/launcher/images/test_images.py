@@ -125,7 +125,7 @@ def test_only_listed_hosts_are_asked(site, monkeypatch):
         with pytest.raises(ImageError, match=message):
             read(f"http://{host}{path}", [host])
     assert "/c" not in asked
-    monkeypatch.setattr(sources, "_SECONDS", 0.2)
+    monkeypatch.setattr(sources, "_FETCH_SECONDS", 0.2)
     with pytest.raises(ImageError, match="not fetched within"):
         read(f"http://{host}/slow", [host])
 

@@ -8,7 +8,7 @@ import zmq
 from zmq.utils import z85
 
 from launcher.router.replicas import link
-from launcher.router.replicas.link import Credentials, Listener, RemoteLink
+from launcher.router.replicas.link import LinkCallbacks, RemoteLink
 from shard.engine.router_socket import listen_for
 from shard_proto.v1.control_pb2 import RemoteAccess, Route
 from shard_proto.v1.engine_pb2 import Command, Sampling, StepOutput, Submit
@@ -18,7 +18,7 @@ SECRET, PRIVATE = os.urandom(32), "a private grammar"
 
 @pytest.fixture
 def shard(monkeypatch):
-    monkeypatch.setattr(link, "_VERDICT_PATIENCE", 0.01)
+    monkeypatch.setattr(link, "_WAIT_FOR_SUPERVISOR_SECONDS", 0.01)
     listener = listen_for(RemoteAccess(host="127.0.0.1", router_key=zmq.curve_public(z85.encode(SECRET)), timeout=60))
     yield listener
     listener.guard.stop()
@@ -28,7 +28,7 @@ def shard(monkeypatch):
 def open_link(route, secret=SECRET, timeout=60):
     events = asyncio.Queue()
     callbacks = (lambda name=name: events.put_nowait(name) for name in ("up", "down", "unreachable"))
-    (opened := RemoteLink(route, Listener(events.put_nowait, *callbacks), Credentials(secret, timeout))).open()
+    (opened := RemoteLink(route, LinkCallbacks(events.put_nowait, *callbacks), timeout, secret)).open()
     return opened, lambda: asyncio.wait_for(events.get(), 30)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from launcher.router.requests.constraints import _build
+from launcher.router.requests.constraints import build_grammar
 from launcher.router.requests.request import Chat, Parameters, Request
 from launcher.text.calls import CallParser
 from launcher.text.codec import Codec
@@ -48,7 +48,7 @@ def test_the_grammar(case):
     vocabulary = LLTokenizer(tokenizer.to_str(), eos_token=EOS)
 
     def accepts(answer, choice):
-        grammar = _build(Request("", Chat([], Tools(FUNCTIONS, choice)), Parameters()), codec)
+        grammar = build_grammar(Request("", Chat([], Tools(FUNCTIONS, choice)), Parameters()), codec)
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
         return matcher.consume_tokens(codec.encode(answer)) and matcher.is_accepting()
 

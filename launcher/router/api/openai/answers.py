@@ -4,148 +4,203 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from itertools import chain
+from typing import Generic, TypeVar
 
 from launcher.router.api.openai.bodies import ChatBody, CompletionBody
-from launcher.router.requests.constraints import offered_tools
-from launcher.router.requests.job import Job, Piece
+from launcher.router.api.protocol import Json
+from launcher.router.requests.job import Job, OutputToken
 from launcher.text.calls import CallDelta, CallParser
+from launcher.text.stream import REPLACEMENT_CHARACTER
 from shard_proto import VERSION
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 
-Json = dict[str, Any]
-Asked = TypeVar("Asked", CompletionBody, ChatBody)
+_Body = TypeVar("_Body", CompletionBody, ChatBody)
+_ScoredToken = tuple[int, TokenLogprobs | None]
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
 
 
-class Answer(ABC, Generic[Asked]):
+class OpenAIAnswer(ABC, Generic[_Body]):
+    """The answer to one call, with a choice for each job. It must be given each token once, and in order."""
+
     whole_object: str
     chunk_object: str
 
-    def __init__(self, jobs: Sequence[Job], body: Asked) -> None:
-        self._indexes = {job: index for index, job in enumerate(jobs)}
-        self._body: Asked = body
-        self._codec, self._prompt_tokens = jobs[0].codec, sum(len(job.prompt) for job in jobs[:: body.n])
-        self._completion_tokens = 0
-        self._head = {
+    def __init__(self, jobs: Sequence[Job], body: _Body) -> None:
+        self._body: _Body = body
+        self._codec = jobs[0].codec
+        self._choice_indexes = {job: index for index, job in enumerate(jobs)}
+        one_job_per_prompt = jobs[:: body.n]
+        self._prompt_tokens = sum(len(job.prompt) for job in one_job_per_prompt)
+        self._completion_tokens = 0  # those spelt so far
+        self._envelope = {
             "id": jobs[0].request.id,
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": jobs[0].generation.name,
+            "model": jobs[0].model.name,
             "system_fingerprint": f"shardkeeper-{VERSION}",
         }
 
-    @abstractmethod
-    def _content(self, job: Job, pieces: Sequence[Piece], *, streamed: bool) -> Json: ...
+    def whole(self, all_tokens: Mapping[Job, Sequence[OutputToken]]) -> Json:
+        choices = [self._choice(job, tokens, streamed=False) for job, tokens in all_tokens.items()]
+        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
-    def opening(self) -> list[Json]:
+    def opening_chunks(self) -> list[Json]:
         return []
 
-    def whole(self, found: Mapping[Job, Sequence[Piece]]) -> Json:
-        choices = [self._choice(job, pieces, streamed=False) for job, pieces in found.items()]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+    def chunks(self, new_tokens: Mapping[Job, Sequence[OutputToken]]) -> Iterator[Json]:
+        """One for each token."""
+        for job, tokens in new_tokens.items():
+            for token in tokens:
+                chunk: Json = {**self._envelope, "choices": [self._choice(job, [token], streamed=True)]}
+                if self._body.stream_options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                yield chunk
 
-    def chunks(self, found: Mapping[Job, Sequence[Piece]]) -> Iterator[Json]:
-        for job, pieces in found.items():
-            for piece in pieces:
-                chunk = {**self._head, "choices": [self._choice(job, [piece], streamed=True)]}
-                yield {**chunk, "usage": self._usage()} if self._body.stream_options.continuous_usage_stats else chunk
+    def closing_chunks(self) -> list[Json]:
+        if not self._body.stream_options.include_usage:
+            return []
+        return [{**self._envelope, "choices": [], "usage": self._usage()}]
 
-    def usage_chunk(self) -> Json:
-        return {**self._head, "choices": [], "usage": self._usage()}
+    def _choice(self, job: Job, tokens: Sequence[OutputToken], *, streamed: bool) -> Json:
+        finish_reason = tokens[-1].finish_reason or None
+        if self._body.max_tokens == 0:  # one token was generated only so that the prompt could be echoed
+            finish_reason = "length"
+            tokens = []
+        self._completion_tokens += len(tokens)
+        choice = {"index": self._choice_indexes[job], "finish_reason": finish_reason}
+        self._fill_choice(choice, job, tokens, streamed=streamed)
+        return choice
 
-    def _choice(self, job: Job, pieces: Sequence[Piece], *, streamed: bool) -> Json:
-        reason = pieces[-1].finish_reason or None
-        if self._body.max_tokens == 0:
-            reason, pieces = "length", []
-        self._completion_tokens += len(pieces)
-        return {"index": self._indexes[job], "finish_reason": reason, **self._content(job, pieces, streamed=streamed)}
+    @abstractmethod
+    def _fill_choice(self, choice: Json, job: Job, tokens: Sequence[OutputToken], *, streamed: bool) -> None: ...
 
     def _usage(self) -> Json:
-        prompt, completion = self._prompt_tokens, self._completion_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+        }
 
-    def _alternatives(self, scores: TokenLogprobs) -> list[tuple[str, float]]:
-        pairs = zip(scores.top_token_ids, scores.top_logprobs, strict=True)
-        return [(self._codec.spell(token), max(logprob, _LEAST_LOGPROB)) for token, logprob in pairs]
+    def _alternatives(self, logprobs: TokenLogprobs) -> list[tuple[str, float]]:
+        """The likeliest comes first."""
+        pairs = zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True)
+        return [(self._codec.spell(token_id), max(logprob, _LEAST_LOGPROB)) for token_id, logprob in pairs]
 
 
-class CompletionAnswer(Answer[CompletionBody]):
-    whole_object = chunk_object = "text_completion"
+class CompletionAnswer(OpenAIAnswer[CompletionBody]):
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, jobs: Sequence[Job], body: CompletionBody) -> None:
         super().__init__(jobs, body)
-        self._unechoed = set(jobs) if body.echo else set()
-        self._offsets: Counter[Job] = Counter()
+        self._yet_to_echo = set(jobs) if body.echo else set()
+        self._text_offsets: Counter[Job] = Counter()
 
-    def _content(self, job: Job, pieces: Sequence[Piece], *, streamed: bool) -> Json:
-        text, scored = "".join(piece.text for piece in pieces), [(piece.token, piece.logprobs) for piece in pieces]
-        if job in self._unechoed:
-            self._unechoed.remove(job)
-            given = job.request.prompt
-            text = (given if isinstance(given, str) else self._codec.decode(job.prompt, with_special=True)) + text
-            scored[:0] = zip(job.prompt, [None, *job.prompt_logprobs], strict=False)
-        return {"text": text, "logprobs": None if job.request.logprobs is None else self._logprobs(job, scored)}
+    def _fill_choice(self, choice: Json, job: Job, tokens: Sequence[OutputToken], *, streamed: bool) -> None:
+        text = "".join(token.text for token in tokens)
+        scored: list[_ScoredToken] = [(token.id, token.logprobs) for token in tokens]
+        if job in self._yet_to_echo:
+            self._yet_to_echo.remove(job)
+            text = self._prompt_text(job) + text
+            scored = _scored_prompt(job) + scored
+        choice["text"] = text
+        choice["logprobs"] = None if job.request.logprobs is None else self._logprobs(job, scored)
 
-    def _logprobs(self, job: Job, scored: Sequence[tuple[int, TokenLogprobs | None]]) -> Json:
-        tokens, offsets = [self._codec.spell(token) for token, _ in scored], []
-        for token in tokens:
-            offsets.append(self._offsets[job])
-            self._offsets[job] += len(token)
-        return {
-            "tokens": tokens,
-            "token_logprobs": [scores and max(scores.logprob, _LEAST_LOGPROB) for _, scores in scored],
-            # Reversed, so that of two tokens that are spelt alike the likelier one stays.
-            "top_logprobs": [scores and dict(reversed(self._alternatives(scores))) for _, scores in scored],
-            "text_offset": offsets,
-        }
+    def _prompt_text(self, job: Job) -> str:
+        if isinstance(job.request.prompt, str):
+            return job.request.prompt
+        return self._codec.decode(job.prompt, with_special=True)
+
+    def _logprobs(self, job: Job, scored: Sequence[_ScoredToken]) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token_id, logprobs in scored:
+            spelling = self._codec.spell(token_id)
+            columns["tokens"].append(spelling)
+            columns["text_offset"].append(self._text_offsets[job])
+            self._text_offsets[job] += len(spelling)
+            if logprobs is None:
+                columns["token_logprobs"].append(None)
+                columns["top_logprobs"].append(None)
+            else:
+                columns["token_logprobs"].append(max(logprobs.logprob, _LEAST_LOGPROB))
+                # Reversed, so that of two tokens that are spelt alike the likelier one stays.
+                columns["top_logprobs"].append(dict(reversed(self._alternatives(logprobs))))
+        return columns
 
 
-class ChatAnswer(Answer[ChatBody]):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+def _scored_prompt(job: Job) -> list[_ScoredToken]:
+    logprobs = chain([None], job.prompt_logprobs)  # nothing predicts the first token
+    return list(zip(job.prompt, logprobs, strict=False))
+
+
+class ChatAnswer(OpenAIAnswer[ChatBody]):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, jobs: Sequence[Job], body: ChatBody) -> None:
         super().__init__(jobs, body)
-        tools = offered_tools(jobs[0].request)
-        self._parsers = {job: CallParser(job.codec.dialect, tools) for job in jobs} if tools else {}
+        self._call_parsers: dict[Job, CallParser] = {}
+        if tools := jobs[0].request.offered_tools:
+            self._call_parsers = {job: CallParser(job.codec.dialect, tools) for job in jobs}
 
-    def opening(self) -> list[Json]:
+    def opening_chunks(self) -> list[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [{**self._head, "choices": [{"index": index, **choice}]} for index in self._indexes.values()]
+        return [{**self._envelope, "choices": [{"index": index, **choice}]} for index in self._choice_indexes.values()]
 
-    def _content(self, job: Job, pieces: Sequence[Piece], *, streamed: bool) -> Json:
-        text, reason = "".join(piece.text for piece in pieces), pieces[-1].finish_reason
-        message: Json = {"content": text} if streamed else {"role": "assistant", "content": text}
-        content = {"delta" if streamed else "message": message, "logprobs": self._logprobs(pieces)}
-        if not (parser := self._parsers.get(job)):
-            return content
-        message["content"], deltas = parser.push(text, last=bool(reason))
-        if deltas:
-            message["tool_calls"] = _calls(deltas, streamed=streamed)
-            message["content"] = message["content"] or None
-        is_complete = parser.count and reason == "stop" and not job.met_stop_string
-        return {**content, "finish_reason": "tool_calls"} if is_complete else content
+    def _fill_choice(self, choice: Json, job: Job, tokens: Sequence[OutputToken], *, streamed: bool) -> None:
+        text = "".join(token.text for token in tokens)
+        message: Json
+        if streamed:
+            message = {"content": text}
+            choice["delta"] = message
+        else:
+            message = {"role": "assistant", "content": text}
+            choice["message"] = message
+        choice["logprobs"] = self._logprobs(tokens)
 
-    def _logprobs(self, pieces: Sequence[Piece]) -> Json | None:
-        def entry(token: str, logprob: float) -> Json:
-            # Part of a character has no spelling, and so no bytes that could be derived from one.
-            return {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
+        parser = self._call_parsers.get(job)
+        if parser is None:
+            return
+        finish_reason = tokens[-1].finish_reason
+        content, call_deltas = parser.push(text, last=bool(finish_reason))
+        message["content"] = content
+        if call_deltas:
+            message["content"] = content or None
+            message["tool_calls"] = _tool_calls(call_deltas, streamed=streamed)
+        is_ended_by_model = finish_reason == "stop" and not job.met_stop_string
+        if parser.call_count and is_ended_by_model:
+            choice["finish_reason"] = "tool_calls"
 
-        content = [
-            entry(self._codec.spell(piece.token), max(piece.logprobs.logprob, _LEAST_LOGPROB))
-            | {"top_logprobs": [entry(*each) for each in self._alternatives(piece.logprobs)]}
-            for piece in pieces
-            if piece.logprobs is not None
-        ]
-        return {"content": content} if content else None
+    def _logprobs(self, tokens: Sequence[OutputToken]) -> Json | None:
+        entries = []
+        for token in tokens:
+            if token.logprobs is None:
+                continue
+            entry = _logprob_entry(self._codec.spell(token.id), max(token.logprobs.logprob, _LEAST_LOGPROB))
+            alternatives = self._alternatives(token.logprobs)
+            entry["top_logprobs"] = [_logprob_entry(spelling, logprob) for spelling, logprob in alternatives]
+            entries.append(entry)
+        return {"content": entries} if entries else None
 
 
-def _calls(deltas: Sequence[CallDelta], *, streamed: bool) -> list[Json]:
+def _logprob_entry(spelling: str, logprob: float) -> Json:
+    # Part of a character has no spelling, and so no bytes that could be derived from one.
+    token_bytes = None if REPLACEMENT_CHARACTER in spelling else list(spelling.encode())
+    return {"token": spelling, "logprob": logprob, "bytes": token_bytes}
+
+
+def _tool_calls(deltas: Sequence[CallDelta], *, streamed: bool) -> list[Json]:
+    """Merges the deltas of each call."""
     calls: dict[int, Json] = {}
     for delta in deltas:
-        call = calls.setdefault(delta.number, {"index": delta.number} if streamed else {})
+        call = calls.setdefault(delta.number, {})
+        if streamed:
+            call["index"] = delta.number
         function = call.setdefault("function", {"arguments": ""})
         function["arguments"] += delta.arguments
         if delta.name:
-            call["id"], call["type"], function["name"] = delta.id, "function", delta.name
+            call["id"] = delta.id
+            call["type"] = "function"
+            function["name"] = delta.name
     return list(calls.values())

@@ -1,0 +1,1 @@
+"""The gRPC server, and the Inference service of inference.proto."""

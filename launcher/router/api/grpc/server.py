@@ -1,0 +1,95 @@
+"""The gRPC server, with health checking, reflection and the API key."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_reflection.v1alpha import reflection
+
+from launcher.router.api.grpc.errors import CallContext, abort
+from launcher.router.api.grpc.inference import InferenceMethods
+from launcher.router.api.security import Certificate, check_key
+from launcher.router.requests.errors import RequestError
+from launcher.router.service import InferenceService
+from shard_proto.causes import Cause
+from shard_proto.child import EXIT_TEMPORARY, Fault
+from shard_proto.v1 import inference_pb2
+from shard_proto.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+
+_INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+_WHOLE_SERVER = ""  # as the name of a service in a health check
+_NO_LIMIT = 1 << 20
+
+
+class GrpcServer:
+    def __init__(self, service: InferenceService, address: str, certificate: Certificate | None) -> None:
+        self._service = service
+        options = [
+            ("grpc.so_reuseport", 0),  # by default a second server would share the port in silence
+            ("grpc.max_receive_message_length", service.config.server.max_request_bytes),
+            # By default gRPC cancels calls in a large burst, but refusing them is the job of server.max_queue.
+            ("grpc.server.max_pending_requests", _NO_LIMIT),
+            ("grpc.server.max_pending_requests_hard_limit", _NO_LIMIT),
+        ]
+        self._server = grpc.aio.server(options=options, interceptors=[_KeyInterceptor(service)])
+        self._health = health.aio.HealthServicer()
+        self._published_health: bool | None = None
+        self._publishing: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+        add_InferenceServicer_to_server(InferenceMethods(service), self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        self._listen(address, certificate)
+
+    def _listen(self, address: str, certificate: Certificate | None) -> None:
+        try:
+            if certificate:
+                self._server.add_secure_port(address, certificate.for_grpc)
+            else:
+                self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise Fault(Cause.PORT_IN_USE, f"cannot listen for gRPC on {address}", EXIT_TEMPORARY) from None
+
+    async def start(self) -> None:
+        await self._set_health()
+        await self._server.start()
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)
+
+    def publish_health(self) -> None:
+        if self._service.healthy == self._published_health:
+            return
+        task = asyncio.create_task(self._set_health())
+        self._publishing.add(task)
+        task.add_done_callback(self._publishing.discard)
+
+    async def _set_health(self) -> None:
+        self._published_health = self._service.healthy
+        for name in (_WHOLE_SERVER, _INFERENCE):
+            status = HealthCheckResponse.SERVING if self._published_health else HealthCheckResponse.NOT_SERVING
+            await self._health.set(name, status)
+
+
+class _KeyInterceptor(grpc.aio.ServerInterceptor):
+    """Every call but a health check needs the API key."""
+
+    def __init__(self, service: InferenceService) -> None:
+        self._service = service
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        is_health_check = details.method.startswith(f"/{health.SERVICE_NAME}/")
+        if not is_health_check:
+            metadata = dict(details.invocation_metadata)
+            try:
+                check_key(self._service.config.server, metadata.get("authorization", ""))
+            except RequestError as error:
+                return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(details)
+
+
+async def _refuse(error: RequestError, _requests: object, context: CallContext) -> None:
+    await abort(context, error)

@@ -1,0 +1,15 @@
+"""The protocols that the HTTP server speaks. This is the only place where a new one has to be named."""
+
+from launcher.router.api import probes
+from launcher.router.api.openai import errors as openai_errors
+from launcher.router.api.openai import routes as openai
+from launcher.router.api.tgi import routes as tgi
+
+HTTP_PROTOCOLS = (
+    probes.PROTOCOL,
+    openai.PROTOCOL,
+    tgi.PROTOCOL,
+)
+
+DEFAULT_ERROR_FORMAT = openai_errors.format_error
+"""For a path that no protocol has, and for a protocol with no format of its own."""

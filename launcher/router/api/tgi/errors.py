@@ -1,0 +1,26 @@
+"""TGI's error bodies."""
+
+from launcher.router.api.protocol import HttpError
+from launcher.router.api.statuses import STATUSES
+from launcher.router.requests.errors import ErrorKind, RequestError
+
+_TYPES = {
+    ErrorKind.INVALID: "validation",
+    ErrorKind.UNAUTHORIZED: "unauthorized",
+    ErrorKind.NOT_FOUND: "not_found",
+    ErrorKind.TOO_LARGE: "validation",
+    ErrorKind.OVERLOADED: "overloaded",
+    ErrorKind.FAILED: "generation",
+    ErrorKind.UNAVAILABLE: "overloaded",
+}
+_TGI_STATUS_FOR = {400: 422, 500: 424}  # where TGI departs from the usual status
+_TGI_FIELD_FOR = {"prompt": "inputs", "max_tokens": "max_new_tokens"}
+
+
+def format_error(error: RequestError) -> HttpError:
+    message = str(error)
+    if error.field in _TGI_FIELD_FOR:
+        message = _TGI_FIELD_FOR[error.field] + message.removeprefix(error.field)
+    usual_status = STATUSES[error.kind].http
+    status = _TGI_STATUS_FOR.get(usual_status, usual_status)
+    return HttpError(status, {"error": message, "error_type": _TYPES[error.kind]})

@@ -1,0 +1,81 @@
+"""Parses and validates the JSON that clients send, with bounds on how long that can hold up the event loop."""
+
+import reprlib
+from typing import Any, Self
+
+import pydantic_core
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from launcher.router.requests.errors import ErrorKind, RequestError, invalid
+
+MAX_JSON_VALUES = 1_000_000
+_MAX_KEYS = 100  # of one object in a body
+_MAX_QUOTED_KEY = 64  # characters of a client's key that an error repeats
+
+
+def parse_json(data: bytes, field: str) -> Any:
+    """The parser holds the GIL, and takes its time per value. It refuses a nesting deeper than 200 itself."""
+    if len(data) > MAX_JSON_VALUES:
+        separators = data.count(b",") + data.count(b"[") + data.count(b"{")
+        if separators > MAX_JSON_VALUES:
+            raise invalid(field, f"has more than {MAX_JSON_VALUES} commas and brackets")
+    try:
+        return pydantic_core.from_json(data)
+    except ValueError as error:
+        raise invalid(field, f"is not valid JSON: {error}") from None
+
+
+def _whole_float_as_int(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+AcceptWholeFloat = BeforeValidator(_whole_float_as_int)
+"""Lets an integer field take 3.0, since many languages cannot tell it from 3."""
+
+
+def _check_entries(value: Any, limit: int) -> Any:
+    if isinstance(value, list | dict) and len(value) > limit:
+        raise ValueError(f"should have at most {limit} entries, not {len(value)}")
+    return value
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Counts the entries before they are validated, since validating a million would hold up every stream."""
+    return BeforeValidator(lambda value: _check_entries(value, limit))
+
+
+class Body(BaseModel):
+    """Strict, because an option that is ignored or coerced changes the result in silence. A null means unset."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        _check_entries(data, _MAX_KEYS)
+        return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        """Raises a RequestError for the first thing that is wrong."""
+        if not isinstance(data, dict):
+            raise RequestError(ErrorKind.INVALID, "the body should be a JSON object")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as errors:
+            first = errors.errors(include_url=False)[0]
+        raise _explain(first)
+
+
+def _explain(error: pydantic_core.ErrorDetails) -> RequestError:
+    field = ".".join(str(part)[:_MAX_QUOTED_KEY] for part in error["loc"]) or "body"
+    if error["type"] == "missing":
+        return invalid(field, "is required")
+    if error["type"] == "extra_forbidden":
+        return invalid(field, "is not supported")
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return invalid(field, f"{reason}, got {reprlib.repr(error['input'])}")
