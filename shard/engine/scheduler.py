@@ -148,7 +148,7 @@ class Scheduler:
         self._tokens_left -= added
 
     def _limit_scored_rows(self, chunks: list[Chunk]) -> None:
-        """Memory is set aside for one row of logits for each sequence of a full batch, and as many again."""
+        """Shortens the chunks that score a prompt. Memory is set aside for only two full batches of logits."""
         extra_rows_left = self._max_running
         for chunk in chunks:
             if chunk.length > 1 and chunk.sequence.scoring:
@@ -167,7 +167,8 @@ class Scheduler:
         """Spends what is left of the step on guesses at the next tokens of the sequences that are decoding."""
         if not self._max_draft:
             return
-        # A row must be likelier to yield a token than its cost as a share of a token's, which a larger batch raises.
+        # A drafted token costs one row. An ordinary one costs a row and its share of the step's fixed cost. A draft
+        # breaks even when its chance is the ratio of the two, so a larger batch needs surer drafts.
         rows = len(self.running)
         min_chance = rows / (rows + _STEP_COST_IN_ROWS) + _DRAFT_MARGIN
         for chunk in chunks:

@@ -12,6 +12,8 @@ from tests.support.local import Local
 
 PLAIN = {"shards.speculate": 0, "shards.prefix_cache_tokens": 0}
 COPY = "Items: apple, brick, cloud, delta, ember, flint, grape, honey.\n" * 2 + "Items:"
+# What `perplexity(smol, text, "none")` gives. It is a fact of the checkpoint and the text, and slow to compute.
+UNQUANTIZED_PERPLEXITY = 15.7493
 
 
 def test_a_second_turn_reuses_the_first_and_gets_the_same_bits(tiny):
@@ -77,4 +79,4 @@ def test_the_drafter_turns_itself_down_where_its_guesses_fail():
 
 def test_int8_stays_within_one_percent_of_the_perplexity(smol):
     text = (Path(__file__).parents[2] / "support/acts.txt").read_text().partition("\n\n")[2]
-    assert perplexity(smol, text, "int8") / perplexity(smol, text, "none") == pytest.approx(1, abs=0.01)
+    assert perplexity(smol, text, "int8") == pytest.approx(UNQUANTIZED_PERPLEXITY, rel=0.01)
