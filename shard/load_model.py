@@ -3,16 +3,22 @@
 import json
 from typing import TYPE_CHECKING, NamedTuple
 
-from shard.architecture.catalog import read_catalog
+from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
-from shard.architecture.sharding import rank_shares
-from shard.models.decoder import Decoder, describe_attention
+from shard.architecture.layers.mlp import MlpSpec
+from shard.architecture.sharding import RankShare
+from shard.architecture.spec import ModelSpec
+from shard.formats.choice import choose_format
+from shard.models.decoder import Decoder
+from shard.models.layers.attention import attention_kernel
+from shard.models.layers.binder import Binder, make_rotary_table
 from shard.models.loader import Loader
 from shard.models.mapped_files import WeightFiles
 from shard.models.model import Model
 from shard.parallel.group import RankGroup
 from shard_kernels import self_test
-from shard_kernels.interface import Attention, Backend, BackendSettings
+from shard_kernels.interface import Backend, BackendSettings
+from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
 from shard_proto.progress import Phase, Progress
@@ -25,40 +31,58 @@ if TYPE_CHECKING:
 class LoadedModel(NamedTuple):
     backend: Backend
     model: Model
-    tower: "Tower | None"
+    tower: "Tower | None" = None
 
 
 def load_model(
     assignment: Assignment, settings: BackendSettings, group: RankGroup, files: WeightFiles, progress: Progress
 ) -> LoadedModel:
-    plan, ranks = assignment.plan, group.size
     progress.enter(Phase.SELF_TEST)
-    backend, config = self_test.create(assignment.backend, settings), json.loads(plan.model.config_json)
-
-    def prove(attention: Attention, activation: str) -> None:
-        try:
-            self_test.self_test(assignment.backend, settings, attention, activation, int8=plan.quantize == "int8")
-        except self_test.SelfTestError as error:
-            raise Fault(Cause.SELF_TEST_FAILED, str(error)) from None
-
-    model: Model
-    tower = None
+    backend = self_test.create(assignment.backend, settings)
+    config = json.loads(assignment.plan.model.config_json)
     if is_native(config):
         catalog = read_catalog(read_spec(config), files.paths)
-        share = rank_shares(catalog.spec, ranks)[assignment.rank]
-        prove(describe_attention(catalog.spec, share, 1, settings.device), catalog.spec.activation)
-        loader = Loader(catalog, share, files, backend, int8=plan.quantize == "int8")
-        if catalog.spec.vision:
-            progress.enter(Phase.IMPORTING)
-            from shard.vision.tower import Tower  # importing transformers takes seconds
+        return _load_native(assignment, catalog, backend, group, files, progress)
 
-        progress.enter(Phase.LOADING, loader.total_bytes)
-        if catalog.spec.vision:
-            tower = Tower(catalog.spec, catalog.spec.vision, plan.model.vision, share, loader, backend, group)
-        model = Decoder(catalog.spec, share, loader, backend, group, plan.max_context)
-    else:
+    progress.enter(Phase.IMPORTING)
+    from shard.via_transformers.loading import load_via_transformers  # importing transformers takes seconds
+
+    model = load_via_transformers(config, files, backend, progress, lambda used: _prove(assignment, settings, used))
+    return LoadedModel(backend, model)
+
+
+def _load_native(
+    assignment: Assignment, catalog: Catalog, backend: Backend, group: RankGroup, files: WeightFiles, progress: Progress
+) -> LoadedModel:
+    plan = assignment.plan
+    spec = catalog.spec
+    weight_format = choose_format(plan.quantize)
+    share = RankShare(assignment.rank, group.size, weight_format.cut_unit)
+    _prove(assignment, backend.settings, _kernels_used(spec, share, weight_format.form))
+
+    if spec.vision:
         progress.enter(Phase.IMPORTING)
-        from shard.via_transformers.model import load
+        from shard.vision.tower import Tower  # importing transformers takes seconds
 
-        model = load(config, files, backend, progress, prove)
-    return LoadedModel(backend, model, tower)
+    loader = Loader(catalog, share, weight_format, files, backend)
+    progress.enter(Phase.LOADING, loader.total_bytes)
+    binder = Binder(spec, share, loader, backend, plan.max_context)
+    tower = Tower(spec.vision, plan.model.vision, binder, group) if spec.vision else None
+    return LoadedModel(backend, Decoder(binder, group), tower)
+
+
+def _kernels_used(spec: ModelSpec, share: RankShare, weight_form: str) -> KernelsUsed:
+    attentions = []
+    for attention in spec.attentions:
+        rotary = make_rotary_table(attention.rope, 1) if attention.rope else None  # the self-test reads only its width
+        attentions.append(attention_kernel(attention, share, rotary))
+    feed_forwards = (layer.feed_forward for layer in spec.layers)
+    activations = {part.activation for part in feed_forwards if isinstance(part, MlpSpec)}
+    return KernelsUsed(attentions, activations, weight_form)
+
+
+def _prove(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:
+    try:
+        self_test.self_test(assignment.backend, settings, used)
+    except self_test.SelfTestError as error:
+        raise Fault(Cause.SELF_TEST_FAILED, str(error)) from None

@@ -14,13 +14,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from shard_kernels.weights import Weight
+
 
 @dataclass(frozen=True)
 class BackendSettings:
     device: torch.device
     dtype: torch.dtype  # of arithmetic and of the cache
-    weight_dtype: torch.dtype
-    page_size: int
+    weight_dtype: torch.dtype  # of float weights
+    page_size: int  # tokens in a page of the cache
     cpu_isa: str = "baseline"
     triton: bool = False  # whether its fused kernels may be used
     progress_address: int = 0  # of a 64-bit counter that long native calls advance
@@ -29,20 +31,22 @@ class BackendSettings:
 @dataclass(frozen=True)
 class Norm:
     weight: Tensor
-    bias: Tensor | None  # present if and only if centred
+    bias: Tensor | None  # present if and only if it is centred
     eps: float
-    centered: bool  # layer norm, not RMS norm
+    centered: bool  # layer norm; otherwise RMS norm
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Up to three [out, in] matrices whose outputs stand side by side; if gated, activation(first) * second."""
+    """Up to three matrices of one form, whose outputs stand side by side.
 
-    weights: Sequence[Tensor]
-    biases: Sequence[Tensor] = ()
+    If it is gated there are two, and the result is activation(first) * second.
+    """
+
+    weights: Sequence[Weight]
+    biases: Sequence[Tensor] = ()  # one for each matrix, or none
     activation: str | None = None
     gated: bool = False
-    scales: Sequence[Tensor] = ()  # for int8 weights: fp32, one per row
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,17 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
-    window: int = 0
-    softcap: float = 0.0
-    rotary: Tensor | None = None  # fp32 [position, cosines then sines], for the halves of a head's start
-    query_norm: Norm | None = None
+    window: int = 0  # how many of the latest tokens a query sees; 0 is all
+    softcap: float = 0.0  # of the scores; 0 is none
+    # float32 [position, cosines then sines]. So many of a head's first dimensions are rotated, one half with the other.
+    rotary: Tensor | None = None
+    query_norm: Norm | None = None  # both or neither
     key_norm: Norm | None = None
+
+    @property
+    def qkv_width(self) -> int:
+        """Of its input, in which a token's queries, keys and values stand side by side."""
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
 class Span(Protocol):
@@ -83,32 +93,37 @@ class AttentionOp(ABC):
         """Replaces the cache with an empty one."""
 
     @abstractmethod
-    def __call__(self, qkv: Tensor, step: Any) -> Tensor:
-        """Caches the step's keys and values, and attends. May overwrite `qkv`."""
+    def __call__(self, qkv: Tensor, metadata: Any) -> Tensor:
+        """Caches the step's keys and values, and attends. It may overwrite `qkv`. `metadata` is from `begin`."""
 
 
 class Backend(ABC):
-    replayable = False  # whether a step has `refill`, so that a CUDA graph can replay it with other spans
+    # Whether what `begin` returns has a method `refill`, so that a CUDA graph can replay a step with other spans.
+    replayable = False
 
     def __init__(self, settings: BackendSettings) -> None:
         self.settings = settings
 
     @abstractmethod
     def place(self, weight: Tensor) -> Tensor:
-        """A matrix from a checkpoint, on the device and in the type that `linear` wants."""
+        """A two-dimensional tensor of a checkpoint, on the device and in the type that the products want."""
 
     @abstractmethod
     def norm(self, spec: Norm) -> NormOp: ...
 
     @abstractmethod
-    def linear(self, spec: Linear) -> LinearOp: ...
+    def linear(self, spec: Linear) -> LinearOp:
+        """The product for the form that the weights have."""
 
     @abstractmethod
     def attention(self, spec: Attention) -> AttentionOp: ...
 
     @abstractmethod
     def begin(self, spans: Sequence[Span], max_keys: int = 0) -> Any:
-        """Works out, once for all layers, what attention needs to know about a step. `max_keys` is for replays."""
+        """Works out a step's attention metadata, once for all layers.
+
+        For a replay, `max_keys` is the longest context that it must have room for.
+        """
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

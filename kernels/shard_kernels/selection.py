@@ -25,9 +25,9 @@ Requirement = Callable[[Target], str | None]
 
 
 @dataclass(frozen=True)
-class Entry:
+class BackendEntry:
     implementation: str  # module:class, imported only in a shard
-    page_size: int
+    page_size: int  # tokens in a page of its cache
     requirements: tuple[Requirement, ...] = ()
 
 
@@ -35,7 +35,7 @@ def _device(kind: str) -> Requirement:
     return lambda target: None if target.device == kind else f"needs device {kind}, found {target.device}"
 
 
-def _built(target: Target) -> str | None:
+def _cpu_kernels_built(target: Target) -> str | None:
     if target.cpu_builds:
         return None
     return "needs the C++ kernels, which are not built; install a C++ compiler (g++) and reinstall shardkeeper"
@@ -46,7 +46,7 @@ def _ampere(target: Target) -> str | None:
     return None if target.capability >= (8, 0) else f"needs compute capability 8.0, found {found}"
 
 
-def _half(target: Target) -> str | None:
+def _sixteen_bits(target: Target) -> str | None:
     return None if target.dtype != "float32" else "needs float16 or bfloat16, found float32"
 
 
@@ -68,15 +68,16 @@ def _triton(target: Target) -> str | None:
     return target.triton_problem
 
 
-_MODERN_GPU = (_device("cuda"), _ampere, _half, _head_size)
+_MODERN_GPU = (_device("cuda"), _ampere, _sixteen_bits, _head_size)
 
-# Fastest first. FlashAttention 2 takes only pages of 256 tokens.
+# Every back end, fastest first. A new one is entered here, and in the choices of the config key shards.backend.
+# FlashAttention 2 takes only pages of 256 tokens.
 BACKENDS = {
-    "flash": Entry("shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _no_softcap, _paged_varlen)),
-    "triton": Entry("shard_kernels.triton.backend:TritonBackend", 16, (*_MODERN_GPU, _triton)),
-    "cpu": Entry("shard_kernels.cpu.backend:CpuBackend", 16, (_device("cpu"), _built)),
-    "sdpa": Entry("shard_kernels.sdpa:SdpaBackend", 16),
-    "reference": Entry("shard_kernels.reference:ReferenceBackend", 16),
+    "flash": BackendEntry("shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _no_softcap, _paged_varlen)),
+    "triton": BackendEntry("shard_kernels.triton.backend:TritonBackend", 16, (*_MODERN_GPU, _triton)),
+    "cpu": BackendEntry("shard_kernels.cpu.backend:CpuBackend", 16, (_device("cpu"), _cpu_kernels_built)),
+    "sdpa": BackendEntry("shard_kernels.sdpa:SdpaBackend", 16),
+    "reference": BackendEntry("shard_kernels.reference:ReferenceBackend", 16),
 }
 
 
@@ -84,9 +85,12 @@ def select(target: Target) -> tuple[list[str], dict[str, str]]:
     """The back ends that fit, fastest first, and for each other one the first requirement that it misses."""
     rejected = {}
     for name, entry in BACKENDS.items():
-        if reason := next(filter(None, (check(target) for check in entry.requirements)), None):
-            rejected[name] = reason
-    return [name for name in BACKENDS if name not in rejected], rejected
+        for requirement in entry.requirements:
+            if reason := requirement(target):
+                rejected[name] = reason
+                break
+    usable = [name for name in BACKENDS if name not in rejected]
+    return usable, rejected
 
 
 def supported_instruction_sets(machine: str, cpu_flags: Collection[str]) -> list[str]:

@@ -1,30 +1,39 @@
 """Creates a back end, and proves it against the reference before it is trusted with a request."""
 
 import pkgutil
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shard_kernels.interface import Attention, Backend, BackendSettings, Linear, Norm
-from shard_kernels.quantize import quantize
 from shard_kernels.reference import ReferenceBackend
 from shard_kernels.selection import BACKENDS
+from shard_kernels.weights import FORMS, FloatWeight
 
+# The largest error allowed, as a fraction of the largest value.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-_WIDTH = 72
+# Sizes that leave a remainder in every kernel's tiles.
+_INPUTS = 72
+_OUTPUTS = 40
+_NORM_ROWS = 9
+_FLOAT_CASES = ((torch.bfloat16, 1), (torch.bfloat16, 14), (torch.float16, 7), (torch.float32, 7))  # type, rows
+_QUANTISED_ROWS = (1, 20)
 
 
 class SelfTestError(Exception):
     pass
 
 
-class _Span(NamedTuple):
-    start: int
-    length: int
-    pages: Sequence[int]
+@dataclass(frozen=True)
+class KernelsUsed:
+    """What a model will ask of a back end, and so what the self-test runs."""
+
+    attentions: Sequence[Attention]
+    activations: Collection[str]
+    weight_form: str = "float"
 
 
 def create(name: str, settings: BackendSettings) -> Backend:
@@ -32,52 +41,88 @@ def create(name: str, settings: BackendSettings) -> Backend:
     return backend
 
 
-def self_test(
-    name: str, settings: BackendSettings, attention: Attention, activation: str, *, int8: bool = False
-) -> None:
-    """Runs each operation on random data, with the model's own head layout. Raises if a result is wrong."""
+def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
+    """Runs each operation on random data, with the model's own head layouts. Raises if a result is wrong."""
     exact = replace(settings, dtype=torch.float32, weight_dtype=torch.float32)
-    expected = _exercise(ReferenceBackend(exact), attention, activation, int8)
-    for operation, result in _exercise(create(name, settings), attention, activation, int8).items():
-        error = float((result - expected[operation]).abs().max() / expected[operation].abs().max())
-        if not error <= _TOLERANCE[settings.dtype]:
+    expected = _Trial(ReferenceBackend(exact)).run(used)
+    computed = _Trial(create(name, settings)).run(used)
+    tolerance = _TOLERANCE[settings.dtype]
+    for (operation, result), (_, reference) in zip(computed, expected, strict=True):
+        error = float((result - reference).abs().max() / reference.abs().max())
+        if not error <= tolerance:  # written so that a NaN fails too
             raise SelfTestError(
                 f"back end {name} computes {operation} wrongly: it is off by {error:.2g} of the largest value, "
-                f"and {_TOLERANCE[settings.dtype]:g} is allowed"
+                f"and {tolerance:g} is allowed"
             )
 
 
-def _exercise(backend: Backend, attention: Attention, activation: str, int8: bool) -> dict[str, Tensor]:
-    settings, generator, results = backend.settings, torch.Generator().manual_seed(0), {}
+class _TrialSpan(NamedTuple):
+    start: int
+    length: int
+    pages: Sequence[int]
 
-    def random(*shape: int) -> Tensor:  # exact in every type, so that both sides get the same numbers
-        values = torch.randint(-64, 64, shape, generator=generator) / 32
-        return values.to(settings.device, settings.dtype)
 
-    def keep(operation: str, result: Tensor) -> None:
-        results[operation] = result.to("cpu", torch.float32, copy=True)
+class _Trial:
+    """Runs the operations on one back end. Every trial draws the same numbers."""
 
-    for centered in (False, True):
-        norm = backend.norm(Norm(random(_WIDTH), random(_WIDTH) if centered else None, 1e-5, centered))
-        keep("layer norm" if centered else "RMS norm", norm(random(9, _WIDTH), random(9, _WIDTH)))
-    for stored, rows in ((torch.bfloat16, 1), (torch.bfloat16, 14), (torch.float16, 7), (torch.float32, 7)):
-        weights = [(random(40, _WIDTH) / 8).to(stored) for _ in range(2)]
-        linear = backend.linear(Linear(weights, [random(40), random(40)], activation, gated=True))
-        keep(f"a product of {rows} rows with {stored}", linear(random(rows, _WIDTH)))
-    for rows in (1, 20) if int8 else ():
-        whole, scales = quantize(random(40, _WIDTH))
-        keep(f"an int8 product of {rows} rows", backend.linear(Linear([whole], scales=[scales]))(random(rows, _WIDTH)))
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._generator = torch.Generator().manual_seed(0)
+        self._results: list[tuple[str, Tensor]] = []
 
-    page = settings.page_size
-    if attention.rotary is not None:
-        attention = replace(attention, rotary=random(2 * page, attention.rotary.shape[1]).float() / 2)
-    op = backend.attention(replace(attention, window=min(attention.window, page // 2)))
-    op.allocate(4)
-    width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
-    for phase, spans in {
-        "prefill": [_Span(0, page + 3, [3, 1]), _Span(0, 2, [2])],
-        "mixed": [_Span(page + 3, 1, [3, 1]), _Span(2, 5, [2])],
-        "decode": [_Span(page + 4, 1, [3, 1]), _Span(7, 1, [2])],
-    }.items():
-        keep(f"{phase} attention", op(random(sum(span.length for span in spans), width), backend.begin(spans)))
-    return results
+    def run(self, used: KernelsUsed) -> list[tuple[str, Tensor]]:
+        """Each operation in words, with its result."""
+        self._norms()
+        for activation in used.activations:
+            self._float_products(activation)
+        if used.weight_form != "float":
+            self._quantised_products(used.weight_form)
+        for attention in used.attentions:
+            self._attention(attention)
+        return self._results
+
+    def _norms(self) -> None:
+        for name, centered in (("RMS norm", False), ("layer norm", True)):
+            weight = self._random(_INPUTS)
+            bias = self._random(_INPUTS) if centered else None
+            norm = self._backend.norm(Norm(weight, bias, 1e-5, centered))
+            self._keep(name, norm(self._random(_NORM_ROWS, _INPUTS), self._random(_NORM_ROWS, _INPUTS)))
+
+    def _float_products(self, activation: str) -> None:
+        for stored, rows in _FLOAT_CASES:
+            weights = [FloatWeight((self._random(_OUTPUTS, _INPUTS) / 8).to(stored)) for _ in range(2)]
+            biases = [self._random(_OUTPUTS) for _ in range(2)]
+            product = self._backend.linear(Linear(weights, biases, activation, gated=True))
+            self._keep(f"a product of {rows} rows with {stored}", product(self._random(rows, _INPUTS)))
+
+    def _quantised_products(self, form: str) -> None:
+        for rows in _QUANTISED_ROWS:
+            weight = FORMS[form].from_floats(self._random(_OUTPUTS, _INPUTS))
+            product = self._backend.linear(Linear([weight]))
+            self._keep(f"the {form} product of {rows} rows", product(self._random(rows, _INPUTS)))
+
+    def _attention(self, spec: Attention) -> None:
+        """Two sequences go through three steps. The first crosses a page, and a window ends inside it."""
+        page = self._backend.settings.page_size
+        if spec.rotary is not None:
+            spec = replace(spec, rotary=self._random(2 * page, spec.rotary.shape[1]).float() / 2)
+        attention = self._backend.attention(replace(spec, window=min(spec.window, page // 2)))
+        attention.allocate(4)
+        long_pages = [3, 1]
+        short_pages = [2]
+        steps = {
+            "prefill": [_TrialSpan(0, page + 3, long_pages), _TrialSpan(0, 2, short_pages)],
+            "mixed": [_TrialSpan(page + 3, 1, long_pages), _TrialSpan(2, 5, short_pages)],
+            "decode": [_TrialSpan(page + 4, 1, long_pages), _TrialSpan(7, 1, short_pages)],
+        }
+        for name, spans in steps.items():
+            qkv = self._random(sum(span.length for span in spans), spec.qkv_width)
+            self._keep(f"{name} attention", attention(qkv, self._backend.begin(spans)))
+
+    def _random(self, *shape: int) -> Tensor:
+        """Values that are exact in every type, so that both back ends get the same numbers."""
+        values = torch.randint(-64, 64, shape, generator=self._generator) / 32
+        return values.to(self._backend.settings.device, self._backend.settings.dtype)
+
+    def _keep(self, operation: str, result: Tensor) -> None:
+        self._results.append((operation, result.to("cpu", torch.float32, copy=True)))

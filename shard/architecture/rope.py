@@ -1,77 +1,108 @@
-"""Rotary frequencies from a config as transformers 4 or 5 writes it."""
+"""Rotary position embeddings (RoPE): the frequencies, from a config as transformers 4 or 5 writes it."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from shard.architecture.spec import Rope
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
 
-_Scaling = Callable[[ConfigJson, float, list[float]], tuple[list[float], float]]
-"""(parameters, theta, plain frequencies) to (frequencies, magnitude)."""
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians per position, one for each pair of rotated dimensions
+    magnitude: float  # multiplies the cosines and sines
+    max_positions: int
 
 
-def _plain(parameters: ConfigJson, theta: float, plain: list[float]) -> tuple[list[float], float]:
-    return plain, 1.0
+class _Scaled(NamedTuple):
+    frequencies: list[float]
+    magnitude: float = 1.0
 
 
-def _linear(parameters: ConfigJson, theta: float, plain: list[float]) -> tuple[list[float], float]:
-    return [each / parameters.number("factor") for each in plain], 1.0
+_Scaling = Callable[[ConfigJson, float, list[float]], _Scaled]
+"""Takes the RoPE parameters, theta, and the frequencies without scaling."""
+
+
+def _unscaled(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
+    return _Scaled(plain)
+
+
+def _linear(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
+    factor = parameters.number("factor")
+    return _Scaled([frequency / factor for frequency in plain])
 
 
 def _blend(plain: list[float], factor: float, kept: list[float]) -> list[float]:
-    """Slows each frequency by `factor`, except for the share of it that is kept."""
-    shares = (min(1.0, max(0.0, share)) for share in kept)
-    return [each * (share + (1 - share) / factor) for each, share in zip(plain, shares, strict=True)]
+    """Slows each frequency by `factor`, except for the fraction of it that is kept, which counts from 0 to 1."""
+    fractions = (min(1.0, max(0.0, fraction)) for fraction in kept)
+    return [
+        frequency * (fraction + (1 - fraction) / factor) for frequency, fraction in zip(plain, fractions, strict=True)
+    ]
 
 
-def _llama3(parameters: ConfigJson, theta: float, plain: list[float]) -> tuple[list[float], float]:
-    low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
-    trained = parameters.count("original_max_position_embeddings")
-    turns = [trained * each / math.tau for each in plain]
+def _llama3(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
+    """A frequency is kept by how often it turns within the length that the model was trained on."""
+    low = parameters.number("low_freq_factor")
+    high = parameters.number("high_freq_factor")
+    trained_length = parameters.count("original_max_position_embeddings")
+    turns = [trained_length * frequency / math.tau for frequency in plain]
     kept = [(each - low) / (high - low) if high > low else float(each > low) for each in turns]
-    return _blend(plain, parameters.number("factor"), kept), 1.0
+    return _Scaled(_blend(plain, parameters.number("factor"), kept))
 
 
-def _yarn(parameters: ConfigJson, theta: float, plain: list[float]) -> tuple[list[float], float]:
-    trained = parameters.count("original_max_position_embeddings")
-    factor = parameters.number("factor", parameters.count("max_position_embeddings") / trained)
+def _yarn(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
+    """Fast frequencies are kept and slow ones are scaled, with a linear ramp between two indices."""
+    trained_length = parameters.count("original_max_position_embeddings")
+    factor = parameters.number("factor", parameters.count("max_position_embeddings") / trained_length)
 
-    def index_turning(turns: float) -> float:
-        return len(plain) * math.log(trained / (turns * math.tau)) / math.log(theta)
+    def index_that_turns(turns: float) -> float:
+        return len(plain) * math.log(trained_length / (turns * math.tau)) / math.log(theta)
 
+    ramp_start = index_that_turns(parameters.number("beta_fast", 32))
+    ramp_end = index_that_turns(parameters.number("beta_slow", 1))
+    if parameters.flag("truncate", True):
+        ramp_start = math.floor(ramp_start)
+        ramp_end = math.ceil(ramp_end)
+    ramp_start = max(ramp_start, 0)
+    ramp_end = min(ramp_end, 2 * len(plain) - 1)
+    ramp_length = (ramp_end - ramp_start) or 0.001
+    kept = [1 - (index - ramp_start) / ramp_length for index in range(len(plain))]
+
+    magnitude = parameters.number("attention_factor", _yarn_magnitude(parameters, factor))
+    return _Scaled(_blend(plain, factor, kept), magnitude)
+
+
+def _yarn_magnitude(parameters: ConfigJson, factor: float) -> float:
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = (index_turning(parameters.number("beta_fast", 32)), index_turning(parameters.number("beta_slow", 1)))
-    if parameters.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    kept = [1 - (index - first) / ((last - first) or 0.001) for index in range(len(plain))]
-    weights = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
-    derived = magnitude(weights[0]) / magnitude(weights[1]) if all(weights) else magnitude(1)
-    return _blend(plain, factor, kept), parameters.number("attention_factor", derived)
+    mscale = parameters.number("mscale", 0)
+    mscale_all_dim = parameters.number("mscale_all_dim", 0)
+    if mscale and mscale_all_dim:
+        return magnitude(mscale) / magnitude(mscale_all_dim)
+    return magnitude(1)
 
 
-def _longrope(parameters: ConfigJson, theta: float, plain: list[float]) -> tuple[list[float], float]:
-    trained, factors = parameters.count("original_max_position_embeddings"), parameters.get("short_factor")
-    if (
-        not isinstance(factors, list)
-        or len(factors) != len(plain)
-        or not all(type(each) in (int, float) and each > 0 for each in factors)
-    ):
+def _longrope(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
+    """Only its short factors: see `_max_positions`."""
+    trained_length = parameters.count("original_max_position_embeddings")
+    factors = parameters.get("short_factor")
+    is_complete = isinstance(factors, list) and len(factors) == len(plain)
+    if not is_complete or not all(type(each) in (int, float) and each > 0 for each in factors):
         raise CheckpointError(f"config.json needs a short_factor of {len(plain)} positive numbers for longrope")
-    stretch = parameters.number("factor", parameters.count("max_position_embeddings") / trained)
-    derived = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(trained, 2)))
-    return [each / factor for each, factor in zip(plain, factors, strict=True)], parameters.number(
-        "attention_factor", derived
-    )
+    frequencies = [frequency / factor for frequency, factor in zip(plain, factors, strict=True)]
+
+    stretch = parameters.number("factor", parameters.count("max_position_embeddings") / trained_length)
+    magnitude = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(trained_length, 2)))
+    return _Scaled(frequencies, parameters.number("attention_factor", magnitude))
 
 
 _SCALINGS: dict[str, _Scaling] = {
-    "default": _plain,
+    "default": _unscaled,
     "linear": _linear,
-    "dynamic": _plain,  # differs only past max_position_embeddings, where no request goes
+    "dynamic": _unscaled,  # it differs only past max_position_embeddings, where no request goes
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
@@ -80,24 +111,41 @@ _SCALINGS: dict[str, _Scaling] = {
 
 
 def read_rope(config: ConfigJson, head_dim: int, max_positions: int) -> Rope:
-    given = config.get("rope_scaling") or config.get("rope_parameters", {})
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise CheckpointError(f"config.json has RoPE parameters that this family does not take: {given}")
-    lengths = dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), max_positions)
-    parameters = ConfigJson({**lengths, **config.values, "type": None, **given})
+    parameters = _rope_parameters(config, max_positions)
     kind = parameters.get("rope_type") or parameters.get("type", "default")
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise CheckpointError(f"RoPE type {kind!r} in config.json is not supported; these are: {', '.join(_SCALINGS)}")
+
     theta = parameters.number("rope_theta", 10000.0)
     if theta <= 1 or parameters.number("factor", 1) <= 0:
         raise CheckpointError("config.json needs a rope_theta above 1 and a positive RoPE factor")
-    dim = int(head_dim * parameters.number("partial_rotary_factor", 1))
-    if dim % 2 or not 0 < dim <= head_dim:
-        raise CheckpointError(f"config.json rotates {dim} of a head's {head_dim} dimensions, which cannot be paired")
-    frequencies, magnitude = _SCALINGS[kind](parameters, theta, [theta ** (-i / dim) for i in range(0, dim, 2)])
-    if _SCALINGS[kind] is _longrope:  # past this length it switches factors, which would void all that is cached
-        max_positions = parameters.count("original_max_position_embeddings")
-    if kind == "yarn":  # Qwen's recipe leaves max_position_embeddings at the original length
+
+    rotated = int(head_dim * parameters.number("partial_rotary_factor", 1))
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        raise CheckpointError(
+            f"config.json rotates {rotated} of a head's {head_dim} dimensions, which cannot be paired"
+        )
+
+    scaling = _SCALINGS[kind]
+    plain = [theta ** (-index / rotated) for index in range(0, rotated, 2)]
+    frequencies, magnitude = scaling(parameters, theta, plain)
+    return Rope(tuple(frequencies), magnitude, _max_positions(scaling, parameters, max_positions))
+
+
+def _rope_parameters(config: ConfigJson, max_positions: int) -> ConfigJson:
+    """The nested parameters, over those at the top of the config, over the model's length."""
+    nested = config.get("rope_scaling") or config.get("rope_parameters", {})
+    if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+        raise CheckpointError(f"config.json has RoPE parameters that this family does not take: {nested}")
+    lengths = {"max_position_embeddings": max_positions, "original_max_position_embeddings": max_positions}
+    top_level = {**config.values, "type": None}  # a `type` at the top is not about RoPE
+    return ConfigJson({**lengths, **top_level, **nested})
+
+
+def _max_positions(scaling: _Scaling, parameters: ConfigJson, configured: int) -> int:
+    if scaling is _longrope:  # past this length it switches to its long factors, which would void all that is cached
+        return parameters.count("original_max_position_embeddings")
+    if scaling is _yarn:  # Qwen's recipe leaves max_position_embeddings at the original length
         stretched = parameters.count("original_max_position_embeddings") * parameters.number("factor", 1)
-        max_positions = max(max_positions, int(stretched))
-    return Rope(tuple(frequencies), magnitude, max_positions)
+        return max(configured, int(stretched))
+    return configured

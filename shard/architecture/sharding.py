@@ -1,44 +1,54 @@
-"""How a model divides among any number of ranks, up to its number of heads."""
+"""How tensor parallelism divides a model among ranks. Any number of ranks works, up to the number of heads."""
 
 from dataclasses import dataclass
+from math import lcm
 
-from shard.architecture.spec import ModelSpec
+_TENSOR_CORE_UNIT = 16  # matrix products whose sizes are multiples of this run on the tensor cores
 
 
 @dataclass(frozen=True)
 class RankShare:
-    """One rank's part. All its KV heads serve equally many of its query heads."""
+    """One rank's place among all, from which each part of the model works out what this rank holds."""
 
     rank: int
-    heads: range
-    kv_heads: range
-    mlp: range
-    vocab: range
-    tower: range  # whole layers of the vision tower, whose heads need not divide
-    is_last: bool
+    ranks: int
+    cut_unit: int = 1  # from the weight format
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.rank == self.ranks - 1
+
+    def items(self, count: int) -> range:
+        """This rank's among things that can be divided anywhere, such as the layers of a vision tower."""
+        return divide(range(count), self.ranks)[self.rank]
+
+    def features(self, count: int) -> range:
+        """This rank's among the outputs or inputs of a matrix."""
+        preferred = lcm(_TENSOR_CORE_UNIT, self.cut_unit)
+        unit = preferred if count >= self.ranks * preferred else self.cut_unit
+        return divide(range(count), self.ranks, unit)[self.rank]
+
+
+def rank_shares(ranks: int, cut_unit: int = 1) -> list[RankShare]:
+    return [RankShare(rank, ranks, cut_unit) for rank in range(ranks)]
 
 
 def divide(whole: range, parts: int, unit: int = 1) -> list[range]:
     """Consecutive parts that differ by at most one unit, the larger ones first."""
-    unit = unit if len(whole) >= parts * unit else 1
-    size, extra = divmod(-(-len(whole) // unit), parts)
-    edges = [(index * size + min(index, extra)) * unit for index in range(parts + 1)]
+    units = -(-len(whole) // unit)
+    units_each, larger_parts = divmod(units, parts)
+    edges = [(index * units_each + min(index, larger_parts)) * unit for index in range(parts + 1)]
     return [whole[edges[index] : edges[index + 1]] for index in range(parts)]
 
 
-def rank_shares(spec: ModelSpec, ranks: int) -> list[RankShare]:
-    group = spec.heads // spec.kv_heads
-    if ranks <= spec.kv_heads:
-        heads = [(range(kv.start * group, kv.stop * group), kv) for kv in divide(range(spec.kv_heads), ranks)]
-    else:  # several ranks hold copies of one KV head, and divide its query heads
-        heads = [
-            (queries, range(kv, kv + 1))
-            for kv, holders in enumerate(divide(range(ranks), spec.kv_heads))
-            for queries in divide(range(kv * group, (kv + 1) * group), len(holders))
-        ]
-    # Multiples of 16 keep matrix products on the tensor cores.
-    mlp, vocab = divide(range(spec.mlp_size), ranks, 16), divide(range(spec.vocab_size), ranks, 16)
-    tower = divide(range(spec.vision.layers if spec.vision else 0), ranks)
-    return [
-        RankShare(rank, *heads[rank], mlp[rank], vocab[rank], tower[rank], rank == ranks - 1) for rank in range(ranks)
-    ]
+def scaled(items: range, size: int) -> range:
+    """The elements of these items, when each item has `size` of them."""
+    return range(items.start * size, items.stop * size)
+
+
+def shifted(items: range, offset: int) -> range:
+    return range(items.start + offset, items.stop + offset)

@@ -3,36 +3,23 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from shard.architecture.cache import KvCacheSpec
+from shard.architecture.layers.attention import AttentionSpec
+from shard.architecture.layers.base import LayerSpec
+from shard.architecture.layers.norm import NormSpec
+from shard.architecture.sharding import RankShare
+
 
 @dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]
-    magnitude: float
-    max_positions: int
-
-
-@dataclass(frozen=True)
-class Names:
-    """Where a family keeps each module's `.weight` and `.bias`. The defaults are Llama's; "" means absent."""
+class ModelNames:
+    """The modules outside the layers. The defaults are Llama's, and "" means that there is no such module."""
 
     embedding: str = "model.embed_tokens"
-    positions: str = ""
+    positions: str = ""  # a learned table, which is added to the embeddings
+    layer: str = "model.layers.{}."  # what a layer's names start with, given its index
     final_norm: str = "model.norm"
     head: str = "lm_head"
-    layer: str = "model.layers.{}."
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
-    query_norm: str = ""
-    key_norm: str = ""
-    output: str = "self_attn.o_proj"
-    attention_post_norm: str = ""
-    mlp_norm: str = "post_attention_layernorm"
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one: fused, or without a gate
-    down: str = "mlp.down_proj"
-    mlp_post_norm: str = ""
-    # The rows of a fused qkv: all queries, keys, then values; or each KV head's queries, key and value in turn.
-    fused_order: Literal["stacked", "by_kv_head"] = "stacked"
-    transposed: bool = False  # the layers' matrices are [in, out]
+    transposed: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
 
 
 @dataclass(frozen=True)
@@ -42,12 +29,12 @@ class VisionSpec:
     kind: Literal["idefics3", "smolvlm", "internvl", "internvl_chat", "xcomposer"]
     hidden_size: int
     mlp_size: int
-    layers: int  # those that are run
+    layers: int  # those that are run, which may be fewer than are stored
     heads: int
-    image_size: int  # that its position table was made for
-    tile: int
+    image_size: int  # the side, in pixels, that its position table was made for
+    tile: int  # the side, in pixels, that it is given
     patch_size: int
-    block: int
+    block: int  # patches along the side of a block
     activation: str
     norm_eps: float
     rms_norm: bool = False
@@ -55,7 +42,7 @@ class VisionSpec:
     qkv_bias: bool = True
     final_norm: bool = False
     by_columns: bool = False  # the order of a tile's embeddings
-    adapter_rank: int = 0  # of the low-rank terms that the decoder adds at image positions
+    adapter_rank: int = 0  # of the LoRA terms that the decoder adds at image positions
 
     @property
     def patches_per_side(self) -> int:
@@ -69,37 +56,56 @@ class VisionSpec:
     def has_class_token(self) -> bool:
         return self.kind not in ("idefics3", "smolvlm")
 
+    @property
+    def is_internvl(self) -> bool:
+        return self.kind in ("internvl", "internvl_chat")
+
+    def positions(self, side: int) -> int:
+        """The length of the tower's sequence for an image of so many pixels a side."""
+        patches = (side // self.patch_size) ** 2
+        return patches + 1 if self.has_class_token else patches
+
 
 @dataclass(frozen=True)
 class ModelSpec:
     family: str
-    names: Names
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     max_positions: int
-    windows: tuple[int, ...]  # per layer; 0 sees everything
-    rope: Rope | None
-    activation: str
-    norm_eps: float
-    tied: bool
-    gated: bool = True
-    layer_norm: bool = False  # centred, with a bias; otherwise RMS norm
-    norm_offset: float = 0.0  # added to the norms' weights
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
+    layers: tuple[LayerSpec, ...]
+    norm: NormSpec
+    tied: bool  # whether the head is the embedding
+    names: ModelNames = ModelNames()
     embedding_scale: float = 1.0
-    attention_scale: float | None = None  # by default head_dim ** -0.5
-    attention_softcap: float = 0.0
-    logit_softcap: float = 0.0
-    float16_safe: bool = True
+    logit_softcap: float = 0.0  # 0 is none
+    float16_safe: bool = True  # False if its activations are known to overflow float16
     vision: VisionSpec | None = None
-    via_transformers: bool = False  # transformers runs it, and only the sizes here have a meaning
+    via_transformers: bool = False  # then only the sizes here have a meaning, and only the planner reads them
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def heads(self) -> int:
+        """Of the layer with the fewest, which is the most ranks that the model can have."""
+        return min(layer.mixer.max_ranks for layer in self.layers)
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The attention mixers that differ from each other."""
+        mixers = dict.fromkeys(layer.mixer for layer in self.layers)
+        return [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
+
+    @property
+    def head_dim(self) -> int:
+        """The largest that a back end must support."""
+        return max(attention.head_dim for attention in self.attentions)
+
+    @property
+    def attention_softcap(self) -> float:
+        """Not 0 if a back end must be able to cap attention scores."""
+        return max(attention.softcap for attention in self.attentions)
+
+    @property
+    def adapter_rank(self) -> int:
+        return self.vision.adapter_rank if self.vision else 0
+
+    def caches(self, share: RankShare) -> list[KvCacheSpec]:
+        return [layer.mixer.cache(share) for layer in self.layers]

@@ -1,16 +1,16 @@
 """The table of a vision tower's parameters: each by its name in shard.vision.modules, with where a family keeps it.
 
-The first rank has the embeddings, and the last one the projector.
+Ranks divide the tower by whole layers. The first rank also has the embeddings, and the last one the projector.
 """
-
-from collections.abc import Iterator
 
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec, VisionSpec
-from shard.architecture.tensor_slice import TensorSlice
+from shard.formats.slices import TensorSlice
 
-PREFIX = "vision."
-_Entries = Iterator[tuple[str, TensorSlice]]
+PREFIX = "vision."  # sets these apart from the decoder's parameters
+
+_Table = dict[str, TensorSlice]
+
 _ROOTS = {
     "idefics3": "model.vision_model.",
     "smolvlm": "model.vision_model.",
@@ -18,8 +18,8 @@ _ROOTS = {
     "internvl_chat": "vision_model.",
     "xcomposer": "vit.vision_tower.vision_model.",
 }
-# transformers' names for InternVL, and the published ones.
-_PUBLISHED = {
+# From transformers' names for InternVL to those of the published checkpoints.
+_PUBLISHED_INTERNVL = {
     "cls_token": "class_embedding",
     "position_embeddings": "position_embedding",
     "patch_embeddings.projection": "patch_embedding",
@@ -31,100 +31,133 @@ _PUBLISHED = {
     "attention.k_norm": "attn.k_norm",
     "attention.projection_layer": "attn.proj",
 }
+_COLOR_CHANNELS = 3
 
 
-def vision_slices(spec: ModelSpec, share: RankShare) -> dict[str, TensorSlice]:
-    if not (tower := spec.vision):
+def vision_slices(spec: ModelSpec, share: RankShare) -> _Table:
+    tower = spec.vision
+    if tower is None:
         return {}
     root = _ROOTS[tower.kind]
-    found: dict[str, TensorSlice] = {}
-    if share.rank == 0:
-        found |= dict(_embeddings(tower, root))
-    for index in share.tower:
-        layer = f"{root}encoder.{'layer' if tower.kind == 'internvl' else 'layers'}.{index}."
-        found |= {f"layers.{index}.{key}": cut for key, cut in _layer(tower, layer)}
+    layers = "layer" if tower.kind == "internvl" else "layers"
+
+    table: _Table = {}
+    if share.is_first:
+        table |= _embeddings(tower, root)
+    for index in share.items(tower.layers):
+        layer = _layer(tower, f"{root}encoder.{layers}.{index}.")
+        table |= {f"layers.{index}.{key}": entry for key, entry in layer.items()}
     if share.is_last:
-        found |= dict(_projector(tower, root, spec.hidden_size))
-    return {PREFIX + key: cut for key, cut in found.items()}
+        table |= _projector(tower, root, spec.hidden_size)
+    return {PREFIX + key: entry for key, entry in table.items()}
 
 
-def _whole(name: str, *shape: int) -> TensorSlice:
-    return TensorSlice(name, shape, (range(shape[0]),))
-
-
-def _norm(key: str, name: str, width: int, *, bias: bool = True) -> _Entries:
-    for suffix in ("weight", "bias")[: 1 + bias]:
-        yield f"{key}.{suffix}", _whole(f"{name}.{suffix}", width)
+def _norm(key: str, module: str, width: int, *, bias: bool = True) -> _Table:
+    table = {f"{key}.weight": TensorSlice.whole(f"{module}.weight", width)}
+    if bias:
+        table[f"{key}.bias"] = TensorSlice.whole(f"{module}.bias", width)
+    return table
 
 
 def _linear(
-    key: str, name: str, outputs: int, inputs: int, *, bias: bool = True, rows: range | None = None
-) -> _Entries:
+    key: str, module: str, outputs: int, inputs: int, *, bias: bool = True, rows: range | None = None
+) -> _Table:
     own = (rows or range(outputs),)
-    yield f"{key}.weight", TensorSlice(f"{name}.weight", (outputs, inputs), own, range(inputs))
+    table = {f"{key}.weight": TensorSlice(f"{module}.weight", (outputs, inputs), own, range(inputs))}
     if bias:
-        yield f"{key}.bias", TensorSlice(f"{name}.bias", (outputs,), own)
+        table[f"{key}.bias"] = TensorSlice(f"{module}.bias", (outputs,), own)
+    return table
 
 
-def _stored(tower: VisionSpec, key: str) -> str:
-    return _PUBLISHED.get(key, key) if tower.kind == "internvl_chat" else key
+def _stored_name(tower: VisionSpec, key: str) -> str:
+    return _PUBLISHED_INTERNVL.get(key, key) if tower.kind == "internvl_chat" else key
 
 
-def _embeddings(tower: VisionSpec, root: str) -> _Entries:
-    width, positions = tower.hidden_size, (tower.image_size // tower.patch_size) ** 2 + tower.has_class_token
-    shapes: dict[tuple[str, str], tuple[int, ...]]
-    if tower.kind.startswith("internvl"):
-        patches = "patch_embeddings.projection"
-        shapes = {("cls_token", ""): (1, 1, width), ("position_embeddings", ""): (1, positions, width)}
+def _embeddings(tower: VisionSpec, root: str) -> _Table:
+    width = tower.hidden_size
+    positions = tower.positions(tower.image_size)
+    table: _Table = {}
+
+    def add(key: str, suffix: str, *shape: int) -> None:
+        stored = f"{root}embeddings.{_stored_name(tower, key)}{suffix}"
+        table[f"embeddings.{key}{suffix}"] = TensorSlice.whole(stored, *shape)
+
+    if tower.is_internvl:
+        convolution = "patch_embeddings.projection"
+        add("cls_token", "", 1, 1, width)
+        add("position_embeddings", "", 1, positions, width)
     else:
-        patches, shapes = "patch_embedding", {("position_embedding", ".weight"): (positions, width)}
-    shapes[patches, ".weight"] = width, 3, tower.patch_size, tower.patch_size
-    shapes[("class_embedding", "") if tower.kind == "xcomposer" else (patches, ".bias")] = (width,)
-    for (key, suffix), shape in shapes.items():
-        yield f"embeddings.{key}{suffix}", _whole(f"{root}embeddings.{_stored(tower, key)}{suffix}", *shape)
+        convolution = "patch_embedding"
+        add("position_embedding", ".weight", positions, width)
+    add(convolution, ".weight", width, _COLOR_CHANNELS, tower.patch_size, tower.patch_size)
     if tower.kind == "xcomposer":
-        yield from _norm("first_norm", f"{root}pre_layrnorm", width)
+        add("class_embedding", "", width)
+        table |= _norm("first_norm", f"{root}pre_layrnorm", width)  # CLIP's own spelling
+    else:
+        add(convolution, ".bias", width)
+    return table
 
 
-def _layer(tower: VisionSpec, prefix: str) -> _Entries:
-    width, is_internvl = tower.hidden_size, tower.kind.startswith("internvl")
-    attention, output = ("attention", "projection_layer") if is_internvl else ("self_attn", "out_proj")
+def _layer(tower: VisionSpec, prefix: str) -> _Table:
+    width = tower.hidden_size
+    if tower.is_internvl:
+        norms = ("layernorm_before", "layernorm_after")
+        attention = "attention"
+        output = "attention.projection_layer"
+    else:
+        norms = ("layer_norm1", "layer_norm2")
+        attention = "self_attn"
+        output = "self_attn.out_proj"
 
-    def named(key: str) -> tuple[str, str]:
-        return key, prefix + _stored(tower, key)
+    def module(key: str) -> str:
+        return prefix + _stored_name(tower, key)
 
-    for key in ("layernorm_before", "layernorm_after") if is_internvl else ("layer_norm1", "layer_norm2"):
-        yield from _norm(*named(key), width, bias=not tower.rms_norm)
-    for key in ("attention.q_norm", "attention.k_norm") * tower.qk_norm:
-        yield from _norm(*named(key), width, bias=False)
-    for key in ("lambda_1", "lambda_2") * is_internvl:
-        yield key, _whole(named(key)[1], width)
-    for index, key in enumerate(f"{attention}.{letter}_proj" for letter in "qkv"):
-        if tower.kind == "internvl_chat":
+    table: _Table = {}
+    for key in norms:
+        table |= _norm(key, module(key), width, bias=not tower.rms_norm)
+    if tower.qk_norm:
+        for key in ("attention.q_norm", "attention.k_norm"):
+            table |= _norm(key, module(key), width, bias=False)
+    if tower.is_internvl:
+        for key in ("lambda_1", "lambda_2"):  # the scales of the two residual branches
+            table[key] = TensorSlice.whole(module(key), width)
+    for index, projection in enumerate(("q_proj", "k_proj", "v_proj")):
+        key = f"{attention}.{projection}"
+        if tower.kind == "internvl_chat":  # it stacks the three in one matrix
             rows = range(index * width, (index + 1) * width)
-            yield from _linear(key, f"{prefix}attn.qkv", 3 * width, width, bias=tower.qkv_bias, rows=rows)
+            table |= _linear(key, f"{prefix}attn.qkv", 3 * width, width, bias=tower.qkv_bias, rows=rows)
         else:
-            yield from _linear(*named(key), width, width, bias=tower.qkv_bias)
-    yield from _linear(*named(f"{attention}.{output}"), width, width)
-    yield from _linear(*named("mlp.fc1"), tower.mlp_size, width)
-    yield from _linear(*named("mlp.fc2"), width, tower.mlp_size)
+            table |= _linear(key, module(key), width, width, bias=tower.qkv_bias)
+    table |= _linear(output, module(output), width, width)
+    table |= _linear("mlp.fc1", module("mlp.fc1"), tower.mlp_size, width)
+    table |= _linear("mlp.fc2", module("mlp.fc2"), width, tower.mlp_size)
+    return table
 
 
-def _projector(tower: VisionSpec, root: str, width: int) -> _Entries:
-    merged = tower.hidden_size * tower.block**2
+def _projector(tower: VisionSpec, root: str, decoder_width: int) -> _Table:
+    block_width = tower.hidden_size * tower.block**2
+    table: _Table = {}
     if tower.final_norm:
         name = "layernorm" if tower.kind == "internvl" else "post_layernorm"
-        yield from _norm("final_norm", root + name, tower.hidden_size)
-    if not tower.has_class_token:
-        yield from _linear("projector", "model.connector.modality_projection.proj", width, merged, bias=False)
-        return
-    if tower.kind == "xcomposer":
-        first, second = "vision_proj.0", "vision_proj.2"
-        yield "row_end", _whole("plora_sub_GN", 1, 1, 1, merged)
-        yield "overview_end", _whole("plora_glb_GN", 1, 1, merged)
-    else:
-        native = [f"multi_modal_projector.{name}" for name in ("layer_norm", "linear_1", "linear_2")]
-        norm, first, second = native if tower.kind == "internvl" else ("mlp1.0", "mlp1.1", "mlp1.3")
-        yield from _norm("projector.0", norm, merged)
-    yield from _linear("projector.1", first, width, merged)
-    yield from _linear("projector.3", second, width, width)
+        table |= _norm("final_norm", root + name, tower.hidden_size)
+
+    match tower.kind:
+        case "idefics3" | "smolvlm":
+            module = "model.connector.modality_projection.proj"
+            return table | _linear("projector", module, decoder_width, block_width, bias=False)
+        case "xcomposer":
+            table["row_end"] = TensorSlice.whole("plora_sub_GN", 1, 1, 1, block_width)
+            table["overview_end"] = TensorSlice.whole("plora_glb_GN", 1, 1, block_width)
+            first = "vision_proj.0"
+            second = "vision_proj.2"
+        case "internvl":
+            table |= _norm("projector.0", "multi_modal_projector.layer_norm", block_width)
+            first = "multi_modal_projector.linear_1"
+            second = "multi_modal_projector.linear_2"
+        case "internvl_chat":
+            table |= _norm("projector.0", "mlp1.0", block_width)
+            first = "mlp1.1"
+            second = "mlp1.3"
+    table |= _linear("projector.1", first, decoder_width, block_width)
+    table |= _linear("projector.3", second, decoder_width, decoder_width)
+    return table

@@ -1,1 +1,1 @@
-"""The decoder and its weights."""
+"""The native decoder, its layers, and the loading of their weights."""

@@ -28,3 +28,5 @@ class Step:
     logit_rows: Tensor | None = None  # None means every row, in order
     images: ImageEmbeddings | None = None
     layer_done: Callable[[], None] = _unwatched  # reports progress to the supervisor
+    # Booleans [rows, 1]: where LoRA terms are added, if anywhere. It always has as many rows as the hidden state.
+    adapter_mask: Tensor | None = None

@@ -1,173 +1,146 @@
-"""A transformers model that takes a step's tokens as one row, and whose attention is ours."""
+"""A transformers model that takes a step's tokens as one sequence, and whose attention is our paged one."""
 
-import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.overrides import TorchFunctionMode
 
 from shard.architecture.cache import KvCacheSpec
-from shard.architecture.catalog import read_all
 from shard.batch import Span
-from shard.checkpoint.renaming import unwrapped
-from shard.checkpoint.stored import ITEM_SIZES
-from shard.models.mapped_files import WeightFiles
 from shard.models.model import Model
 from shard.models.step import Step
-from shard.models.widening import Widening
-from shard.via_transformers.architecture import find_class
 from shard_kernels.interface import Attention, AttentionOp, Backend
+from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import EXIT_CONFIG, Fault
-from shard_proto.progress import Phase, Progress
 
-_NAME = "shardkeeper"
+_ATTENTION_NAME = "shardkeeper"
+# How far the logits with a paged cache may be from transformers' own, as a fraction of the largest.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.2}
+_TRIAL_TOKENS = range(10, 18)
+_TRIAL_CHUNKS = (range(5), range(5, 7), range(7, 8))  # positions among those tokens
+_TRIAL_PAGES = 2  # one for that sequence, and one for its neighbour
 
 
-def load(
-    settings: Mapping[str, Any],
-    files: WeightFiles,
-    backend: Backend,
-    progress: Progress,
-    prove: Callable[[Attention, str], None],
-) -> Model:
-    config, model_class = find_class(settings)
-    found = read_all(files.paths)
-    stored = {
-        name: found[key]
-        for name, key in unwrapped(found).items()
-        if found[key].dtype in ITEM_SIZES and all(found[key].shape)
-    }
-    state = {name: files.view(each) for name, each in stored.items()}
-    progress.enter(Phase.LOADING, sum(tensor.nbytes for tensor in state.values()))
-    for name, tensor in state.items():
-        files.read_in(stored[name], tensor)
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # one tensor at a time, and on the thread whose progress counts
-    widened = backend.settings.weight_dtype != backend.settings.dtype
-    with _Counting(progress):
-        model, report = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype=backend.settings.weight_dtype,
-            device_map=backend.settings.device,
-            attn_implementation="eager",
-            output_loading_info=True,
-            **({"experts_implementation": "eager"} if widened else {}),
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise _unsupported(f"transformers found no weights for {', '.join(missing[:20])}")
-    progress.enter(Phase.SELF_TEST)
-    foreign = ForeignModel(model.eval(), backend, Widening(model, backend) if widened else nullcontext())
-    foreign.prove(prove)
-    return foreign
-
-
-def _unsupported(reason: str) -> Fault:
+def unsupported(reason: str) -> Fault:
     return Fault(Cause.UNSUPPORTED_MODEL, reason, EXIT_CONFIG)
 
 
-class _Counting(TorchFunctionMode):
-    def __init__(self, progress: Progress) -> None:
-        super().__init__()
-        self._progress = progress
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._progress.advance()
-        return func(*args, **(kwargs or {}))
+class _AttentionLayer(NamedTuple):
+    spec: Attention
+    op: AttentionOp
 
 
-class ForeignModel(Model):
-    def __init__(self, model: Any, backend: Backend, arithmetic: AbstractContextManager[Any]) -> None:
-        self._model, self._backend, self._arithmetic = model, backend, arithmetic
-        self._layers: list[tuple[Attention, AttentionOp]] = []  # in the order of the calls, found by the first step
+@dataclass
+class _ForwardPass:
+    step: Step
+    attention_calls: int = 0
+
+
+class TransformersModel(Model):
+    def __init__(self, module: Any, backend: Backend, arithmetic: AbstractContextManager[Any]) -> None:
+        self._module = module
+        self._backend = backend
+        self._arithmetic = arithmetic
+        # In the order in which transformers calls attention, which is the same in every step. The first finds them.
+        self._layers: list[_AttentionLayer] = []
+        # Transformers calls back into `_attend`, and not every model would pass an argument of ours on to it.
+        self._pass: _ForwardPass
 
     def allocate(self, pages: int) -> None:
-        for _, op in self._layers:
-            op.allocate(pages)
+        for layer in self._layers:
+            layer.op.allocate(pages)
 
     def forward(self, step: Step) -> Tensor | None:
-        tokens, positions, wanted = step.tokens, step.positions, step.logit_rows
-        self._step, self._layer_done, self._calls = step.attention_metadata, step.layer_done, 0
-        keeps_all = wanted is None or len(wanted) == len(tokens)
+        self._pass = _ForwardPass(step)
+        rows = step.logit_rows
+        keeps_all = rows is None or len(rows) == len(step.tokens)
         with self._arithmetic:
-            output = self._model(
-                tokens[None],
-                position_ids=positions[None],
+            output = self._module(
+                step.tokens[None],
+                position_ids=step.positions[None],
                 use_cache=False,
-                logits_to_keep=0 if keeps_all else wanted,
+                logits_to_keep=0 if keeps_all else rows,
             )
         logits: Tensor = output.logits[0]
-        if wanted is not None and len(logits) == len(tokens):  # some models ignore logits_to_keep
-            logits = logits[wanted]
+        if rows is not None and len(logits) == len(step.tokens):  # some models ignore logits_to_keep
+            logits = logits[rows]
         return logits.float() if len(logits) else None
 
-    def prove(self, prove_kernels: Callable[[Attention, str], None]) -> None:
-        """Compares a sequence run in pieces, behind another, with transformers' own attention on all of it.
+    def switch_to_paged_attention(self, prove_kernels: Callable[[KernelsUsed], None]) -> None:
+        """Raises unless a sequence that is run in chunks gets the logits that transformers' own attention gives it.
 
         That exposes any model that passes information between tokens in some other way.
         """
-        device, dtype = self._backend.settings.device, self._backend.settings.dtype
-        tokens = torch.arange(10, 18, device=device)
+        tokens = torch.tensor(_TRIAL_TOKENS, device=self._backend.settings.device)
         with self._arithmetic:
-            expected = self._model(tokens[None], use_cache=False).logits[0].float()
-        transformers.AttentionInterface.register(_NAME, self._attend)
-        self._model.set_attn_implementation(_NAME)
-        pieces = []
-        for start, length in ((0, 5), (5, 2), (7, 1)):
-            step = self._backend.begin([Span(0, 2, [0]), Span(start, length, [1])])
-            rows = torch.tensor([0, 1, *range(start, start + length)], device=device)
-            wanted = torch.arange(2, 2 + length, device=device)
-            pieces.append(self.forward(Step(tokens[rows], rows, step, wanted)))
-        for spec in {spec for spec, _ in self._layers}:
-            prove_kernels(spec, "silu")
-        error = (
-            torch.cat([piece for piece in pieces if piece is not None]) - expected
-        ).abs().max() / expected.abs().max()
-        if not error <= _TOLERANCE[dtype]:
-            raise _unsupported(f"with a paged cache its logits are off by {float(error):.2g} of the largest")
-        self.caches = [KvCacheSpec(spec.kv_heads, spec.head_dim) for spec, _ in self._layers]
+            expected = self._module(tokens[None], use_cache=False).logits[0].float()
+
+        transformers.AttentionInterface.register(_ATTENTION_NAME, self._attend)
+        self._module.set_attn_implementation(_ATTENTION_NAME)
+        computed = torch.cat([self._run_behind_a_neighbour(tokens, chunk) for chunk in _TRIAL_CHUNKS])
+        self.caches = [KvCacheSpec(layer.spec.kv_heads, layer.spec.head_dim) for layer in self._layers]
+
+        # First, so that a wrong kernel is not blamed on the model.
+        prove_kernels(KernelsUsed(list({layer.spec for layer in self._layers}), ["silu"]))
+        error = float((computed - expected).abs().max() / expected.abs().max())
+        if not error <= _TOLERANCE[self._backend.settings.dtype]:  # written so that a NaN fails too
+            raise unsupported(f"with a paged cache its logits are off by {error:.2g} of the largest")
+
+    def _run_behind_a_neighbour(self, tokens: Tensor, chunk: range) -> Tensor:
+        """The logits of these positions, from a step that starts with two tokens of another sequence."""
+        neighbour = range(2)
+        spans = [Span(0, len(neighbour), [0]), Span(chunk.start, len(chunk), [1])]
+        positions = torch.tensor([*neighbour, *chunk], device=tokens.device)
+        logit_rows = torch.arange(len(neighbour), len(positions), device=tokens.device)
+        logits = self.forward(Step(tokens[positions], positions, self._backend.begin(spans), logit_rows))
+        assert logits is not None
+        return logits
 
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
     ) -> tuple[Tensor, None]:
-        """Takes [1, heads, tokens, dim], as transformers calls it."""
-        if self._calls == len(self._layers):
+        """As transformers calls attention: from [1, heads, tokens, dim] to [1, tokens, heads, dim]."""
+        current = self._pass
+        if current.attention_calls == len(self._layers):
             self._add_layer(module, query, key, value, options)
-        spec, op = self._layers[self._calls]
-        self._calls += 1
-        # Latent attention has narrower values than keys.
-        heads = torch.cat([query, key, pad(value, (0, spec.head_dim - value.shape[-1]))], dim=1)
-        out = op(heads[0].transpose(0, 1).flatten(1).to(self._backend.settings.dtype).contiguous(), self._step)
-        self._layer_done()
-        return out.view(1, -1, spec.heads, spec.head_dim)[..., : value.shape[-1]].clone(), None
+        spec, op = self._layers[current.attention_calls]
+        current.attention_calls += 1
+
+        value_dim = value.shape[-1]  # latent attention has narrower values than keys
+        heads = torch.cat([query, key, pad(value, (0, spec.head_dim - value_dim))], dim=1)
+        qkv = heads[0].transpose(0, 1).flatten(1).to(self._backend.settings.dtype).contiguous()
+        attended = op(qkv, current.step.attention_metadata).view(1, -1, spec.heads, spec.head_dim)
+        current.step.layer_done()
+        return attended[..., :value_dim].clone(), None
 
     def _add_layer(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: Mapping[str, Any]) -> None:
-        if (
-            options.get("s_aux") is not None
-            or value.shape[-1] > key.shape[-1]
-            or not getattr(module, "is_causal", True)
-        ):
-            raise _unsupported(f"our kernels cannot compute the attention of {type(module).__name__}")
-        text = self._model.config.get_text_config()
-        kinds = getattr(text, "layer_types", None)
-        slides = not kinds or kinds[getattr(module, "layer_idx", self._calls)] == "sliding_attention"
-        # Some models put their window only in the mask, which is not made for us.
-        window = options.get("sliding_window", getattr(text, "sliding_window", None) if slides else None)
-        dim = query.shape[-1]
+        has_sinks = options.get("s_aux") is not None
+        has_wider_values = value.shape[-1] > key.shape[-1]
+        if has_sinks or has_wider_values or not getattr(module, "is_causal", True):
+            raise unsupported(f"our kernels cannot compute the attention of {type(module).__name__}")
+        head_dim = query.shape[-1]
         spec = Attention(
-            query.shape[1],
-            key.shape[1],
-            dim,
-            options.get("scaling") or dim**-0.5,
-            window or 0,
-            options.get("softcap") or 0.0,
+            heads=query.shape[1],
+            kv_heads=key.shape[1],
+            head_dim=head_dim,
+            scale=options.get("scaling") or head_dim**-0.5,
+            window=options.get("sliding_window", self._configured_window(module)) or 0,
+            softcap=options.get("softcap") or 0.0,
         )
-        self._layers.append((spec, op := self._backend.attention(spec)))
-        op.allocate(2)
+        op = self._backend.attention(spec)
+        op.allocate(_TRIAL_PAGES)
+        self._layers.append(_AttentionLayer(spec, op))
+
+    def _configured_window(self, module: Any) -> int | None:
+        """For a model that puts its window only in the attention mask, which is not made for us."""
+        config = self._module.config.get_text_config()
+        kinds = getattr(config, "layer_types", None)
+        index = getattr(module, "layer_idx", len(self._layers))
+        slides = not kinds or kinds[index] == "sliding_attention"
+        return getattr(config, "sliding_window", None) if slides else None

@@ -1,7 +1,10 @@
-"""One rank's part of a vision tower, built from transformers' modules. shard.architecture.vision_tensors names them."""
+"""One rank's part of a vision tower, built from transformers' modules.
+
+shard.architecture.vision_tensors lists its parameters, by the attribute names that they have here.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +17,31 @@ from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import VisionSpec
 
-_INTERNVL = InternVLVisionConfig, internvl.InternVLVisionEmbeddings, internvl.InternVLVisionLayer
-_CLASSES: dict[str, tuple[Any, Any, Any]] = {
-    "idefics3": (Idefics3VisionConfig, idefics3.Idefics3VisionEmbeddings, idefics3.Idefics3EncoderLayer),
-    "smolvlm": (SmolVLMVisionConfig, smolvlm.SmolVLMVisionEmbeddings, smolvlm.SmolVLMEncoderLayer),
+
+class _Classes(NamedTuple):
+    config: Any
+    embeddings: Any
+    layer: Any
+
+
+_INTERNVL = _Classes(InternVLVisionConfig, internvl.InternVLVisionEmbeddings, internvl.InternVLVisionLayer)
+_CLASSES = {
+    "idefics3": _Classes(Idefics3VisionConfig, idefics3.Idefics3VisionEmbeddings, idefics3.Idefics3EncoderLayer),
+    "smolvlm": _Classes(SmolVLMVisionConfig, smolvlm.SmolVLMVisionEmbeddings, smolvlm.SmolVLMEncoderLayer),
     "internvl": _INTERNVL,
     "internvl_chat": _INTERNVL,
-    "xcomposer": (CLIPVisionConfig, clip.CLIPVisionEmbeddings, clip.CLIPEncoderLayer),
+    "xcomposer": _Classes(CLIPVisionConfig, clip.CLIPVisionEmbeddings, clip.CLIPEncoderLayer),
 }
 
 
-class Stage(nn.Module):
+class TowerStage(nn.Module):
     """Its parameters are placeholders until a state dict is assigned."""
 
-    def __init__(self, spec: VisionSpec, share: RankShare, width: int) -> None:
+    def __init__(self, spec: VisionSpec, share: RankShare, decoder_width: int) -> None:
         super().__init__()
         self._spec = spec
-        config_class, embeddings, layer = _CLASSES[spec.kind]
-        config = config_class(
+        classes = _CLASSES[spec.kind]
+        config = classes.config(
             hidden_size=spec.hidden_size,
             intermediate_size=spec.mlp_size,
             num_attention_heads=spec.heads,
@@ -44,58 +54,69 @@ class Stage(nn.Module):
             attention_bias=spec.qkv_bias,
             attn_implementation="sdpa",
         )
-        if share.rank == 0:
-            self.embeddings = embeddings(config)  # not on the meta device: it has buffers that no checkpoint holds
-            self.first_norm = self._norm(spec.kind == "xcomposer")
+        if share.is_first:
+            # Not on the meta device, since it has buffers that no checkpoint holds.
+            self.embeddings = classes.embeddings(config)
+            self.first_norm = self._norm() if spec.kind == "xcomposer" else nn.Identity()
         with torch.device("meta"):
-            self.layers = nn.ModuleDict({str(index): layer(config) for index in share.tower})
+            self.layers = nn.ModuleDict({str(index): classes.layer(config) for index in share.items(spec.layers)})
             if share.is_last:
-                self._add_projector(spec.hidden_size * spec.block**2, width)
-
-    def _norm(self, present: bool) -> nn.Module:
-        return nn.LayerNorm(self._spec.hidden_size, self._spec.norm_eps) if present else nn.Identity()
-
-    def _add_projector(self, merged: int, width: int) -> None:
-        spec = self._spec
-        self.final_norm = self._norm(spec.final_norm)
-        self.projector: nn.Module = nn.Linear(merged, width, bias=False)
-        if spec.has_class_token:
-            norm = nn.Identity() if spec.kind == "xcomposer" else nn.LayerNorm(merged)
-            self.projector = nn.Sequential(norm, nn.Linear(merged, width), nn.GELU(), nn.Linear(width, width))
-        if spec.kind == "xcomposer":
-            self.row_end = nn.Parameter(torch.empty(1, 1, 1, merged))
-            self.overview_end = nn.Parameter(torch.empty(1, 1, merged))
+                self._add_projector(decoder_width)
 
     def embed(self, tile: Tensor) -> Tensor:
-        """[1, 3, side, side] to [1, positions, width]."""
-        side = self._spec.patches_per_side
-        everywhere = [torch.ones(1, side, side, dtype=torch.bool, device=tile.device)]
-        embedded: Tensor = self.first_norm(
-            _first(self.embeddings(tile, *everywhere * (not self._spec.has_class_token)))
-        )
+        """From [1, 3, side, side] to [1, positions, width]."""
+        if self._spec.has_class_token:
+            output = self.embeddings(tile)
+        else:  # these take a mask of the patches that are no padding
+            side = self._spec.patches_per_side
+            output = self.embeddings(tile, torch.ones(1, side, side, dtype=torch.bool, device=tile.device))
+        embedded: Tensor = self.first_norm(_hidden_states(output))
         return embedded
 
     def transform(self, x: Tensor, layer_done: Callable[[], None]) -> Tensor:
-        no_mask = [None] * (not self._spec.kind.startswith("internvl"))
         for layer in self.layers.values():
-            x = _first(layer(x, *no_mask))
+            output = layer(x) if self._spec.is_internvl else layer(x, None)  # None is the attention mask
+            x = _hidden_states(output)
             layer_done()
         return x
 
     def project(self, tiles: list[Tensor], *, overview: bool) -> Tensor:
-        """The embeddings of tiles that lie side by side."""
-        rows = torch.cat([self._merge(self.final_norm(tile)) for tile in tiles], dim=1)
-        if self._spec.kind == "xcomposer":
-            rows = torch.cat([rows, self.row_end[0].expand(len(rows), 1, -1)], dim=1)
-            rows = torch.cat([rows.flatten(0, 1), *[self.overview_end[0]] * overview])
-        projected: Tensor = self.projector(rows.flatten(0, -2))
+        """The embeddings of tiles that lie side by side, row by row. `overview` is for a whole image, shrunk."""
+        grid = torch.cat([self._merge_blocks(self.final_norm(tile)) for tile in tiles], dim=1)
+        if self._spec.kind == "xcomposer":  # it marks the end of each row, and of the overview
+            grid = torch.cat([grid, self.row_end[0].expand(len(grid), 1, -1)], dim=1)
+        blocks = grid.flatten(0, 1)
+        if self._spec.kind == "xcomposer" and overview:
+            blocks = torch.cat([blocks, self.overview_end[0]])
+        projected: Tensor = self.projector(blocks)
         return projected
 
-    def _merge(self, tile: Tensor) -> Tensor:
-        spec, side = self._spec, self._spec.tokens_per_side
-        blocks = tile[0, int(spec.has_class_token) :].reshape(side, spec.block, side, -1).transpose(1, 2).flatten(2)
+    def _norm(self) -> nn.Module:
+        return nn.LayerNorm(self._spec.hidden_size, self._spec.norm_eps)
+
+    def _add_projector(self, width: int) -> None:
+        spec = self._spec
+        block_width = spec.hidden_size * spec.block**2
+        self.final_norm = self._norm() if spec.final_norm else nn.Identity()
+        self.projector: nn.Module
+        if spec.has_class_token:
+            norm = nn.Identity() if spec.kind == "xcomposer" else nn.LayerNorm(block_width)
+            self.projector = nn.Sequential(norm, nn.Linear(block_width, width), nn.GELU(), nn.Linear(width, width))
+        else:
+            self.projector = nn.Linear(block_width, width, bias=False)
+        if spec.kind == "xcomposer":
+            self.row_end = nn.Parameter(torch.empty(1, 1, 1, block_width))
+            self.overview_end = nn.Parameter(torch.empty(1, 1, block_width))
+
+    def _merge_blocks(self, tile: Tensor) -> Tensor:
+        """Pixel shuffle: from [1, positions, width] to [side, side, the widths of a block's patches in a row]."""
+        spec = self._spec
+        side = spec.tokens_per_side
+        patches = tile[0, 1:] if spec.has_class_token else tile[0]
+        blocks = patches.reshape(side, spec.block, side, -1).transpose(1, 2).flatten(2)
         return blocks.transpose(0, 1) if spec.by_columns else blocks
 
 
-def _first(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple) else result
+def _hidden_states(output: Any) -> Any:
+    """Some of transformers' modules return them first in a tuple."""
+    return output[0] if isinstance(output, tuple) else output

@@ -7,89 +7,111 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard.architecture.sharding import RankShare
-from shard.architecture.spec import ModelSpec, VisionSpec
+from shard.architecture.spec import VisionSpec
 from shard.architecture.vision_tensors import PREFIX, vision_slices
 from shard.batch import ImageRows
-from shard.models.loader import Loader
+from shard.models.layers.binder import Binder
 from shard.models.step import ImageEmbeddings
 from shard.models.widening import Widening
 from shard.parallel.group import RankGroup
-from shard.vision.modules import Stage
-from shard_kernels.interface import Backend, upload
+from shard.vision.modules import TowerStage
+from shard_kernels.interface import upload
 from shard_proto.v1.control_pb2 import VisionPlan
 from shard_proto.v1.engine_pb2 import Crop
 
+_CHANNELS = 3
+
 
 class Tower:
-    def __init__(
-        self,
-        model: ModelSpec,
-        spec: VisionSpec,
-        plan: VisionPlan,
-        share: RankShare,
-        weights: Loader,
-        backend: Backend,
-        group: RankGroup,
-    ) -> None:
-        self._spec, self._share, self._group, self._width = spec, share, group, model.hidden_size
-        self._device, self._dtype = backend.settings.device, backend.settings.dtype
-        self._mean, self._std = (
-            upload(list(each), torch.float32, self._device)[:, None, None] for each in (plan.mean, plan.std)
-        )
-        state = {
-            key.removeprefix(PREFIX): weights[key] if cut.columns else weights[key].to(self._device, self._dtype)
-            for key, cut in vision_slices(model, share).items()
-        }
-        self._stage = Stage(spec, share, model.hidden_size).requires_grad_(False).eval()
+    def __init__(self, spec: VisionSpec, plan: VisionPlan, binder: Binder, group: RankGroup) -> None:
+        self._spec = spec
+        self._share = binder.share
+        self._group = group
+        self._decoder_width = binder.spec.hidden_size
+        self._device = binder.backend.settings.device
+        self._dtype = binder.backend.settings.dtype
+        self._mean = upload(list(plan.mean), torch.float32, self._device)[:, None, None]
+        self._std = upload(list(plan.std), torch.float32, self._device)[:, None, None]
+
+        state = self._load(binder)
+        self._stage = TowerStage(spec, self._share, self._decoder_width).requires_grad_(False).eval()
         self._stage.load_state_dict(state, assign=True)
         self._stage.to(self._device)
-        widened = any(tensor.dtype != self._dtype for tensor in state.values())
-        self._arithmetic = Widening(self._stage, backend) if widened else nullcontext()
+        has_narrower_weights = any(tensor.dtype != self._dtype for tensor in state.values())
+        self._arithmetic = Widening(self._stage, binder.backend) if has_narrower_weights else nullcontext()
+
+        # The embeddings of the last step's crops, by key, since a step may end in the middle of one. The scheduler
+        # counts on these being kept, and every rank keeps the same ones, or their broadcasts would not pair up.
         self._recent: dict[bytes, Tensor] = {}
 
-    def embed(self, wanted: Sequence[ImageRows], layer_done: Callable[[], None]) -> ImageEmbeddings:
-        """A crop that a step has cut short is kept for the next, and all ranks keep the same ones."""
-        recent, self._recent = self._recent, {}
-        for crop in (each.crop for each in wanted):
-            if crop.key not in self._recent:
-                self._recent[crop.key] = recent[crop.key] if crop.key in recent else self._encode(crop, layer_done)
-        rows = [row for each in wanted for row in range(each.row, each.row + each.length)]
-        parts = [self._recent[each.crop.key][each.offset : each.offset + each.length] for each in wanted]
+    def embed(self, images: Sequence[ImageRows], layer_done: Callable[[], None]) -> ImageEmbeddings:
+        earlier = self._recent
+        self._recent = {}
+        rows: list[int] = []
+        parts = []
+        for image in images:
+            key = image.crop.key
+            if key not in self._recent:
+                self._recent[key] = earlier[key] if key in earlier else self._encode(image.crop, layer_done)
+            rows += range(image.row, image.row + image.length)
+            parts.append(self._recent[key][image.offset : image.offset + image.length])
         return ImageEmbeddings(upload(rows, torch.int64, self._device), torch.cat(parts))
 
     def blank(self) -> ImageRows:
-        """For measuring memory."""
-        side, count = self._spec.tile, self._spec.tokens_per_side
-        length = count * (count + (self._spec.kind == "xcomposer"))
+        """One row of a black tile that has to be encoded anew, for measuring memory."""
         self._recent = {}
-        return ImageRows(0, 0, 1, Crop(length=length, tiles=1, width=side, height=side, pixels=bytes(3 * side * side)))
+        side = self._spec.tile
+        rows = self._spec.tokens_per_side
+        columns = rows + 1 if self._spec.kind == "xcomposer" else rows  # it ends each row with a separator
+        crop = Crop(length=rows * columns, tiles=1, width=side, height=side, pixels=bytes(_CHANNELS * side * side))
+        return ImageRows(row=0, offset=0, length=1, crop=crop)
+
+    def _load(self, binder: Binder) -> dict[str, Tensor]:
+        state = {}
+        for key, entry in vision_slices(binder.spec, self._share).items():
+            tensor = binder.loader.tensor(key)
+            is_matrix = entry.columns is not None  # which the back end has placed already
+            state[key.removeprefix(PREFIX)] = tensor if is_matrix else tensor.to(self._device, self._dtype)
+        return state
 
     def _encode(self, crop: Crop, layer_done: Callable[[], None]) -> Tensor:
-        spec, share, stage = self._spec, self._share, self._stage
-        tiles, results = self._tiles(crop) if share.rank == 0 else (), []
-        for index in range(crop.tiles):  # one at a time, so that memory and rounding depend on no other
-            x = self._empty(1, spec.patches_per_side**2 + spec.has_class_token, spec.hidden_size)
-            for rank in range(self._group.size):
-                if rank == share.rank:
-                    with self._arithmetic:
-                        x = stage.transform(x if rank else stage.embed(tiles[index]), layer_done).contiguous()
-                if rank < self._group.size - 1:
-                    self._group.broadcast(x, rank)
-            results += [x] * share.is_last
-        with self._arithmetic:
-            embeddings = (
-                stage.project(results, overview=crop.shrink) if results else self._empty(crop.length, self._width)
-            )
+        """Every rank takes part, and every rank gets the embeddings."""
+        # Only the first rank has the pixels, and only the last one needs the results.
+        tiles: Sequence[Tensor | None] = self._tiles(crop) if self._share.is_first else [None] * crop.tiles
+        results = []
+        for tile in tiles:  # one at a time, so that memory and rounding depend on no other
+            result = self._run_stages(tile, layer_done)
+            if self._share.is_last:
+                results.append(result)
+
+        if self._share.is_last:
+            with self._arithmetic:
+                embeddings = self._stage.project(results, overview=crop.shrink)
+        else:
+            embeddings = self._empty(crop.length, self._decoder_width)
         self._group.broadcast(embeddings, self._group.size - 1)
         return embeddings
 
+    def _run_stages(self, tile: Tensor | None, layer_done: Callable[[], None]) -> Tensor:
+        """The ranks take turns, and each hands its result to the next."""
+        x = self._empty(1, self._spec.positions(self._spec.tile), self._spec.hidden_size)
+        for rank in range(self._group.size):
+            if rank == self._share.rank:
+                with self._arithmetic:
+                    if tile is not None:
+                        x = self._stage.embed(tile)
+                    x = self._stage.transform(x, layer_done).contiguous()
+            if rank < self._group.size - 1:
+                self._group.broadcast(x, rank)
+        return x
+
     def _tiles(self, crop: Crop) -> Sequence[Tensor]:
-        pixels = torch.frombuffer(crop.pixels, dtype=torch.uint8).view(1, crop.height, crop.width, 3)
-        pixels = pixels.to(self._device, non_blocking=True)
-        image, side = (pixels.permute(0, 3, 1, 2) / 255 - self._mean) / self._std, self._spec.tile
+        """Each is [1, channels, side, side], normalised."""
+        pixels = torch.frombuffer(crop.pixels, dtype=torch.uint8).view(1, crop.height, crop.width, _CHANNELS)
+        pixels = pixels.to(self._device, non_blocking=True).permute(0, 3, 1, 2)
+        image = (pixels / 255 - self._mean) / self._std
         if crop.shrink:
-            image = functional.interpolate(image, (side, side), mode="bicubic")
+            image = functional.interpolate(image, (self._spec.tile, self._spec.tile), mode="bicubic")
         return image.to(self._dtype).tensor_split(crop.tiles, dim=3)
 
     def _empty(self, *shape: int) -> Tensor:

@@ -12,8 +12,10 @@ import torch
 from launcher.host import cpu
 from shard_kernels import self_test
 from shard_kernels.cpu import isa
+from shard_kernels.cpu.backend import CpuBackend
 from shard_kernels.interface import Attention, BackendSettings, Linear
 from shard_kernels.selection import supported_instruction_sets
+from shard_kernels.weights import FloatWeight, Int8Weight
 from tests.support import kernels
 
 ISAS = supported_instruction_sets(platform.machine(), cpu.describe()[1])
@@ -52,16 +54,31 @@ def test_a_dead_requests_nan_does_not_reach_the_next_owner_of_its_page(backend):
 @pytest.mark.parametrize("name", ISAS)
 def test_every_float16_weight_widens_exactly(name):
     values = torch.arange(-32768, 32768).to(torch.int16).view(torch.float16)
-    result = self_test.create(*CASES[name]).linear(Linear([values[:, None]]))(torch.ones(1, 1))[0]
+    result = self_test.create(*CASES[name]).linear(Linear([FloatWeight(values[:, None])]))(torch.ones(1, 1))[0]
     torch.testing.assert_close(result, values.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_self_test_catches_a_wrong_kernel(monkeypatch):
-    attention = Attention(4, 2, 16, 0.25)
-    self_test.self_test("sdpa", EXACT, attention, "silu")
+    used = self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"])
+    self_test.self_test("sdpa", EXACT, used)
     monkeypatch.setattr("shard_kernels.sdpa.visible", lambda queries, keys, window: queries + 1 >= keys)
     with pytest.raises(self_test.SelfTestError, match="sdpa computes prefill attention wrongly"):
-        self_test.self_test("sdpa", EXACT, attention, "silu")
+        self_test.self_test("sdpa", EXACT, used)
+
+
+def test_the_self_test_covers_the_weight_form_that_a_model_uses(monkeypatch):
+    describe = CpuBackend._matrix
+
+    def with_doubled_scales(backend, weight, bias):
+        if isinstance(weight, Int8Weight):
+            weight = replace(weight, scales=2 * weight.scales)
+        return describe(backend, weight, bias)
+
+    monkeypatch.setattr(CpuBackend, "_matrix", with_doubled_scales)
+    used = self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"])
+    self_test.self_test("cpu", EXACT, used)
+    with pytest.raises(self_test.SelfTestError, match="the int8 product of 1 rows wrongly"):
+        self_test.self_test("cpu", EXACT, replace(used, weight_form="int8"))
 
 
 def test_the_kernels_share_torchs_thread_pool():

@@ -11,6 +11,7 @@ import torch
 from shard.batch import Span
 from shard_kernels import self_test
 from shard_kernels.interface import Attention, BackendSettings, Linear, Norm
+from shard_kernels.weights import FloatWeight, Int8Weight
 from tests.support import kernels
 
 triton = pytest.importorskip("triton")
@@ -33,7 +34,7 @@ def interpreted_checks():
         patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
         flash = self_test.create("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
         kernels.check_attention(flash, "no groups, no rotary", long=70)
-    self_test.self_test("triton", SETTINGS, Attention(4, 2, 16, 0.25), "silu", int8=True)
+    self_test.self_test("triton", SETTINGS, self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"], "int8"))
 
 
 def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig):
@@ -59,13 +60,13 @@ def launches(monkeypatch, dtype, attention):
     backend = self_test.create("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
     x, ones = torch.zeros(2, 4096, dtype=dtype), torch.ones(4096)
     backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
-    backend.linear(Linear([x, x], (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
-    backend.linear(Linear([x.to(torch.int8)], scales=[ones[:2]]))(x.repeat(20 if attention.softcap else 1, 1))
+    backend.linear(Linear([FloatWeight(x)] * 2, (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
+    backend.linear(Linear([Int8Weight(x.to(torch.int8), ones[:2])]))(x.repeat(20 if attention.softcap else 1, 1))
     op = backend.attention(attention)
     op.allocate(1)
     for span in (Span(0, 100, [0] * 7), Span(4000, 1, [0] * 251)):
         op(
-            x.new_zeros(span.length, (attention.heads + 2 * attention.kv_heads) * attention.head_dim),
+            x.new_zeros(span.length, attention.qkv_width),
             backend.begin([span]),
         )
     return seen

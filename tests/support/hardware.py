@@ -7,9 +7,9 @@ from launcher.host.hardware import Hardware
 from launcher.preflight.plan.make import make_plan
 from shard.architecture.catalog import Catalog
 from shard.architecture.families import FAMILIES, read_spec
-from shard.architecture.sharding import rank_shares
-from shard.architecture.tensors import tensor_slices
+from shard.architecture.tensors import stored_shapes
 from shard.checkpoint.stored import StoredTensor
+from shard.formats.choice import choose_format
 from tests.support.local import config
 
 GIB = 1 << 30
@@ -72,8 +72,7 @@ def machine(*cards, build="cu126", **facts):
 
 
 def tensor_shapes(settings):
-    spec = read_spec(settings)
-    return {cut.tensor: cut.shape for cut in tensor_slices(spec, rank_shares(spec, 1)[0]).values()}
+    return stored_shapes(read_spec(settings), choose_format())
 
 
 def plan(model, hardware, settings=None, dtype="bfloat16"):

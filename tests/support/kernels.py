@@ -6,8 +6,8 @@ import torch
 
 from shard.batch import Span
 from shard_kernels.interface import Attention, Linear, Norm
-from shard_kernels.quantize import quantize
 from shard_kernels.reference import ReferenceBackend
+from shard_kernels.weights import FORMS, FloatWeight
 
 ATTENTION_CASES = {
     "grouped": {"heads": 9, "kv_heads": 3, "head_dim": 64},
@@ -37,13 +37,16 @@ def check_linear(backend, stored, shapes=((1, 576, 64), (2, 37, 5), (7, 2100, 33
     reference, random = _pair(backend)
     for rows, inputs, outputs in shapes:
         # Cut out of wider matrices, as a rank's share is.
-        weights = [(random(outputs, inputs + 11) / inputs**0.5).to(stored)[:, 3:-8] for _ in range(3)]
-        biases, x = [random(outputs) for _ in range(3)], random(rows, inputs)
-        specs = [Linear([weights[0], weights[1][:3], weights[2]], [biases[0], biases[1][:3], biases[2]])]
-        specs += [Linear(weights[:1], biases[:1], name) for name in ("gelu", "relu")]
-        specs += [Linear(weights[:2], (), name, gated=True) for name in ("silu", "gelu_tanh")]
-        whole, scales = zip(*map(quantize, weights[:2]), strict=True)
-        specs += [Linear(whole[:1], biases[:1], scales=scales[:1]), Linear(whole, (), "silu", True, scales)]
+        first, second, third = ((random(outputs, inputs + 11) / inputs**0.5).to(stored)[:, 3:-8] for _ in range(3))
+        biases = [random(outputs) for _ in range(3)]
+        x = random(rows, inputs)
+        uneven = [FloatWeight(first), FloatWeight(second[:3]), FloatWeight(third)]
+        specs = [Linear(uneven, [biases[0], biases[1][:3], biases[2]])]
+        specs += [Linear([FloatWeight(first)], biases[:1], name) for name in ("gelu", "relu")]
+        specs.append(Linear([FloatWeight(first), FloatWeight(second)], (), "gelu_tanh", gated=True))
+        for form in FORMS.values():
+            pair = [form.from_floats(first), form.from_floats(second)]
+            specs += [Linear(pair[:1], biases[:1]), Linear(pair, (), "silu", gated=True)]
         for spec in specs:
             _assert_close(backend.linear(spec)(x), reference.linear(spec)(x.float()))
 
@@ -79,7 +82,7 @@ def check_attention(backend, case, long=1100):
             Span(at, n, table[: -(-(at + n) // size)]) for at, n, table in zip(cached, lengths, tables, strict=True)
         ]
         cached = [span.start + span.length for span in spans]
-        qkv = random(sum(lengths), (spec.heads + 2 * spec.kv_heads) * dim)
+        qkv = random(sum(lengths), spec.qkv_width)
         _assert_close(*(op(qkv.to(owner.settings.dtype, copy=True), owner.begin(spans)) for owner, op in ops))
 
 

@@ -2,8 +2,8 @@
 
 from array import array
 from collections.abc import Sequence
-from ctypes import addressof, c_uint64
-from typing import Any
+from ctypes import Structure, addressof, c_uint64
+from typing import assert_never
 
 import torch
 from torch import Tensor
@@ -21,20 +21,21 @@ from shard_kernels.interface import (
     Span,
     lazy_zeros,
 )
+from shard_kernels.weights import FloatWeight, Int8Weight, Weight
 
-_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in the order of the C++ enum
 
 
-class _Output:
-    """A result buffer that all layers share, since allocating one costs as much as a small kernel."""
+class _OutputBuffer:
+    """A result that all layers share, since allocating one costs as much as a small kernel."""
 
     def __init__(self, width: int) -> None:
-        self.width = width
+        self._width = width
         self.resize(0)
 
     def resize(self, rows: int) -> None:
         self.rows = rows
-        self.tensor = torch.empty(rows, self.width, dtype=torch.float32)
+        self.tensor = torch.empty(rows, self._width, dtype=torch.float32)
         self.address = self.tensor.data_ptr()
 
 
@@ -42,69 +43,85 @@ class CpuBackend(Backend):
     def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
         self.library = native.load(settings.cpu_isa)
-        self._unwatched = c_uint64()
-        self._team = native.Team(torch.get_num_threads(), settings.progress_address or addressof(self._unwatched))
-        self.team = addressof(self._team)
-        self._outputs: dict[tuple[str, int], _Output] = {}
         # Everything that native code has a pointer to. Each operation refers to the back end, which keeps it alive.
         self._held: list[object] = []
+        self._buffers: dict[tuple[str, int], _OutputBuffer] = {}
+        self._unwatched_progress = c_uint64()
+        progress = settings.progress_address or addressof(self._unwatched_progress)
+        self.team = self.hold_structure(native.Team(torch.get_num_threads(), progress))
 
-    def output(self, kind: str, width: int) -> _Output:
-        return self._outputs.setdefault((kind, width), _Output(width))
+    def buffer(self, kind: str, width: int) -> _OutputBuffer:
+        """Operations of one kind share a buffer, so one's result must never be the input of another."""
+        if (kind, width) not in self._buffers:
+            self._buffers[kind, width] = _OutputBuffer(width)
+        return self._buffers[kind, width]
 
-    def hold(self, value: Any) -> int | None:
-        """The address of a structure or of an fp32 copy of a small tensor, valid while the back end lives."""
-        if value is None:
+    def hold_structure(self, structure: Structure) -> int:
+        """Its address, which is valid while the back end lives."""
+        self._held.append(structure)
+        return addressof(structure)
+
+    def hold_floats(self, tensor: Tensor | None) -> int | None:
+        """The address of a small tensor as float32, which is valid while the back end lives."""
+        if tensor is None:
             return None
-        if isinstance(value, Tensor):
-            value = value.float().contiguous()
-        self._held.append(value)
-        return value.data_ptr() if isinstance(value, Tensor) else addressof(value)
+        floats = tensor.float().contiguous()
+        self._held.append(floats)
+        return floats.data_ptr()
 
     def hold_norm(self, spec: Norm | None) -> int | None:
         if spec is None:
             return None
-        weight, bias = self.hold(spec.weight), self.hold(spec.bias)
-        return self.hold(native.Norm(self.team, weight, bias, len(spec.weight), spec.centered, spec.eps))
+        norm = native.Norm(
+            team=self.team,
+            weight=self.hold_floats(spec.weight),
+            bias=self.hold_floats(spec.bias),
+            width=len(spec.weight),
+            centered=spec.centered,
+            eps=spec.eps,
+        )
+        return self.hold_structure(norm)
 
     def place(self, weight: Tensor) -> Tensor:
-        weight = weight if weight.dtype in _WEIGHT_TYPES else weight.float()
+        """The kernels read a mapped file in place, if its type is theirs and each row is contiguous."""
+        if weight.dtype not in _WEIGHT_TYPES:
+            weight = weight.float()
         return weight if weight.stride(1) == 1 else weight.contiguous()
 
     def norm(self, spec: Norm) -> NormOp:
-        op, out = self.hold_norm(spec), self.output("norm", len(spec.weight))
+        norm = self.hold_norm(spec)
+        out = self.buffer("norm", len(spec.weight))
 
         def run(x: Tensor, delta: Tensor | None) -> Tensor:
-            if out.rows != (rows := x.shape[0]):
+            rows = x.shape[0]
+            if out.rows != rows:
                 out.resize(rows)
-            self.library.sk_norm(op, x.data_ptr(), None if delta is None else delta.data_ptr(), out.address, rows)
+            self.library.sk_norm(norm, x.data_ptr(), None if delta is None else delta.data_ptr(), out.address, rows)
             return out.tensor
 
         return run
 
     def linear(self, spec: Linear) -> LinearOp:
-        weights = [self.place(weight) for weight in spec.weights]
-        self._held.append(weights)
+        row_counts = [len(weight.values) for weight in spec.weights]
+        outputs = row_counts[0] if spec.gated else sum(row_counts)
         described = native.Linear(
             team=self.team,
-            part_count=len(weights),
-            inputs=weights[0].shape[1],
-            outputs=len(weights[0]) if spec.gated else sum(map(len, weights)),
+            part_count=len(spec.weights),
+            inputs=spec.weights[0].values.shape[1],
+            outputs=outputs,
             activation=native.ACTIVATIONS.index(spec.activation),
             gated=spec.gated,
         )
-        for index, weight in enumerate(weights):
-            bias = self.hold(spec.biases[index]) if spec.biases else None
-            scales = self.hold(spec.scales[index]) if spec.scales else None
-            kind = _WEIGHT_TYPES.index(weight.dtype)
-            described.parts[index] = native.Matrix(weight.data_ptr(), bias, scales, kind, len(weight), weight.stride(0))
-        op = self.hold(described)
-        out = self.output(spec.activation or "linear", described.outputs)
+        for index, weight in enumerate(spec.weights):
+            described.parts[index] = self._matrix(weight, spec.biases[index] if spec.biases else None)
+        linear = self.hold_structure(described)
+        out = self.buffer(spec.activation or "linear", outputs)
 
         def run(x: Tensor) -> Tensor:
-            if out.rows != (rows := x.shape[0]):
+            rows = x.shape[0]
+            if out.rows != rows:
                 out.resize(rows)
-            self.library.sk_linear(op, x.data_ptr(), out.address, rows)
+            self.library.sk_linear(linear, x.data_ptr(), out.address, rows)
             return out.tensor
 
         return run
@@ -115,28 +132,54 @@ class CpuBackend(Backend):
     def begin(self, spans: Sequence[Span], max_keys: int = 0) -> "_Step":
         return _Step(spans)
 
+    def _matrix(self, weight: Weight, bias: Tensor | None) -> native.Matrix:
+        """Describes a weight of any form. The C++ chooses its product by `type`."""
+        match weight:
+            case FloatWeight():
+                scales = None
+            case Int8Weight():
+                scales = self.hold_floats(weight.scales)
+            case _:
+                assert_never(weight)
+        values = self.place(weight.values)
+        self._held.append(values)
+        return native.Matrix(
+            data=values.data_ptr(),
+            bias=self.hold_floats(bias),
+            scales=scales,
+            type=_WEIGHT_TYPES.index(values.dtype),
+            rows=len(values),
+            stride=values.stride(0),
+        )
+
 
 class _Step:
+    """A step's attention metadata. It owns the arrays that its structure points to."""
+
     def __init__(self, spans: Sequence[Span]) -> None:
-        self._spans, self._pages = array("i"), array("i")
+        self._spans = array("i")  # four numbers each: first row, length, first position, and first entry in `_pages`
+        self._pages = array("i")
         self.rows = 0
         for span in spans:
             self._spans.extend((self.rows, span.length, span.start, len(self._pages)))
             self._pages.extend(span.pages)
             self.rows += span.length
-        self._step = native.Step(self._spans.buffer_info()[0], self._pages.buffer_info()[0], len(spans))
-        self.address = addressof(self._step)
+        self._structure = native.Step(
+            spans=self._spans.buffer_info()[0], pages=self._pages.buffer_info()[0], span_count=len(spans)
+        )
+        self.address = addressof(self._structure)
 
 
 class _CpuAttention(AttentionOp):
     def __init__(self, backend: CpuBackend, spec: Attention) -> None:
-        self._spec, self._backend = spec, backend
-        self._out = backend.output("attention", spec.heads * spec.head_dim)
-        self._op = native.Attention(
+        self._backend = backend
+        self._spec = spec
+        self._out = backend.buffer("attention", spec.heads * spec.head_dim)
+        self._structure = native.Attention(
             team=backend.team,
             query_norm=backend.hold_norm(spec.query_norm),
             key_norm=backend.hold_norm(spec.key_norm),
-            rotary=backend.hold(spec.rotary),
+            rotary=backend.hold_floats(spec.rotary),
             rotary_dim=0 if spec.rotary is None else spec.rotary.shape[1],
             heads=spec.heads,
             kv_heads=spec.kv_heads,
@@ -145,17 +188,18 @@ class _CpuAttention(AttentionOp):
             scale=spec.scale,
             softcap=spec.softcap,
         )
-        self._address = addressof(self._op)
+        self._address = addressof(self._structure)
 
     def allocate(self, pages: int) -> None:
-        dim = self._spec.head_dim
-        shape = (pages, self._spec.kv_heads, native.PAGE, 2 * dim + -dim % native.PAGE)
+        key_width = self._spec.head_dim
+        value_width = key_width + -key_width % native.PAGE  # padded to whole vectors
+        shape = (pages, self._spec.kv_heads, native.PAGE, key_width + value_width)
         self._cache = lazy_zeros(shape, torch.float32, torch.device("cpu"))
-        self._op.cache = self._cache.data_ptr()
+        self._structure.cache = self._cache.data_ptr()
 
-    def __call__(self, qkv: Tensor, step: _Step) -> Tensor:
+    def __call__(self, qkv: Tensor, metadata: _Step) -> Tensor:
         out = self._out
-        if out.rows != step.rows:
-            out.resize(step.rows)
-        self._backend.library.sk_attention(self._address, step.address, qkv.data_ptr(), out.address)
+        if out.rows != metadata.rows:
+            out.resize(metadata.rows)
+        self._backend.library.sk_attention(self._address, metadata.address, qkv.data_ptr(), out.address)
         return out.tensor

@@ -1,66 +1,99 @@
-"""The small steps between matrix products, and the int8 product, each as one launch."""
+"""The operations between matrix products, and the int8 product, each as one launch of a Triton kernel."""
 
 import torch
 import triton
 from torch import Tensor
 
-from shard_kernels.eager import EagerAttention, SmallSteps
-from shard_kernels.interface import Norm
+from shard_kernels.interface import Attention, Norm
 from shard_kernels.paged import PagedStep
+from shard_kernels.torch_ops import TorchOps
 from shard_kernels.triton import kernels
+from shard_kernels.weights import Int8Weight
 
+_WIDE_NORM = 4096  # from this block size on, a row gets twice the warps
 _GATE_BLOCK = 1024
-_MOST_INT8_ROWS = 256
+_MOST_INT8_ROWS = 256  # with more, cuBLAS on a widened copy is faster
+_INT8_FEW_ROWS = 16
+_INT8_MANY_ROWS = 64
+_INT8_BLOCK_OUTPUTS = 32
+_INT8_BLOCK_INPUTS = 128
 
 
-class FusedSteps(SmallSteps):
-    def normalize(self, norm: Norm, x: Tensor, delta: Tensor | None) -> Tensor:
-        out, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
-        kernels.add_and_normalize[(len(x),)](
-            x, delta, norm.weight, norm.bias, out, norm.eps,
-            WIDTH=x.shape[1], ADD=delta is not None, CENTERED=norm.centered, BLOCK=block,
-            num_warps=4 if block < 4096 else 8,
-        )  # fmt: skip
+class FusedOps(TorchOps):
+    def add_and_normalize(self, norm: Norm, x: Tensor, delta: Tensor | None) -> Tensor:
+        rows, width = x.shape
+        block = triton.next_power_of_2(width)
+        out = torch.empty_like(x)
+        kernels.add_and_normalize[(rows,)](
+            x,
+            delta,
+            norm.weight,
+            norm.bias,
+            out,
+            norm.eps,
+            WIDTH=width,
+            ADD=delta is not None,
+            CENTERED=norm.centered,
+            BLOCK=block,
+            num_warps=4 if block < _WIDE_NORM else 8,
+        )
         return out
 
     def gate(self, activation: str | None, x: Tensor) -> Tensor:
         if activation not in ("silu", "gelu_tanh"):
             return super().gate(activation, x)
-        out = x.new_empty(len(x), width := x.shape[1] // 2)
+        width = x.shape[1] // 2
+        out = x.new_empty(len(x), width)
         grid = (len(x), triton.cdiv(width, _GATE_BLOCK))
         kernels.gate[grid](x, out, WIDTH=width, GELU=activation == "gelu_tanh", BLOCK=_GATE_BLOCK)
         return out
 
-    def widening_product(self, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-        if scales is None or len(x) > _MOST_INT8_ROWS:  # with more rows, cuBLAS repays a widened copy
-            return super().widening_product(x, weight, scales)
-        out, tile = x.new_empty(len(x), len(weight)), 16 if len(x) <= 16 else 64
-        kernels.int8_product[(triton.cdiv(len(weight), 32), triton.cdiv(len(x), tile))](
+    def int8_product(self, weight: Int8Weight, x: Tensor) -> Tensor:
+        rows = len(x)
+        if rows > _MOST_INT8_ROWS:
+            return super().int8_product(weight, x)
+        outputs, inputs = weight.values.shape
+        block_rows = _INT8_FEW_ROWS if rows <= _INT8_FEW_ROWS else _INT8_MANY_ROWS
+        out = x.new_empty(rows, outputs)
+        grid = (triton.cdiv(outputs, _INT8_BLOCK_OUTPUTS), triton.cdiv(rows, block_rows))
+        kernels.int8_product[grid](
             x,
-            weight,
-            scales,
+            weight.values,
+            weight.scales,
             out,
-            len(x),
-            INPUTS=x.shape[1],
-            OUTPUTS=len(weight),
-            BLOCK_M=tile,
-            BLOCK_N=32,
-            BLOCK_K=128,
+            rows,
+            INPUTS=inputs,
+            OUTPUTS=outputs,
+            BLOCK_M=block_rows,
+            BLOCK_N=_INT8_BLOCK_OUTPUTS,
+            BLOCK_K=_INT8_BLOCK_INPUTS,
         )
         return out
 
-    def admit(self, op: EagerAttention, qkv: Tensor, step: PagedStep) -> Tensor:
-        spec = op.spec
-        norms = (
-            (spec.query_norm.weight, spec.key_norm.weight, spec.key_norm.eps)
-            if spec.query_norm and spec.key_norm
-            else None
-        )
+    def rotate_and_cache(
+        self, spec: Attention, qkv: Tensor, key_cache: Tensor, value_cache: Tensor, metadata: PagedStep
+    ) -> Tensor:
+        query_norm = spec.query_norm
+        key_norm = spec.key_norm
         queries = qkv.new_empty(len(qkv), spec.heads, spec.head_dim)
-        kernels.admit[(len(qkv), spec.heads + spec.kv_heads)](
-            qkv, queries, op.keys, op.values, step.positions, step.slots, spec.rotary, *(norms or (None, None, 0.0)),
-            HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, NORMS=norms is not None,
-            ROTATED=0 if spec.rotary is None else spec.rotary.shape[1], BLOCK_D=triton.next_power_of_2(spec.head_dim),
+        grid = (len(qkv), spec.heads + spec.kv_heads)
+        kernels.admit[grid](
+            qkv,
+            queries,
+            key_cache,
+            value_cache,
+            metadata.positions,
+            metadata.slots,
+            spec.rotary,
+            query_norm.weight if query_norm else None,
+            key_norm.weight if key_norm else None,
+            key_norm.eps if key_norm else 0.0,
+            HEADS=spec.heads,
+            KV_HEADS=spec.kv_heads,
+            DIM=spec.head_dim,
+            ROTATED=0 if spec.rotary is None else spec.rotary.shape[1],
+            NORMS=key_norm is not None,
+            BLOCK_D=triton.next_power_of_2(spec.head_dim),
             num_warps=1,
-        )  # fmt: skip
+        )
         return queries

@@ -10,7 +10,11 @@ from typing import Any
 from launcher.preflight.ask_python import Helper
 from shard.architecture.catalog import Catalog, read_all
 from shard.architecture.families import FAMILIES
-from shard.architecture.spec import ModelSpec, Names
+from shard.architecture.layers.attention import AttentionSpec
+from shard.architecture.layers.base import LayerNormNames, LayerSpec
+from shard.architecture.layers.mlp import MlpSpec
+from shard.architecture.layers.norm import NormSpec
+from shard.architecture.spec import ModelSpec
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.mismatch import mismatches
 from shard.checkpoint.renaming import unwrapped
@@ -18,47 +22,67 @@ from shard.checkpoint.stored import ITEM_SIZES
 
 
 @dataclass(frozen=True)
-class Described:
+class TransformersDescription:
+    """What transformers has said about a model."""
+
     spec: ModelSpec
-    layouts: list[dict[str, list[int]]]  # the ways in which transformers would save it
-    aliases: dict[str, str]  # where else a tied tensor may be
-    base: str  # the prefix that a base model's checkpoint lacks
+    layouts: list[dict[str, list[int]]]  # the sets of tensors, with their shapes, of which it can load any one
+    aliases: dict[str, str]  # the other name under which a tied tensor may be stored
+    base_prefix: str  # what the names in a base model's checkpoint lack
 
     def read_catalog(self, files: Sequence[Path]) -> Catalog:
         found = read_all(files)
-        plain, attempts = unwrapped(found), []
-        for layout in self.layouts:
-            sources = {}
-            for name in layout:
-                names = (
-                    form
-                    for each in (name, self.aliases.get(name, name))
-                    for form in (each, each.removeprefix(self.base))
-                )
-                if stored := next(filter(None, map(plain.get, names)), None):
-                    sources[name] = stored
-            attempts.append(mismatches(layout, sources, found))
-        if all(attempts):
-            raise CheckpointError(*min(attempts, key=len))
+        stored_names = unwrapped(found)
+        problems = [mismatches(layout, self._find_sources(layout, stored_names), found) for layout in self.layouts]
+        if all(problems):
+            raise CheckpointError(*min(problems, key=len))
+        floats = {name: tensor for name, tensor in found.items() if tensor.dtype in ITEM_SIZES}
         note = f"{self.spec.family} has no native family, so it runs through transformers, which is slower"
-        return Catalog(
-            self.spec, {name: each for name, each in found.items() if each.dtype in ITEM_SIZES}, tuple(files), (note,)
-        )
+        return Catalog(self.spec, floats, tuple(files), (note,))
+
+    def _find_sources(self, layout: Mapping[str, list[int]], stored_names: Mapping[str, str]) -> dict[str, str]:
+        """The stored name of each tensor of the layout that is there."""
+        sources = {}
+        for name in layout:
+            alias = self.aliases.get(name, name)
+            for candidate in (name, name.removeprefix(self.base_prefix), alias, alias.removeprefix(self.base_prefix)):
+                if candidate in stored_names:
+                    sources[name] = stored_names[candidate]
+                    break
+        return sources
 
 
-def describe(settings: Mapping[str, Any], helper: Helper) -> Described:
-    kind = settings["model_type"]
-    answer = {"problem": "the extra `transformers`, through which other models run, is not installed"}
-    if importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate"):
-        answer = json.loads(
-            helper.ask("asking transformers", "-m", "shard.via_transformers.describe", question=json.dumps(settings))
-        )
+def describe(config_json: Mapping[str, Any], helper: Helper) -> TransformersDescription:
+    model_type = config_json["model_type"]
+    answer = _ask_transformers(config_json, helper)
     if "problem" in answer:
         raise CheckpointError(
-            f"model_type {kind} cannot be served: {answer['problem']}. Native families: {', '.join(FAMILIES)}"
+            f"model_type {model_type} cannot be served: {answer['problem']}. Native families: {', '.join(FAMILIES)}"
         )
-    facts: dict[str, Any] = dict(answer)
-    sizes = facts.pop("sizes")
-    layers = sizes.pop("layers")
-    unused: dict[str, Any] = {"names": Names(), "rope": None, "activation": "", "norm_eps": 0.0, "tied": False}
-    return Described(ModelSpec(family=kind, via_transformers=True, windows=(0,) * layers, **unused, **sizes), **facts)
+    spec = _spec_for_planning(model_type, answer["sizes"])
+    return TransformersDescription(spec, answer["layouts"], answer["aliases"], answer["base_prefix"])
+
+
+def _ask_transformers(config_json: Mapping[str, Any], helper: Helper) -> dict[str, Any]:
+    if not (importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate")):
+        return {"problem": "the extra `transformers`, through which other models run, is not installed"}
+    question = json.dumps(config_json)
+    answer = helper.ask("asking transformers", "-m", "shard.via_transformers.describe", question=question)
+    return dict(json.loads(answer))
+
+
+def _spec_for_planning(family: str, sizes: Mapping[str, Any]) -> ModelSpec:
+    """A dense model of the same sizes, which needs about the same cache and workspace."""
+    attention = AttentionSpec(sizes["heads"], sizes["kv_heads"], sizes["head_dim"], softcap=sizes["attention_softcap"])
+    layer = LayerSpec(attention, MlpSpec(sizes["mlp_size"], activation=""), LayerNormNames())
+    return ModelSpec(
+        family=family,
+        vocab_size=sizes["vocab_size"],
+        hidden_size=sizes["hidden_size"],
+        max_positions=sizes["max_positions"],
+        layers=(layer,) * sizes["layers"],
+        norm=NormSpec(eps=0.0),
+        tied=False,
+        float16_safe=sizes["float16_safe"],
+        via_transformers=True,
+    )

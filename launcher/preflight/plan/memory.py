@@ -1,29 +1,32 @@
 """How much memory a model takes on each rank."""
 
-import re
 from dataclasses import dataclass
 from math import prod
 
+from shard.architecture.cache import cache_bytes_per_token
 from shard.architecture.catalog import Catalog
 from shard.architecture.sharding import RankShare, rank_shares
-from shard.architecture.spec import ModelSpec
-from shard.architecture.tensors import tensor_slices
+from shard.architecture.spec import ModelSpec, VisionSpec
+from shard.architecture.tensors import weight_bytes
 from shard.checkpoint.stored import ITEM_SIZES
+from shard.formats.choice import choose_format
 
+# What a process takes on a GPU besides its tensors.
 _CUDA_CONTEXT = 700 << 20
 _NCCL_BUFFERS = 500 << 20
-_GRAPHS = 256 << 20
-_ROUNDED = r"(\d+\.\w+|head)\.weight"
+_CUDA_GRAPHS = 256 << 20
+
+_HIDDEN_STATE_COPIES = 6  # the residual, its norm, a part's result, and their temporaries
 _BYTES_PER_LOGIT = 26  # the logits, their log-probabilities, and the copies that graphs keep
-_SORT_BYTES_PER_WORD = 32 * 60
+_SORT_BYTES_PER_VOCABULARY_ENTRY = 32 * 60  # the sampler sorts 32 rows at once, at some 60 bytes a logit
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of the largest rank."""
+    """In bytes, on the largest rank."""
 
     weights: int
-    per_token: int
+    per_token: int  # of the cache
     workspace: int  # an estimate; a shard on a GPU measures it
 
     def cache_tokens(self, budget: int) -> int:
@@ -47,33 +50,40 @@ def footprint(
     gpu: bool,
     quantize: str,
 ) -> Footprint:
-    spec, size = catalog.spec, ITEM_SIZES[compute_dtype]
-    parts = rank_shares(spec, ranks)
-    share = max(parts, key=lambda each: len(each.heads))
-    widths = 6 * spec.hidden_size + 4 * len(share.mlp) + 4 * len(share.heads) * spec.head_dim
-    workspace = step_tokens * widths * size + spec.vocab_size * (batch_size * _BYTES_PER_LOGIT + _SORT_BYTES_PER_WORD)
-    if tower := spec.vision:  # of one tile; without a fused kernel, attention holds its scores twice
-        patches = tower.patches_per_side**2
-        workspace += patches * (8 * tower.hidden_size + 2 * tower.mlp_size) * size + 8 * tower.heads * patches**2
+    spec = catalog.spec
+    weight_size = ITEM_SIZES[weight_dtype]
+    compute_size = ITEM_SIZES[compute_dtype]
+    weight_format = choose_format(quantize)
+    shares = rank_shares(ranks, weight_format.cut_unit)
+    widest = max(shares, key=lambda share: _activations_per_token(spec, share))
+    first = shares[0]  # where parts are uneven, it has the larger ones
+    last = shares[-1]  # it has a vision tower's projector
+
     if spec.via_transformers:
-        weights = sum(prod(stored.shape) for stored in catalog.tensors.values()) * ITEM_SIZES[weight_dtype]
+        weights = sum(prod(stored.shape) for stored in catalog.tensors.values()) * weight_size
     else:
-        weights = max(
-            _weights(spec, each, ITEM_SIZES[weight_dtype], int8=quantize == "int8")
-            for each in {parts[0], share, parts[-1]}
-        )
-    return Footprint(
-        weights=weights,
-        per_token=2 * spec.layers * len(parts[0].kv_heads) * spec.head_dim * size,
-        workspace=workspace + gpu * (_CUDA_CONTEXT + _GRAPHS + (ranks > 1) * _NCCL_BUFFERS),
-    )
+        weights = max(weight_bytes(spec, share, weight_format, weight_size) for share in {first, widest, last})
+
+    workspace = step_tokens * _activations_per_token(spec, widest) * compute_size
+    workspace += spec.vocab_size * (batch_size * _BYTES_PER_LOGIT + _SORT_BYTES_PER_VOCABULARY_ENTRY)
+    if spec.vision:
+        workspace += _tile_workspace(spec.vision, compute_size)
+    if gpu:
+        workspace += _CUDA_CONTEXT + _CUDA_GRAPHS
+    if gpu and ranks > 1:
+        workspace += _NCCL_BUFFERS
+
+    return Footprint(weights, cache_bytes_per_token(spec.caches(first), compute_size), workspace)
 
 
-def _weights(spec: ModelSpec, share: RankShare, item_size: int, *, int8: bool) -> int:
-    found = tensor_slices(spec, share)
-    total = sum(cut.elements for cut in found.values()) * item_size
-    if not int8:
-        return total
-    # Only the decoder's own matrices are rounded. A tied head is a second copy of the embedding.
-    rounded = sum(cut.elements for key, cut in found.items() if cut.columns and re.fullmatch(_ROUNDED, key))
-    return total - rounded * (item_size - 1) + spec.tied * found["embedding.weight"].elements
+def _activations_per_token(spec: ModelSpec, share: RankShare) -> int:
+    """Layers run one after another, so the largest decides."""
+    largest_layer = max(layer.activations_per_token(share) for layer in set(spec.layers))
+    return _HIDDEN_STATE_COPIES * spec.hidden_size + largest_layer
+
+
+def _tile_workspace(tower: VisionSpec, compute_size: int) -> int:
+    patches = tower.patches_per_side**2
+    activations = patches * (8 * tower.hidden_size + 2 * tower.mlp_size) * compute_size
+    scores = 2 * ITEM_SIZES["float32"] * tower.heads * patches**2  # without a fused kernel, attention holds them twice
+    return activations + scores

@@ -114,7 +114,7 @@ def test_sdpa_never_needs_the_quadratic_fallback():
 
 
 def test_a_p40_keeps_16_bit_weights_and_computes_in_float32(planned_for_a_gpu, tiny, monkeypatch):
-    monkeypatch.setattr("shard_kernels.eager._SLAB", 5000)
+    monkeypatch.setattr("shard_kernels.torch_ops._SLAB_ELEMENTS", 5000)
     local = planned_for_a_gpu("cpu", "P40")
     settings = local.runner.backend.settings
     assert (settings.weight_dtype, settings.dtype) == (torch.float16, torch.float32)

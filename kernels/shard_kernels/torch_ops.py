@@ -1,0 +1,78 @@
+"""The operations around attention and the float product, in plain PyTorch. Triton has a fused version of each."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shard_kernels.interface import Attention, Norm
+from shard_kernels.weights import FloatWeight, Int8Weight
+
+_SLAB_ELEMENTS = 1 << 24  # of a matrix, that are widened at a time
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+}
+
+
+class TorchOps:
+    def add_and_normalize(self, norm: Norm, x: Tensor, delta: Tensor | None) -> Tensor:
+        if delta is not None:
+            x += delta
+        if norm.centered:
+            return functional.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
+        return functional.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
+
+    def gate(self, activation: str | None, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return ACTIVATIONS[activation](first) * second
+
+    def widening_product(self, weight: FloatWeight, x: Tensor) -> Tensor:
+        """For weights that are kept in a narrower type than the arithmetic."""
+        return _product_by_slabs(x, weight.values.shape, lambda rows: weight.values[rows])
+
+    def int8_product(self, weight: Int8Weight, x: Tensor) -> Tensor:
+        return _product_by_slabs(x, weight.values.shape, lambda rows: weight.values[rows] * weight.scales[rows, None])
+
+    def rotate_and_cache(
+        self, spec: Attention, qkv: Tensor, key_cache: Tensor, value_cache: Tensor, metadata: Any
+    ) -> Tensor:
+        """Normalises and rotates the heads, caches keys and values, and returns the queries."""
+        heads = qkv.view(len(qkv), -1, spec.head_dim)
+        queries, keys, values = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if spec.query_norm and spec.key_norm:
+            queries = self.add_and_normalize(spec.query_norm, queries, None)
+            keys = self.add_and_normalize(spec.key_norm, keys, None)
+        if spec.rotary is not None:
+            angles = spec.rotary.index_select(0, metadata.positions)[:, None]
+            queries = _rotate(queries, angles)
+            keys = _rotate(keys, angles)
+        key_cache[metadata.slots] = keys
+        value_cache[metadata.slots] = values
+        return queries
+
+
+def _product_by_slabs(x: Tensor, shape: torch.Size, floats_of: Callable[[slice], Tensor]) -> Tensor:
+    """Only a slab of the matrix's rows is in the type of the arithmetic at any time."""
+    outputs, inputs = shape
+    slab_rows = max(1, _SLAB_ELEMENTS // inputs)
+    results = []
+    for start in range(0, outputs, slab_rows):
+        rows = slice(start, start + slab_rows)
+        results.append(functional.linear(x, floats_of(rows).to(x.dtype)))
+    return torch.cat(results, dim=1)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.chunk(2, dim=-1)
+    rotated = angles.shape[-1]
+    first, second = heads[..., :rotated].float().chunk(2, dim=-1)
+    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.cat([turned.to(heads.dtype), heads[..., rotated:]], dim=-1)

@@ -1,0 +1,125 @@
+"""The attention mixer: causal, with grouped queries, over a paged cache of keys and values."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shard.architecture.cache import KvCacheSpec
+from shard.architecture.layers.base import LayerSite, MixerSpec
+from shard.architecture.rope import Rope
+from shard.architecture.sharding import RankShare, divide, scaled, shifted
+from shard.formats.slices import ParameterTable
+
+
+@dataclass(frozen=True)
+class AttentionNames:
+    """Its modules in a checkpoint. The defaults are Llama's, and "" means that there is no such module."""
+
+    query: str = "self_attn.q_proj"
+    key: str = "self_attn.k_proj"
+    value: str = "self_attn.v_proj"
+    fused_qkv: str = ""  # one matrix in place of those three
+    # Its rows: all queries, all keys, then all values; or each KV head's queries, key and value in turn.
+    fused_order: Literal["stacked", "by_kv_head"] = "stacked"
+    output: str = "self_attn.o_proj"
+    query_norm: str = ""
+    key_norm: str = ""
+
+
+class RankHeads(NamedTuple):
+    """One rank's heads. Each of its KV heads serves equally many of its query heads."""
+
+    query: range
+    kv: range
+
+
+class _StoredHeads(NamedTuple):
+    """Where a rank's queries, keys or values are."""
+
+    module: str
+    total: int  # heads in that module
+    own: list[range]
+
+
+@dataclass(frozen=True)
+class AttentionSpec(MixerSpec):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None = None
+    window: int = 0  # how many of the latest tokens a query sees; 0 is all
+    scale: float | None = None  # of the scores; by default head_dim ** -0.5
+    softcap: float = 0.0  # of the scores; 0 is none
+    qkv_bias: bool = False
+    output_bias: bool = False
+    names: AttentionNames = AttentionNames()
+
+    @property
+    def max_ranks(self) -> int:
+        return self.heads
+
+    @property
+    def queries_per_kv_head(self) -> int:
+        return self.heads // self.kv_heads
+
+    def heads_of(self, share: RankShare) -> RankHeads:
+        if share.ranks <= self.kv_heads:
+            kv = share.items(self.kv_heads)
+            return RankHeads(scaled(kv, self.queries_per_kv_head), kv)
+
+        # Several ranks hold a copy of the same KV head, and divide its query heads.
+        holders_by_kv_head = divide(range(share.ranks), self.kv_heads)
+        index = next(index for index, holders in enumerate(holders_by_kv_head) if share.rank in holders)
+        holders = holders_by_kv_head[index]
+        kv = range(index, index + 1)
+        queries_by_holder = divide(scaled(kv, self.queries_per_kv_head), len(holders))
+        return RankHeads(queries_by_holder[holders.index(share.rank)], kv)
+
+    def parameters(self, site: LayerSite) -> ParameterTable:
+        names = self.names
+        heads = self.heads_of(site.share)
+        table: ParameterTable = {}
+        for key, module in (("query_norm", names.query_norm), ("key_norm", names.key_norm)):
+            if module:
+                table |= site.norm.parameters(key, site.prefix + module, self.head_dim)
+        for key, stored in self._locate(heads).items():
+            rows = [scaled(each, self.head_dim) for each in stored.own]
+            table[key] = site.input_projection(stored.module, stored.total * self.head_dim, rows, bias=self.qkv_bias)
+        columns = scaled(heads.query, self.head_dim)
+        inputs = self.heads * self.head_dim
+        table["output"] = site.output_projection(names.output, inputs, columns, bias=self.output_bias)
+        return table
+
+    def cache(self, share: RankShare) -> KvCacheSpec:
+        return KvCacheSpec(len(self.heads_of(share).kv), self.head_dim)
+
+    def activations_per_token(self, share: RankShare) -> int:
+        return 4 * len(self.heads_of(share).query) * self.head_dim  # queries, keys, values and the result
+
+    def _locate(self, heads: RankHeads) -> dict[str, _StoredHeads]:
+        names = self.names
+        if not names.fused_qkv:
+            return {
+                "query": _StoredHeads(names.query, self.heads, [heads.query]),
+                "key": _StoredHeads(names.key, self.kv_heads, [heads.kv]),
+                "value": _StoredHeads(names.value, self.kv_heads, [heads.kv]),
+            }
+        places = self._stacked(heads) if names.fused_order == "stacked" else self._by_kv_head(heads)
+        total = self.heads + 2 * self.kv_heads
+        return {key: _StoredHeads(names.fused_qkv, total, own) for key, own in places.items()}
+
+    def _stacked(self, heads: RankHeads) -> dict[str, list[range]]:
+        return {
+            "query": [heads.query],
+            "key": [shifted(heads.kv, self.heads)],
+            "value": [shifted(heads.kv, self.heads + self.kv_heads)],
+        }
+
+    def _by_kv_head(self, heads: RankHeads) -> dict[str, list[range]]:
+        queries = self.queries_per_kv_head
+        stride = queries + 2  # a KV head's queries, its key and its value
+        places = {
+            "query": [head // queries * stride + head % queries for head in heads.query],
+            "key": [kv * stride + queries for kv in heads.kv],
+            "value": [kv * stride + queries + 1 for kv in heads.kv],
+        }
+        return {key: [range(place, place + 1) for place in own] for key, own in places.items()}

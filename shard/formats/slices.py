@@ -1,0 +1,53 @@
+"""The entries of a model's table of parameters. Each says which part of the checkpoint one rank needs."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Self
+
+
+@dataclass(frozen=True)
+class TensorSlice:
+    """A rank's part of one stored tensor. Rows and columns are those of [outputs, inputs], after any transposing."""
+
+    tensor: str  # its name in the checkpoint
+    shape: tuple[int, ...]  # of the whole tensor, as it is stored
+    rows: tuple[range, ...]
+    columns: range | None = None  # set only for a matrix that a back end multiplies with or looks rows up in
+    transposed: bool = False  # whether it is stored as [inputs, outputs]
+
+    @classmethod
+    def whole(cls, tensor: str, *shape: int) -> Self:
+        return cls(tensor, shape, (range(shape[0]),))
+
+    @property
+    def elements(self) -> int:
+        row_length = prod(self.shape[1:]) if self.columns is None else len(self.columns)
+        return sum(map(len, self.rows)) * row_length
+
+
+@dataclass(frozen=True)
+class MatrixSlice:
+    """A rank's part of a linear layer, whichever tensors its weight format keeps it in."""
+
+    module: str  # what the names of its tensors start with, such as "model.layers.0.mlp.up_proj"
+    outputs: int  # of the whole layer
+    inputs: int
+    rows: tuple[range, ...]  # this rank's outputs
+    columns: range  # this rank's inputs
+    has_bias: bool = False
+    transposed: bool = False
+
+    @property
+    def row_count(self) -> int:
+        return sum(map(len, self.rows))
+
+    @property
+    def bias(self) -> TensorSlice | None:
+        """A bias is a float tensor in every format."""
+        if not self.has_bias:
+            return None
+        return TensorSlice(f"{self.module}.bias", (self.outputs,), self.rows)
+
+
+ParameterTable = dict[str, TensorSlice | MatrixSlice]
+"""By our own name for each parameter, which is the same in every family."""

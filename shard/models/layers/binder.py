@@ -1,0 +1,64 @@
+"""Loads parameters and binds them to the back end's operations, for the parts that are made of those."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from shard.architecture.rope import Rope
+from shard.architecture.sharding import RankShare
+from shard.architecture.spec import ModelSpec
+from shard.models.adapters import AdaptedProjection, Lora
+from shard.models.loader import Loader
+from shard.models.step import Step
+from shard_kernels.interface import Backend, Linear, Norm
+
+Projection = Callable[[Tensor, Step], Tensor]
+"""A linear layer. It takes the step because adapters apply to some of its rows."""
+
+
+@dataclass(frozen=True)
+class Binder:
+    spec: ModelSpec
+    share: RankShare
+    loader: Loader
+    backend: Backend
+    max_context: int
+    prefix: str = ""  # of the keys in the parameter table
+    _rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # shared by all binders of a model
+
+    def within(self, name: str) -> "Binder":
+        """For one layer, or one part of it, whose keys then need no prefix."""
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def norm(self, key: str) -> Norm:
+        kind = self.spec.norm
+        weight = self.loader.tensor(f"{self.prefix}{key}.weight").float() + kind.weight_offset
+        bias = self.loader.tensor(f"{self.prefix}{key}.bias") if kind.centered else None
+        return Norm(weight, bias, kind.eps, kind.centered)
+
+    def projection(self, *keys: str, activation: str | None = None, gated: bool = False) -> Projection:
+        """The matrices of these keys as one product. `Linear` says what several of them, and `gated`, mean."""
+        names = [self.prefix + key for key in keys]
+        weights = [self.loader.matrix(name) for name in names]
+        biases = [bias for bias in map(self.loader.bias, names) if bias is not None]
+        linear = Linear(weights, biases, activation, gated)
+        if self.spec.adapter_rank:
+            return AdaptedProjection(self.backend, linear, [self._adapter(name) for name in names])
+        product = self.backend.linear(linear)
+        return lambda x, _: product(x)
+
+    def rotary_table(self, rope: Rope) -> Tensor:
+        """For `Attention.rotary`. Layers with the same RoPE share one."""
+        if rope not in self._rotary_tables:
+            self._rotary_tables[rope] = make_rotary_table(rope, self.max_context).to(self.backend.settings.device)
+        return self._rotary_tables[rope]
+
+    def _adapter(self, name: str) -> Lora:
+        return Lora(self.loader.tensor(f"{name}.lora_a"), self.loader.tensor(f"{name}.lora_b"))
+
+
+def make_rotary_table(rope: Rope, positions: int) -> Tensor:
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(rope.frequencies))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.magnitude)
