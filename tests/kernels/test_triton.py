@@ -11,6 +11,7 @@ import torch
 from shard.batch import Span
 from shard_kernels import self_test
 from shard_kernels.interface import Attention, BackendSettings, Linear, Norm
+from shard_kernels.torch_ops import TorchOps
 from shard_kernels.weights import FloatWeight, Int8Weight
 from tests.support import kernels
 
@@ -19,9 +20,21 @@ SETTINGS = BackendSettings(torch.device("cpu"), torch.float16, torch.float16, 16
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
 
+def with_long_steps_cached_by_torch(backend):
+    """The kernel that rotates and caches runs a program for each head of each token, which takes the interpreter
+    milliseconds. Its programs are independent, so the short steps of each case, and the self-test, prove it."""
+    fused = backend.ops.rotate_and_cache
+
+    def rotate_and_cache(spec, qkv, *arguments):
+        return (fused if len(qkv) <= 16 else TorchOps().rotate_and_cache)(spec, qkv, *arguments)
+
+    backend.ops.rotate_and_cache = rotate_and_cache
+    return backend
+
+
 def interpreted_checks():
     """In float16, because the interpreter's bfloat16 products are wrong."""
-    backend = self_test.create("triton", SETTINGS)
+    backend = with_long_steps_cached_by_torch(self_test.create("triton", SETTINGS))
     kernels.check_norm(backend)
     kernels.check_linear(backend, torch.float16, shapes=((2, 37, 5), (3, 64, 1100), (40, 72, 70)))
     kernels.check_stale_nan(backend)
@@ -33,7 +46,7 @@ def interpreted_checks():
         kernels.check_attention(backend, "window, partial rotary", long=30)
         patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
         flash = self_test.create("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
-        kernels.check_attention(flash, "no groups, no rotary", long=70)
+        kernels.check_attention(with_long_steps_cached_by_torch(flash), "no groups, no rotary", long=70)
     self_test.self_test("triton", SETTINGS, self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"], "int8"))
 
 
