@@ -42,7 +42,8 @@ class Cluster(ExitStack):
         self._nodes = {}
 
     def start_head(self):
-        libc, home = ctypes.CDLL(None), os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        libc = ctypes.CDLL(None)
+        home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         self.callback(os.close, home)
         assert libc.unshare(_NEW_NETWORK) == 0
         self.callback(libc.setns, home, _NEW_NETWORK)
@@ -53,15 +54,14 @@ class Cluster(ExitStack):
             "link set dev hub up",
         ):
             _ip(arguments)
-        self._folder = folder = self.enter_context(
-            tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")
-        )  # short, for its sockets
+        # Its path must be short, since Ray keeps sockets there.
+        self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp"))
         options = [
             "--head",
             f"--node-ip-address={_HEAD}",
             "--num-cpus=0",
             "--include-dashboard=false",
-            f"--temp-dir={folder}",
+            f"--temp-dir={self._folder}",
         ]
         pid, link, output = spawn_kept([keeper.WORKER_FLAG, "/", *_RAY, *options], self._environment, {})
         lines = self.enter_context(open(output))  # noqa: SIM115

@@ -18,17 +18,21 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from launcher import Client
+from tests.support.forkserver import MARK, ForkedLauncher
 
 LAUNCHER = [str(Path(sys.executable).with_name("launcher"))]
 _DEFAULTS = {"server.http_port": 0, "supervisor.spares": 0, "shards.device": "cpu", "shards.threads": 1}
 
 
 def wait_until(condition, what=None, timeout=90):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(0.01)
-    return result
+    """Asks less often as time passes, since asking a server takes CPU time from whatever it is waiting for."""
+    began = time.monotonic()
+    while True:
+        if result := condition():
+            return result
+        waited = time.monotonic() - began
+        assert waited < timeout, f"gave up waiting for {what or condition}"
+        time.sleep(min(0.01 + waited / 10, 0.05))
 
 
 def command(*arguments, **options):
@@ -47,35 +51,80 @@ def alive(pid):
     return False
 
 
+def _fault_environment(script, folder, environment):
+    (folder / "fault.py").write_text(textwrap.dedent(script))
+    paths = [str(Path(__file__).with_name("site"))]
+    if inherited := environment.get("PYTHONPATH"):
+        paths.append(inherited)
+    return {"FAULT_DIR": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def _run_command(model, settings, arguments):
+    command = [*LAUNCHER, "run"]
+    if model:
+        command += ["--model", str(model)]
+    values = {**_DEFAULTS, **(settings or {})}
+    command += [f"--set={name}={value}" for name, value in values.items() if value is not None]
+    return [*command, *map(str, arguments)]
+
+
 class Server:
-    """`fault` is a script for tests/support/site/sitecustomize.py. A setting of None is left at its default."""
+    """`fault` is a script for tests/support/site/sitecustomize.py. A setting of None is left at its default.
+
+    With `forked=True`, the launcher, preflight, the router and the shards are forked from a process that has imported
+    them, so a start or a restart takes a fraction of a second. Leave it out, for an ordinary start, if the test
+
+    - is about imports, command lines, memory use or inherited descriptors;
+    - reads the `arguments` or `variables` of `processes()`;
+    - needs the launcher, the router or a shard to see a variable that is read at start-up, such as PYTHONPATH;
+    - has a fault for the launcher itself, or one that uses `on_import`;
+    - passes `prefix` or options for `Popen`.
+
+    Workers and the GPU monitor always start in the ordinary way, and so does preflight if `env` is given.
+    With ORDINARY_STARTS=1 in the environment of pytest, no server is forked.
+    """
 
     def __init__(
-        self, model, folder, settings=None, *, fault=None, env=None, prefix=(), arguments=(), quiet=False, **popen
+        self,
+        model,
+        folder,
+        settings=None,
+        *,
+        fault=None,
+        env=None,
+        prefix=(),
+        arguments=(),
+        quiet=False,
+        forked=False,
+        **popen,
     ):
-        self.folder, self._mark, self._quiet = folder, uuid.uuid4().hex, quiet
-        env = {**os.environ, "SERVER_UNDER_TEST": self._mark, **(env or {})}
-        if fault:
-            (folder / "fault.py").write_text(textwrap.dedent(fault))
-            paths = [str(Path(__file__).with_name("site")), *filter(None, [env.get("PYTHONPATH")])]
-            env |= {"FAULT_DIR": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
-        values = {**_DEFAULTS, **(settings or {})}
-        flags = [f"--set={name}={value}" for name, value in values.items() if value is not None]
+        self.folder = folder
         self.log_path = folder / "log"
-        with self.log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*prefix, *LAUNCHER, "run", *(["--model", str(model)] if model else []), *flags, *map(str, arguments)],
-                **{"stderr": log, "stdin": subprocess.DEVNULL, "start_new_session": True, "env": env, **popen},
-            )
         self.http = httpx.Client(timeout=120, trust_env=False)
-        self._events, self._read, self._client = [], 0, None
+        self._mark = uuid.uuid4().hex
+        self._quiet = quiet
+        self._client = None
+        self._events = []
+        self._bytes_read = 0
         self._reading = threading.Lock()  # streams ask for the address from their own threads
+
+        variables = {**os.environ, MARK: self._mark, **(env or {})}
+        if fault:
+            variables |= _fault_environment(fault, folder, variables)
+        command = _run_command(model, settings, arguments)
+        with self.log_path.open("wb") as log:
+            if forked and not os.environ.get("ORDINARY_STARTS"):
+                assert not (prefix or popen), "these need a server that is not forked"
+                self.process = ForkedLauncher(command, variables, self.log_path, fork_preflight=not env)
+            else:
+                options = {"stderr": log, "stdin": subprocess.DEVNULL, "start_new_session": True, **popen}
+                self.process = subprocess.Popen([*prefix, *command], env=variables, **options)
 
     def events(self, name=None):
         with self._reading, self.log_path.open("rb") as log:
-            log.seek(self._read)
-            complete = log.read().rpartition(b"\n")[0]
-            self._read += len(complete) + bool(complete)
+            log.seek(self._bytes_read)
+            complete, newline, _ = log.read().rpartition(b"\n")
+            self._bytes_read += len(complete) + len(newline)
             self._events += map(json.loads, complete.splitlines())
         return [event for event in self._events if name in (None, event["event"])]
 
@@ -144,16 +193,17 @@ class Server:
         return self.status()["replicas"][replica]["shards"][rank]
 
     def kill_shard(self, number=signal.SIGKILL, replica=0, rank=0):
-        os.kill(pid := self.shard(replica, rank)["pid"], number)
+        pid = self.shard(replica, rank)["pid"]
+        os.kill(pid, number)
         return pid
 
     def trigger(self, name="go"):
         (self.folder / name).touch()
 
     def metric(self, name, **labels):
-        samples = [
-            sample for family in text_string_to_metric_families(self.get("/metrics").text) for sample in family.samples
-        ]
+        """The sum of the series that have these labels."""
+        lines = [line for line in self.get("/metrics").text.splitlines() if line.startswith(name)]  # parsing is slow
+        samples = [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
     def processes(self):
@@ -164,8 +214,10 @@ class Server:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if (variables := process.environ()).get("SERVER_UNDER_TEST") == self._mark:
-                    process.arguments, process.variables = process.cmdline(), variables
+                variables = process.environ()
+                if variables.get(MARK) == self._mark:
+                    process.arguments = process.cmdline()
+                    process.variables = variables
                     found.append(process)
         return found
 
@@ -173,7 +225,8 @@ class Server:
         found = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                found += [child.pid] * (child.status() == psutil.STATUS_ZOMBIE)
+                if child.status() == psutil.STATUS_ZOMBIE:
+                    found.append(child.pid)
         return found
 
     def __enter__(self):

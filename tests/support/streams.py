@@ -31,7 +31,8 @@ class Answer:
 
 class Stream:
     def __init__(self, server, prompt, protocol="grpc", **parameters):
-        self.answer, self.keep_alives = Answer(), 0
+        self.answer = Answer()
+        self.keep_alives = 0
         parameters = {"max_tokens": 60, "temperature": 0, "ignore_eos": True, **parameters}
         self._thread = threading.Thread(
             target=getattr(self, f"_{protocol}"), args=(server, prompt, parameters), daemon=True
@@ -59,7 +60,8 @@ class Stream:
             for piece in server.client.stream(prompt, **parameters):
                 answer.text += piece.text
                 answer.tokens += piece.token_ids
-                answer.finish_reason, answer.usage = piece.finish_reason, (piece.prompt_tokens, piece.completion_tokens)
+                answer.finish_reason = piece.finish_reason
+                answer.usage = (piece.prompt_tokens, piece.completion_tokens)
         except ClientError as error:
             answer.error = f"{error.code}: {error}"
 
@@ -81,7 +83,8 @@ class Stream:
             self.answer.error = repr(error)
 
     def _read_events(self, response):
-        answer, rest = self.answer, b""
+        answer = self.answer
+        rest = b""
         for data in response.iter_bytes():
             *events, rest = (rest + data).split(b"\n\n")
             self.keep_alives += sum(event.startswith(b":") for event in events)

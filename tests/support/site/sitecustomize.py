@@ -21,9 +21,18 @@ if os.environ.get("FAULT_DIR"):
     role = entries.get(sys.orig_argv[-1], "other")
 
     class Hook:
+        """Calls `before()` when a module is about to be imported, and `after(module)` once it has been."""
+
         def __init__(self, module, before=None, after=None):
-            self.module, self.before, self.after = module, before, after
-            sys.meta_path.insert(0, self)
+            self.module = module
+            self.before = before
+            self.after = after
+            if module not in sys.modules:
+                sys.meta_path.insert(0, self)
+            elif before:
+                raise RuntimeError(f"{module} has been imported already; this fault needs a server that is not forked")
+            else:
+                after(sys.modules[module])
 
         def find_spec(self, name, *_):
             if name != self.module:
@@ -48,9 +57,21 @@ if os.environ.get("FAULT_DIR"):
         def replace(fault, loaded):
             owner = functools.reduce(getattr, owners, loaded)
             original = getattr(owner, name)
-            setattr(owner, name, lambda *arguments, **options: fault(original, *arguments, **options))
+
+            def faulty(*arguments, **options):
+                return fault(original, *arguments, **options)
+
+            setattr(owner, name, faulty)
+            if not owners and module.startswith(("shard", "launcher")):
+                rebind(name, original, faulty)
 
         return lambda fault: Hook(module, after=functools.partial(replace, fault))
+
+    def rebind(name, original, replacement):
+        """In a forked process, other modules of the product have imported the function by name already."""
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith(("shard", "launcher")) and vars(module).get(name) is original:
+                setattr(module, name, replacement)
 
     def triggered(name="go"):
         """True once, in one process, after the test has pulled the trigger."""
@@ -61,6 +82,7 @@ if os.environ.get("FAULT_DIR"):
         return True
 
     def once(name="once"):
+        """True the first time, in whichever process."""
         try:
             (folder / name).touch(exist_ok=False)
         except FileExistsError:

@@ -1,0 +1,217 @@
+"""Starts servers by forking a process that has already imported them, which saves seconds on every start and restart.
+
+The launcher, the keepers and their children are still real processes that run their real code, and have the usual
+parents. Only `exec` and the imports after it are skipped. `Server`, in server.py, says which tests cannot do with that.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import gc
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from launcher.supervisor.processes import keeper
+from launcher.supervisor.processes.children import child_environment
+
+MARK = "SERVER_UNDER_TEST"  # the variable by which a test finds its server's processes
+_UNMARKED = "0" * 32  # as long as a real mark
+_SHARD_AND_ROUTER = ("shard.main:main", "launcher.router.main:main")
+_PREFLIGHT = "launcher.preflight.main:main"
+_PRELOADED = (
+    "shard.main",
+    "launcher.router.main",
+    "launcher.preflight.main",
+    "launcher.__main__",
+    "launcher.cli",
+    "launcher.supervisor.main",
+)
+_FAULT_INJECTOR = Path(__file__).parent / "site/sitecustomize.py"
+_real_posix_spawn = os.posix_spawn
+_real_execvp = os.execvp
+_starting = threading.Lock()  # the fork server takes one request at a time
+
+
+class ForkedLauncher:
+    """A `launcher` command that is a child of this process, with the parts of `subprocess.Popen` that tests use."""
+
+    def __init__(self, arguments, environment, log_path, *, fork_preflight):
+        self.returncode = None
+        self._reaping = threading.Lock()
+        request = {
+            "arguments": arguments,
+            "environment": environment,
+            "folder": os.getcwd(),
+            "log": str(log_path),
+            "forked_entries": [*_SHARD_AND_ROUTER, _PREFLIGHT] if fork_preflight else _SHARD_AND_ROUTER,
+        }
+        with _starting:
+            forkserver = _forkserver()
+            with _adopting_orphans():
+                print(json.dumps(request), file=forkserver.stdin, flush=True)
+                self.pid = int(forkserver.stdout.readline())
+                assert forkserver.stdout.readline() == "orphaned\n"
+
+    def poll(self):
+        with self._reaping:
+            if self.returncode is None:
+                pid, status = os.waitpid(self.pid, os.WNOHANG)
+                if pid:
+                    self.returncode = os.waitstatus_to_exitcode(status)
+        return self.returncode
+
+    def wait(self, timeout=90):
+        deadline = time.monotonic() + timeout
+        while self.poll() is None:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired("launcher", timeout)
+            time.sleep(0.01)
+        return self.returncode
+
+    def send_signal(self, number):
+        with self._reaping:
+            if self.returncode is None:
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _adopting_orphans():
+    keeper.prctl(keeper.PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        keeper.prctl(keeper.PR_SET_CHILD_SUBREAPER, 0)
+
+
+@functools.cache
+def _forkserver():
+    command = [sys.executable, "-P", __file__]
+    environment = child_environment({MARK: _UNMARKED})
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
+    atexit.register(process.communicate)  # it ends with its input
+    assert process.stdout.readline() == "ready\n", "the fork server could not import the product"
+    return process
+
+
+# All that follows runs in the fork server and its descendants.
+
+
+def _serve():
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        os.waitpid(_fork(_leave_a_launcher, json.loads(line)), 0)
+        print("orphaned", flush=True)
+
+
+def _fork(function, *arguments):
+    """The new process exits when the function ends, and never returns to its caller's code."""
+    pid = os.fork()
+    if pid:
+        return pid
+    code = 1
+    try:
+        gc.freeze()  # or collecting the parent's garbage could close descriptors whose numbers have been reused
+        function(*arguments)
+        code = 0
+    except SystemExit as stop:
+        code = stop.code or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _leave_a_launcher(request):
+    """Its process ends at once, so that the test's process becomes the launcher's parent."""
+    print(_fork(_run_launcher, request), flush=True)
+
+
+def _run_launcher(request):
+    from launcher.__main__ import main
+
+    os.setsid()
+    os.chdir(request["folder"])
+    _open_as(0, os.devnull, os.O_RDONLY)
+    _open_as(1, os.devnull, os.O_WRONLY)
+    _open_as(2, request["log"], os.O_WRONLY | os.O_APPEND)
+    _show_mark(request["environment"][MARK])
+    _set_environment(request["environment"])
+    os.posix_spawn = functools.partial(_spawn, request["forked_entries"])
+    sys.argv = request["arguments"]
+    main()
+
+
+def _show_mark(mark):
+    """/proc shows the environment that a process was executed with, so this overwrites that memory."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    ctypes.memmove(getenv(MARK.encode()), mark.encode(), len(_UNMARKED))
+
+
+def _set_environment(variables):
+    os.environ.clear()
+    os.environ.update(variables)
+    tempfile.tempdir = None  # it remembers TMPDIR
+
+
+def _open_as(descriptor, path, flags):
+    opened = os.open(path, flags)
+    os.dup2(opened, descriptor)
+    os.close(opened)
+
+
+def _spawn(forked_entries, path, arguments, environment, *, file_actions, setsid):
+    if arguments[-1] not in forked_entries:
+        return _real_posix_spawn(path, arguments, environment, file_actions=file_actions, setsid=setsid)
+    return _fork(_run_keeper, arguments, environment, file_actions)
+
+
+def _run_keeper(arguments, environment, file_actions):
+    """Does by hand what `posix_spawn` would."""
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGCHLD, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    os.closerange(3, keeper.LINK + 1)  # the keeper closes those above
+    for action, *operands in file_actions:
+        if action == os.POSIX_SPAWN_DUP2:
+            os.dup2(*operands)
+    _set_environment(environment)
+    os.posix_spawn = _real_posix_spawn
+    os.execvp = _run_child
+    keeper.main(arguments[arguments.index(keeper.__file__) + 1 :])
+
+
+def _run_child(_program, command):
+    from shard_proto import boot
+
+    os.execvp = _real_execvp
+    sys.orig_argv = command
+    try:
+        exec(compile(_FAULT_INJECTOR.read_text(), _FAULT_INJECTOR, "exec"), {})
+    except BaseException:
+        traceback.print_exc()  # the keeper would not
+        raise
+    boot.main(command[-1])
+
+
+if __name__ == "__main__":
+    _serve()
