@@ -15,7 +15,7 @@ endif
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
 TORCH := $(VENV)/.torch-$(TORCH_BUILD)
 
-.PHONY: run test test-gpu test-cluster lint soak proto constraints clean
+.PHONY: run test test-long test-gpu test-cluster lint soak proto constraints clean
 
 run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
@@ -23,7 +23,10 @@ run: $(VENV)/.installed
 # Hundreds of processes start, and where Python may not write bytecode each would compile the project again.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q launcher shard kernels proto
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster -m "not long" $(ARGS)
+
+test-long: $(VENV)/.installed-dev
+	$(BIN)/pytest -m long $(ARGS)
 
 test-cluster: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/cluster $(ARGS)

@@ -66,7 +66,7 @@ class Threads(RankGroup):
 
 def assert_matches(folder, like, monkeypatch):
     for backend in ("cpu", "sdpa"):
-        oracle.assert_logits(like, [Local(folder, {"shards.attention": backend})])
+        oracle.assert_logits(like, [Local(folder, {"shards.backend": backend})])
     shared = threading.Barrier(2, timeout=60), [None, None]
     monkeypatch.setattr(startup, "DistributedGroup", lambda rank, *_: Threads(rank, *shared))
     with ThreadPoolExecutor(2) as pool:
@@ -180,7 +180,9 @@ def test_rope_as_either_version_of_transformers_writes_it(tmp_path, kind):
         oracle.assert_logits(new, [Local(folder)])
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", pytest.param("openai-community/gpt2", marks=pytest.mark.long)]
+)
 def test_real_gpt2(name):
     folder = checkpoints.download(name)
     prompts = oracle.text_prompts(folder, [300, 7])
@@ -193,6 +195,6 @@ def test_an_overflow_in_float16_fails_the_request_with_a_reason(tmp_path):
     checkpoints.edit_tensors(
         folder, lambda all: {name: each * (3e4 if "post_feed" in name else 1) for name, each in all.items()}
     )
-    (output,) = Local(folder, {"shards.attention": "sdpa", "model.dtype": "float16"}).generate([[5, 6]])
+    (output,) = Local(folder, {"shards.backend": "sdpa", "model.dtype": "float16"}).generate([[5, 6]])
     assert "non-finite logits; if it runs in float16" in output.error
     assert Local(folder).generate([[5, 6]])[0].finish_reason == "length"

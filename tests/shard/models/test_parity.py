@@ -1,12 +1,38 @@
 """The real model against transformers in fp32, on every back end that runs on a CPU."""
 
-import pytest
+import re
+import shutil
 
-from tests.support import oracle
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support import checkpoints, oracle
 from tests.support.local import Local
 
 BACKENDS = ["cpu", "sdpa", "reference"]
 LENGTHS = [1000, 9, *range(20, 34)]
+FIRST_LAYERS = 2
+
+
+@pytest.fixture(scope="module")
+def first_layers(smol, tmp_path_factory):
+    """The real model cut short. Its shapes and weights are real, and it needs a tenth of the arithmetic."""
+    folder = tmp_path_factory.mktemp("first layers")
+    for path in smol.glob("*.json"):
+        shutil.copyfile(path, folder / path.name)
+    checkpoints.edit_json(folder / "config.json", num_hidden_layers=FIRST_LAYERS)
+    kept = {}
+    for name, tensor in load_file(smol / "model.safetensors").items():
+        layer = re.search(r"layers\.(\d+)", name)
+        if not layer or int(layer[1]) < FIRST_LAYERS:
+            kept[name] = tensor
+    save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="module", params=["first_layers", pytest.param("smol", marks=pytest.mark.long)])
+def folder(request):
+    return request.getfixturevalue(request.param)
 
 
 def check(local, folder, prompts, tokens):
@@ -16,18 +42,24 @@ def check(local, folder, prompts, tokens):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_alone_and_among_sixteen(smol, backend):
-    local = Local(smol, {"shards.attention": backend})
-    prompts = oracle.text_prompts(smol, LENGTHS)
-    for prompt in prompts[:2]:
-        check(local, smol, [prompt], 12)
-    check(Local(smol, {"shards.attention": backend}), smol, prompts, 12)
+def test_the_whole_model(smol, backend):
+    check(Local(smol, {"shards.backend": backend}), smol, oracle.text_prompts(smol, [9, 30]), 8)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_with_a_cache_that_forces_preemption(smol, backend):
-    local = Local(smol, {"shards.attention": backend, "shards.cache_tokens": 192})
-    check(local, smol, oracle.text_prompts(smol, [14, 15, 16, 30]), 48)
+def test_alone_and_among_sixteen(folder, backend):
+    settings = {"shards.backend": backend}
+    prompts = oracle.text_prompts(folder, LENGTHS)
+    local = Local(folder, settings)
+    for prompt in prompts[:2]:
+        check(local, folder, [prompt], 12)
+    check(Local(folder, settings), folder, prompts, 12)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_with_a_cache_that_forces_preemption(folder, backend):
+    local = Local(folder, {"shards.backend": backend, "shards.cache_tokens": 192})
+    check(local, folder, oracle.text_prompts(folder, [14, 15, 16, 30]), 48)
     assert local.totals["preemptions"] > 0
 
 
