@@ -38,7 +38,7 @@ def load_model(
     assignment: Assignment, settings: BackendSettings, group: RankGroup, files: WeightFiles, progress: Progress
 ) -> LoadedModel:
     progress.enter(Phase.SELF_TEST)
-    backend = self_test.create(assignment.backend, settings)
+    backend = self_test.create_backend(assignment.backend, settings)
     config = json.loads(assignment.plan.model.config_json)
     if is_native(config):
         catalog = read_catalog(read_spec(config), files.paths)

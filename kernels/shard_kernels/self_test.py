@@ -36,7 +36,7 @@ class KernelsUsed:
     weight_form: str = "float"
 
 
-def create(name: str, settings: BackendSettings) -> Backend:
+def create_backend(name: str, settings: BackendSettings) -> Backend:
     backend: Backend = pkgutil.resolve_name(BACKENDS[name].implementation)(settings)
     return backend
 
@@ -45,7 +45,7 @@ def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
     """Runs each operation on random data, with the model's own head layouts. Raises if a result is wrong."""
     exact = replace(settings, dtype=torch.float32, weight_dtype=torch.float32)
     expected = _Trial(ReferenceBackend(exact)).run(used)
-    computed = _Trial(create(name, settings)).run(used)
+    computed = _Trial(create_backend(name, settings)).run(used)
     tolerance = _TOLERANCE[settings.dtype]
     for (operation, result), (_, reference) in zip(computed, expected, strict=True):
         error = float((result - reference).abs().max() / reference.abs().max())

@@ -36,7 +36,7 @@ def test_kernels(name, dtype):
     skip_unless_it_fits(name)
     dtype = getattr(torch, dtype)
     settings = BackendSettings(torch.device("cuda"), dtype, dtype, BACKENDS[name].page_size, triton=True)
-    backend = self_test.create(name, settings)
+    backend = self_test.create_backend(name, settings)
     kernels.check_norm(backend)
     kernels.check_linear(backend, dtype)
     kernels.check_stale_nan(backend)
@@ -48,7 +48,7 @@ def test_kernels(name, dtype):
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_parity(launch, smol, name, dtype):
     skip_unless_it_fits(name)
-    server = launch({**ON_GPU, "shards.attention": name, "model.dtype": dtype}, model=smol)
+    server = launch({**ON_GPU, "shards.backend": name, "model.dtype": dtype}, model=smol)
     prompts = oracle.text_prompts(smol, [1000, *range(9, 24)])
     oracle.assert_served(server, smol, prompts, 16, *TOLERANCES[dtype])
     assert server.events("GPU cache sized")[0]["cuda_graphs"] == (name != "sdpa")

@@ -25,7 +25,7 @@ CASES = {"sdpa": ("sdpa", EXACT), **{name: ("cpu", replace(EXACT, cpu_isa=name))
 
 @pytest.fixture(params=CASES)
 def backend(request):
-    return self_test.create(*CASES[request.param])
+    return self_test.create_backend(*CASES[request.param])
 
 
 def test_every_instruction_set_is_built_from_this_source():
@@ -54,7 +54,7 @@ def test_a_dead_requests_nan_does_not_reach_the_next_owner_of_its_page(backend):
 @pytest.mark.parametrize("name", ISAS)
 def test_every_float16_weight_widens_exactly(name):
     values = torch.arange(-32768, 32768).to(torch.int16).view(torch.float16)
-    result = self_test.create(*CASES[name]).linear(Linear([FloatWeight(values[:, None])]))(torch.ones(1, 1))[0]
+    result = self_test.create_backend(*CASES[name]).linear(Linear([FloatWeight(values[:, None])]))(torch.ones(1, 1))[0]
     torch.testing.assert_close(result, values.float(), rtol=0, atol=0, equal_nan=True)
 
 

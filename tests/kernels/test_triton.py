@@ -34,7 +34,7 @@ def with_long_steps_cached_by_torch(backend):
 
 def interpreted_checks():
     """In float16, because the interpreter's bfloat16 products are wrong."""
-    backend = with_long_steps_cached_by_torch(self_test.create("triton", SETTINGS))
+    backend = with_long_steps_cached_by_torch(self_test.create_backend("triton", SETTINGS))
     kernels.check_norm(backend)
     kernels.check_linear(backend, torch.float16, shapes=((2, 37, 5), (3, 64, 1100), (40, 72, 70)))
     kernels.check_stale_nan(backend)
@@ -45,7 +45,7 @@ def interpreted_checks():
         kernels.check_attention(backend, "no groups, no rotary", long=150)
         kernels.check_attention(backend, "window, partial rotary", long=30)
         patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
-        flash = self_test.create("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
+        flash = self_test.create_backend("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
         kernels.check_attention(with_long_steps_cached_by_torch(flash), "no groups, no rotary", long=70)
     self_test.self_test("triton", SETTINGS, self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"], "int8"))
 
@@ -70,7 +70,7 @@ def launches(monkeypatch, dtype, attention):
         "run",
         lambda kernel, *arguments, grid, warmup, **options: seen.append((kernel, arguments, options)),
     )
-    backend = self_test.create("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
+    backend = self_test.create_backend("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
     x, ones = torch.zeros(2, 4096, dtype=dtype), torch.ones(4096)
     backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
     backend.linear(Linear([FloatWeight(x)] * 2, (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
@@ -103,7 +103,9 @@ def compile_for(capability, kernel, arguments, options):
     return triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), tuning)
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(  # the chip with the least shared memory comes first
+    "capability", [120, pytest.param(80, marks=pytest.mark.long), pytest.param(90, marks=pytest.mark.long)]
+)
 def test_the_kernels_compile_within_shared_memory(monkeypatch, capability):
     norm = Norm(torch.ones(128), None, 1e-6, False)
     like_qwen3 = Attention(32, 8, 128, 0.1, rotary=torch.zeros(1, 128), query_norm=norm, key_norm=norm)

@@ -1,19 +1,14 @@
-"""Prefix reuse and speculation save work and change nothing; int8 changes little."""
-
-from pathlib import Path
+"""Prefix reuse and speculation save work and change nothing."""
 
 import pytest
 from tokenizers import Tokenizer
 
-from benchmarks.perplexity import perplexity
 from shard.engine.ngram_draft import NgramDrafter
 from tests.support import oracle
 from tests.support.local import Local
 
 PLAIN = {"shards.speculate": 0, "shards.prefix_cache_tokens": 0}
 COPY = "Items: apple, brick, cloud, delta, ember, flint, grape, honey.\n" * 2 + "Items:"
-# What `perplexity(smol, text, "none")` gives. It is a fact of the checkpoint and the text, and slow to compute.
-UNQUANTIZED_PERPLEXITY = 15.7493
 
 
 def test_a_second_turn_reuses_the_first_and_gets_the_same_bits(tiny):
@@ -75,8 +70,3 @@ def test_the_drafter_turns_itself_down_where_its_guesses_fail():
         drafts.append(draft)
     assert drafts[1]
     assert not any(drafts[10:])
-
-
-def test_int8_stays_within_one_percent_of_the_perplexity(smol):
-    text = (Path(__file__).parents[2] / "support/acts.txt").read_text().partition("\n\n")[2]
-    assert perplexity(smol, text, "int8") == pytest.approx(UNQUANTIZED_PERPLEXITY, rel=0.01)

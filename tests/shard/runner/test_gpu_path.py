@@ -68,7 +68,7 @@ def on_meta(planned_for_a_gpu, monkeypatch):
         assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))
 
     monkeypatch.setattr("triton.runtime.jit.JITFunction.run", launch_kernel)
-    return lambda backend: planned_for_a_gpu("meta", "A100", {"shards.attention": backend})
+    return lambda backend: planned_for_a_gpu("meta", "A100", {"shards.backend": backend})
 
 
 class FakeStream:
@@ -99,7 +99,7 @@ def stream(monkeypatch):
 
 
 def backend_on_the_cpu(name, page_size):
-    return self_test.create(name, BackendSettings(torch.device("cpu"), torch.float32, torch.float32, page_size))
+    return self_test.create_backend(name, BackendSettings(torch.device("cpu"), torch.float32, torch.float32, page_size))
 
 
 @pytest.mark.parametrize("case", [name for name in kernels.ATTENTION_CASES if "softcap" not in name])
@@ -126,7 +126,7 @@ def test_a_p40_keeps_16_bit_weights_and_computes_in_float32(planned_for_a_gpu, t
 @pytest.mark.parametrize("card", ["P40", "A100"])
 @pytest.mark.parametrize("name", ["smolvlm", "internlm2", "xcomposer"])
 def test_a_tower_keeps_to_the_device_and_the_types_of_its_plan(planned_for_a_gpu, seeing, name, card):
-    local = planned_for_a_gpu("meta", card, {"shards.attention": "sdpa"}, seeing(name).folder, triton=False)
+    local = planned_for_a_gpu("meta", card, {"shards.backend": "sdpa"}, seeing(name).folder, triton=False)
     tower = local.runner.tower
     dtype = local.runner.backend.settings.dtype
     with torch.inference_mode():

@@ -46,7 +46,7 @@ def without_another_import_of_transformers(monkeypatch):
 def test_logits_match_on_our_attention(tmp_path, family):
     folder = checkpoints.make(tmp_path, family, **MODELS[family])
     for backend in ("cpu", "sdpa"):
-        local = Local(folder, {"shards.attention": backend, "shards.max_step_tokens": 20})
+        local = Local(folder, {"shards.backend": backend, "shards.max_step_tokens": 20})
         oracle.assert_logits(folder, [local])
     prompts = oracle.random_prompts([50, 3, 9])
     for prompt, output in zip(prompts, local.generate(prompts), strict=True):

@@ -24,7 +24,7 @@ def encode(local, *images, text=QUESTION):
 @pytest.mark.parametrize("name", ["smolvlm", "internvl", "internvl, large", "internlm2", "qwen2", "llama", "xcomposer"])
 def test_each_family_matches_its_judge(seeing, name, backend):
     model = seeing(name)
-    local = Local(model.folder, {"shards.attention": backend, "shards.max_step_tokens": 50})
+    local = Local(model.folder, {"shards.backend": backend, "shards.max_step_tokens": 50})
     albums = [[picture(*size)] for size in SIZES] + [[picture(200, 130), picture(50, 70, seed=1)]]
     prompts = [encode(local, *images) for images in albums]
     for images, prompt, output in zip(albums, prompts, local.generate(prompts, max_tokens=6), strict=True):
