@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+from shard.checkpoint.errors import CheckpointError
 
-def identify(path: Path) -> str | None:
-    """The rest of a sentence that starts with the file's name, or None if the file is no known impostor."""
+_SAMPLE_BYTES = 256
+
+
+def describe_bad_download(path: Path) -> str | None:
+    """The rest of a sentence that starts with the file's name, or None if the file does not look like one."""
     with path.open("rb") as file:
-        start = file.read(256)
+        start = file.read(_SAMPLE_BYTES)
     if not start:
         return "is empty; download it again"
     if start.startswith(b"version https://git-lfs"):
@@ -16,3 +20,8 @@ def identify(path: Path) -> str | None:
     if start.startswith(b"GGUF"):
         return "is a GGUF file; only safetensors and PyTorch .bin weights are supported"
     return None
+
+
+def refuse_bad_download(path: Path) -> None:
+    if problem := describe_bad_download(path):
+        raise CheckpointError(f"{path} {problem}")

@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shard.checkpoint.bad_downloads import identify
+from shard.checkpoint.bad_downloads import describe_bad_download
 from shard.checkpoint.errors import CheckpointError
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """A file that is absent and not required counts as empty."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -20,20 +21,21 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
     except ValueError as error:
-        raise CheckpointError(f"{path} {identify(path) or f'is not valid JSON: {error}'}") from None
+        problem = describe_bad_download(path) or f"is not valid JSON: {error}"
+        raise CheckpointError(f"{path} {problem}") from None
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} should hold a JSON object")
     return content
 
 
 class ConfigJson:
-    """Typed access to config.json. A null counts as absent."""
+    """Typed access to config.json. A null counts as absent, and a key without a default is required."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigJson":
-        """For keys that are absent. Here a null stays, since it often means "off"."""
+        """Fills in the keys that are absent. Here a null stays, since it often means "off"."""
         return ConfigJson({**defaults, **self.values})
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -41,7 +43,7 @@ class ConfigJson:
         return default if value is None else value
 
     def section(self, key: str) -> "ConfigJson":
-        return ConfigJson(self._checked(key, None, "an object", (dict,), lambda _: True))
+        return ConfigJson(self._checked(key, None, "an object", (dict,)))
 
     def count(self, key: str, default: int | None = None) -> int:
         return int(self._checked(key, default, "a positive integer", (int,), lambda value: value > 0))
@@ -50,16 +52,25 @@ class ConfigJson:
         return float(self._checked(key, default, "a number", (int, float), math.isfinite))
 
     def flag(self, key: str, default: bool) -> bool:
-        return bool(self._checked(key, default, "true or false", (bool,), lambda _: True))
+        return bool(self._checked(key, default, "true or false", (bool,)))
 
     def choice(self, key: str, default: str, meanings: Mapping[str, str]) -> str:
         expected = f"one of {', '.join(meanings)}"
-        return meanings[self._checked(key, default, expected, (str,), meanings.__contains__)]
+        chosen = self._checked(key, default, expected, (str,), lambda value: value in meanings)
+        return meanings[chosen]
 
-    def _checked(self, key: str, default: Any, expected: str, types: tuple[type, ...], valid: Any) -> Any:
+    def _checked(
+        self,
+        key: str,
+        default: Any,
+        expected: str,
+        types: tuple[type, ...],
+        is_valid: Callable[[Any], bool] = lambda _: True,
+    ) -> Any:
         value = self.get(key, default)
         if value is None:
             raise CheckpointError(f"config.json lacks {key}")
-        if type(value) not in types or not valid(value):
+        # The type is compared exactly, because isinstance() takes true for an integer.
+        if type(value) not in types or not is_valid(value):
             raise CheckpointError(f"config.json has {key} = {json.dumps(value)}, which should be {expected}")
         return value

@@ -2,22 +2,33 @@
 
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from shard.checkpoint.config_json import read_json
 from shard.checkpoint.errors import CheckpointError
 
-_FORMATS = (("model", ".safetensors"), ("pytorch_model", ".bin"))
-_NOT_THE_MODEL = ("adapter_", "training_args", "optimizer", "scheduler", "openvino", ".")
-_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\.\w+)")
+# The suffix of each kind of weight file, in order of preference, with the stem that transformers gives it.
+_WEIGHT_STEMS = {".safetensors": "model", ".bin": "pytorch_model"}
+_NOT_WEIGHTS = ("adapter_", "training_args", "optimizer", "scheduler", "openvino", ".")
+_UNSUPPORTED_WEIGHTS = {
+    ".gguf": "GGUF",
+    ".onnx": "ONNX",
+    ".h5": "TensorFlow",
+    ".msgpack": "Flax",
+    ".pth": "Meta's original",
+}
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
+_MAX_SIBLINGS = 1000
+
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+# Each set of files that makes a tokenizer, in order of preference.
 _TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 
 
 def names_in(folder: Path) -> list[str]:
+    """A broken link, which a cleaned hub cache may hold, counts as absent."""
     try:
         return sorted(path.name for path in folder.iterdir() if path.exists())
     except OSError as error:
@@ -25,11 +36,15 @@ def names_in(folder: Path) -> list[str]:
 
 
 def tokenizer_files(names: Collection[str]) -> tuple[str, ...]:
-    return next((files for files in _TOKENIZERS if all(name in names for name in files)), ())
+    for files in _TOKENIZERS:
+        if all(name in names for name in files):
+            return files
+    return ()
 
 
 def small_files(names: Collection[str]) -> list[str]:
-    indexes = [f"{stem}{suffix}.index.json" for stem, suffix in _FORMATS]
+    """Those of `names` that serving needs, other than the weights."""
+    indexes = [_index_name(suffix) for suffix in _WEIGHT_STEMS]
     wanted = (*_SETTINGS, *_TEMPLATES, *PROCESSORS, *tokenizer_files(names), "added_tokens.json", *indexes)
     return [name for name in wanted if name in names]
 
@@ -37,79 +52,125 @@ def small_files(names: Collection[str]) -> list[str]:
 def weight_sets(folder: Path, names: Collection[str]) -> list[list[str]]:
     """Sets of files that may each hold the whole model, likeliest first. An index is only a hint."""
     sets: list[list[str]] = []
-    for stem, suffix in _FORMATS:
-        present = sorted(n for n in names if n.endswith(suffix) and "/" not in n and not n.startswith(_NOT_THE_MODEL))
-        series: dict[tuple[str, str], list[str]] = {}
-        for match in filter(None, map(_NUMBERED.fullmatch, present)):
-            series.setdefault((match[1], match[3]), []).append(match[0])
-        indexed = _indexed(folder, f"{stem}{suffix}.index.json")
-        candidates = [
-            [name for name in present if name == stem + suffix],
-            sorted(set(indexed.values())) if set(indexed.values()) <= set(present) else [],
-            *sorted(series.values(), key=lambda files: (not files[0].startswith(stem), bool(missing_siblings(files)))),
-            [name for name in present if not name.startswith("consolidated")],
-            present,
-        ]
-        for files in candidates:
+    for suffix in _WEIGHT_STEMS:
+        for files in _candidate_sets(folder, names, suffix):
             if files and files not in sets:
                 sets.append(files)
     return sets
 
 
+def _candidate_sets(folder: Path, names: Collection[str], suffix: str) -> list[list[str]]:
+    stem = _WEIGHT_STEMS[suffix]
+    present = sorted(name for name in names if _may_hold_weights(name, suffix))
+    candidates = []
+    if stem + suffix in present:
+        candidates.append([stem + suffix])
+    indexed = _indexed_files(folder, suffix)
+    if indexed.issubset(present):
+        candidates.append(sorted(indexed))
+    candidates += _numbered_series(present, stem)
+    # Mistral publishes the same weights twice: the consolidated files have the tensor names of its own code.
+    candidates.append([name for name in present if not name.startswith("consolidated")])
+    candidates.append(present)
+    return candidates
+
+
+def _may_hold_weights(name: str, suffix: str) -> bool:
+    return name.endswith(suffix) and "/" not in name and not name.startswith(_NOT_WEIGHTS)
+
+
+def _numbered_series(names: Collection[str], usual_stem: str) -> list[list[str]]:
+    """Groups names such as model-00002-of-00003. Series with the usual stem come first, and then whole ones."""
+    series: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        if match := _NUMBERED.fullmatch(name):
+            series.setdefault((match["stem"], match["count"]), []).append(name)
+
+    def doubts(files: list[str]) -> tuple[bool, bool]:
+        has_other_stem = not files[0].startswith(usual_stem)
+        has_gaps = bool(missing_siblings(files))
+        return has_other_stem, has_gaps
+
+    return sorted(series.values(), key=doubts)
+
+
 def missing_siblings(files: Collection[str]) -> list[str]:
-    """Files that a name such as model-00002-of-00003 implies."""
-    implied = {
-        f"{match[1]}-{number:0{len(match[2])}}-of-{match[3]}{match[4]}"
-        for match in filter(None, map(_NUMBERED.fullmatch, files))
-        for number in range(1, min(int(match[3]), 1000) + 1)
-    }
-    return sorted(implied - set(files))
+    """Files that a name such as model-00002-of-00003 implies, and that are not among `files`."""
+    implied = set()
+    for name in files:
+        if match := _NUMBERED.fullmatch(name):
+            digits = len(match["number"])
+            count = min(int(match["count"]), _MAX_SIBLINGS)
+            for number in range(1, count + 1):
+                implied.add(f"{match['stem']}-{number:0{digits}}-of-{match['count']}{match['suffix']}")
+    return sorted(implied.difference(files))
 
 
 def missing_indexed(folder: Path, names: Collection[str], suffix: str) -> list[str]:
-    indexes = (_indexed(folder, f"{stem}{suffix}.index.json") for stem, own in _FORMATS if own == suffix)
-    return sorted({name for index in indexes for name in index.values() if name not in names})
+    """Files that the index for this kind of weight file lists, and that are not among `names`."""
+    return sorted(_indexed_files(folder, suffix).difference(names))
 
 
-def is_complete(folder: Path) -> bool:
-    """Whether a download of this folder has finished."""
+def _index_name(suffix: str) -> str:
+    return f"{_WEIGHT_STEMS[suffix]}{suffix}.index.json"
+
+
+def _indexed_files(folder: Path, suffix: str) -> set[str]:
+    """An index that is absent or damaged lists nothing."""
+    try:
+        weight_map = read_json(folder / _index_name(suffix)).get("weight_map")
+    except CheckpointError:
+        return set()
+    if not isinstance(weight_map, dict):
+        return set()
+    return {str(name) for name in weight_map.values()}
+
+
+def is_servable(folder: Path) -> bool:
+    """Whether a download has brought all that a start cannot do without. Optional files may still be missing."""
     names = names_in(folder)
-    whole = (
-        not missing_siblings(files) and not missing_indexed(folder, names, Path(files[0]).suffix)
-        for files in weight_sets(folder, names)
-    )
+    if not tokenizer_files(names):
+        return False
     config = read_json(folder / "config.json", required=False)
-    lacks_processor = {"vision_config", "text_config"} <= config.keys() and set(PROCESSORS).isdisjoint(names)
-    return bool(tokenizer_files(names)) and any(whole) and not lacks_processor
+    needs_processor = "vision_config" in config and "text_config" in config
+    if needs_processor and set(PROCESSORS).isdisjoint(names):
+        return False
+    return any(_is_whole(folder, names, files) for files in weight_sets(folder, names))
+
+
+def _is_whole(folder: Path, names: Collection[str], files: list[str]) -> bool:
+    if missing_siblings(files) or missing_indexed(folder, names, Path(files[0]).suffix):
+        return False
+    return all((folder / name).stat().st_size > 0 for name in files)
+
+
+def has_usual_small_files(folder: Path) -> bool:
+    """Whether the optional files that most models have are there: those with its end tokens and its chat template."""
+    names = names_in(folder)
+    if "generation_config.json" not in names or "tokenizer_config.json" not in names:
+        return False
+    if any(name in names for name in _TEMPLATES):
+        return True
+    return bool(read_json(folder / "tokenizer_config.json").get("chat_template"))
 
 
 def refuse_other_kinds(folder: Path, names: Collection[str]) -> None:
     """Raises if the names alone show that this is no checkpoint that can be served."""
-    supported = "config.json with safetensors or PyTorch .bin weights is supported"
-    if "config.json" in names and weight_sets(folder, names):
+    has_weights = bool(weight_sets(folder, names))
+    if has_weights and "config.json" in names:
         return
     if "adapter_config.json" in names:
         raise CheckpointError(
             f"{folder} holds only an adapter (LoRA); merge it into its base model and serve the result"
         )
-    for suffix, kind in (
-        (".gguf", "GGUF"),
-        (".onnx", "ONNX"),
-        (".h5", "TensorFlow"),
-        (".msgpack", "Flax"),
-        (".pth", "Meta's original"),
-    ):
-        if any(name.endswith(suffix) for name in names) and not weight_sets(folder, names):
-            raise CheckpointError(f"{folder} holds {kind} weights; only {supported}")
+    supported = "config.json with safetensors or PyTorch .bin weights is supported"
+    if not has_weights:
+        for suffix, kind in _UNSUPPORTED_WEIGHTS.items():
+            if any(name.endswith(suffix) for name in names):
+                raise CheckpointError(f"{folder} holds {kind} weights; only {supported}")
     if "config.json" not in names:
         raise CheckpointError(f"{folder} has no config.json; give the folder that holds it and the weights")
-    absent = [name for _, suffix in _FORMATS for name in missing_indexed(folder, names, suffix)]
-    raise CheckpointError(
-        f"{folder} has no weight files" + (f": {', '.join(absent)} are missing" if absent else f"; {supported}")
-    )
-
-
-def _indexed(folder: Path, index: str) -> dict[str, str]:
-    with suppress(CheckpointError, AttributeError):
-        return {key: str(name) for key, name in read_json(folder / index).get("weight_map", {}).items()}
-    return {}
+    absent = [name for suffix in _WEIGHT_STEMS for name in missing_indexed(folder, names, suffix)]
+    if absent:
+        raise CheckpointError(f"{folder} has no weight files: {', '.join(absent)} are missing")
+    raise CheckpointError(f"{folder} has no weight files; {supported}")

@@ -6,21 +6,25 @@ from collections.abc import Collection, Mapping, Sequence
 
 from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
 
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_PLACEHOLDER = "\0"  # stands for the layer number, and is in no tensor's name
 
 
 def mismatches(
     expected: Mapping[str, Sequence[int]], sources: Mapping[str, str], found: Mapping[str, StoredTensor]
 ) -> list[str]:
-    """`sources` gives the stored name of each expected tensor that is there."""
-    wrong: dict[str, list[str]] = {}
+    """One sentence for each difference. `sources` gives the stored name of each expected tensor that is there."""
+    missing = []
+    names_by_flaw: dict[str, list[str]] = {}
     for name, shape in expected.items():
-        if name in sources and (flaw := _flaw(found[sources[name]], tuple(shape))):
-            wrong.setdefault(flaw, []).append(sources[name])
-    return [
-        *_missing([name for name in expected if name not in sources], found.keys() - sources.values()),
-        *(f"tensor {name} {flaw}" for flaw, names in wrong.items() for name in abridged(names)),
-    ]
+        if name not in sources:
+            missing.append(name)
+        elif flaw := _flaw(found[sources[name]], tuple(shape)):
+            names_by_flaw.setdefault(flaw, []).append(sources[name])
+    problems = _describe_missing(missing, unused=found.keys() - sources.values())
+    for flaw, names in names_by_flaw.items():
+        problems += [f"tensor {name} {flaw}" for name in abridged(names)]
+    return problems
 
 
 def _flaw(stored: StoredTensor, shape: tuple[int, ...]) -> str | None:
@@ -31,29 +35,34 @@ def _flaw(stored: StoredTensor, shape: tuple[int, ...]) -> str | None:
     return None
 
 
-def _missing(names: Sequence[str], unused: Collection[str]) -> list[str]:
-    problems, candidates = [], abridged(sorted(unused))
+def _describe_missing(names: Sequence[str], unused: Collection[str]) -> list[str]:
+    candidates = abridged(sorted(unused))
+    problems = []
     for name in abridged(names):
-        nearest = difflib.get_close_matches(name, candidates, n=2, cutoff=0.5)
-        problems.append(
-            f"tensor {name} is missing" + (f"; the nearest unused: {', '.join(nearest)}" if nearest else "")
-        )
+        problem = f"tensor {name} is missing"
+        if nearest := difflib.get_close_matches(name, candidates, n=2, cutoff=0.5):
+            problem += f"; the nearest unused: {', '.join(nearest)}"
+        problems.append(problem)
     return problems
 
 
 def abridged(names: Sequence[str]) -> list[str]:
     """Writes a tensor that recurs in several layers once, as in layers.{0-3,7}.mlp."""
-    groups: dict[str, list[int]] = {}
+    layers_by_pattern: dict[str, list[int]] = {}
     for name in names:
-        number = _NUMBER.search(name)
-        groups.setdefault(_NUMBER.sub("\0", name, count=1), []).extend([int(number[0])] if number else [])
-    return [pattern.replace("\0", _ranges(sorted(numbers))) for pattern, numbers in groups.items()]
+        pattern = _LAYER_NUMBER.sub(_PLACEHOLDER, name, count=1)
+        layers = layers_by_pattern.setdefault(pattern, [])
+        if number := _LAYER_NUMBER.search(name):
+            layers.append(int(number[0]))
+    return [pattern.replace(_PLACEHOLDER, _as_ranges(layers)) for pattern, layers in layers_by_pattern.items()]
 
 
-def _ranges(numbers: Sequence[int]) -> str:
-    firsts = [number for number in numbers if number - 1 not in numbers]
-    lasts = [number for number in numbers if number + 1 not in numbers]
-    text = ",".join(
-        str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)
-    )
-    return text if len(numbers) < 2 else f"{{{text}}}"
+def _as_ranges(numbers: Collection[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return "{" + text + "}" if len(numbers) > 1 else text

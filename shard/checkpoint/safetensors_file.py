@@ -1,46 +1,81 @@
 """Finds where each tensor lies in a weight file, without reading any of them."""
 
 import json
+import re
 import struct
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 
-from shard.checkpoint.bad_downloads import identify
-from shard.checkpoint.bin_file import read_pickled
-from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.stored import ITEM_SIZES, StoredTensor, require_size
+from safetensors import SafetensorError, safe_open
 
-_SAFETENSORS_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
-_MAX_HEADER = 100_000_000  # the format's own limit
+from shard.checkpoint.bad_downloads import refuse_bad_download
+from shard.checkpoint.bin_file import read_bin_file
+from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.stored import StoredTensor, require_size
+
+_FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_HEADER_LENGTH = struct.Struct("<Q")
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors or PyTorch .bin file, by name."""
     try:
-        if impostor := identify(path):
-            raise CheckpointError(f"{path} {impostor}")
-        return read_pickled(path) if path.suffix == ".bin" else _read_safetensors(path)
+        refuse_bad_download(path)
+        if path.suffix == ".bin":
+            return read_bin_file(path)
+        return _read_safetensors(path)
     except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from None
+    except (SafetensorError, *_MALFORMED) as error:
         raise CheckpointError(f"{path} is damaged or not a weight file ({error}); download it again") from None
 
 
 def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    # The safetensors library neither gives offsets nor says how short a truncated file is.
+    """The library gives no offsets, but it has checked that the tensors follow the header without a gap."""
+    try:
+        entries = _entries_in_file_order(path)
+    except SafetensorError:
+        _refuse_truncated(path)
+        raise
     with path.open("rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8))
-        if length > _MAX_HEADER:
-            raise ValueError("no safetensors header")
-        require_size(path, 8 + length)
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    tensors, last = {}, 0
-    for name, entry in header.items():
-        shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
-        dtype = _SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"])
-        if begin < 0 or (dtype in ITEM_SIZES and end - begin != prod(shape) * ITEM_SIZES[dtype]):
-            raise ValueError(f"the size of {name} does not fit its shape")
+        (header_bytes,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
+    offset = _HEADER_LENGTH.size + header_bytes
+    tensors = {}
+    for name, dtype, shape in entries:
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        tensors[name], last = StoredTensor(path, dtype, shape, strides, 8 + length + begin), max(last, end)
-    require_size(path, 8 + length + last)
+        tensors[name] = StoredTensor(path, _FLOAT_TYPES.get(dtype, dtype), shape, strides, offset)
+        offset += prod(shape) * _bits_per_element(dtype) // 8
     return tensors
+
+
+def _entries_in_file_order(path: Path) -> list[tuple[str, str, tuple[int, ...]]]:
+    """The name, type and shape of each tensor."""
+    entries = []
+    with safe_open(path, "np") as file:
+        for name in file.offset_keys():
+            tensor = file.get_slice(name)
+            entries.append((name, tensor.get_dtype(), tuple(tensor.get_shape())))
+    return entries
+
+
+def _bits_per_element(dtype: str) -> int:
+    """The first number in a type's name is its width, as in BF16, U8, F4 and F8_E4M3. Only BOOL has none."""
+    if width := re.search(r"\d+", dtype):
+        return int(width[0])
+    return 8
+
+
+def _refuse_truncated(path: Path) -> None:
+    """Raises if the file is shorter than its header says, since the library does not tell by how much."""
+    with suppress(*_MALFORMED), path.open("rb") as file:
+        (header_bytes,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
+        if header_bytes > _MAX_HEADER_BYTES:
+            return
+        data_start = _HEADER_LENGTH.size + header_bytes
+        require_size(path, data_start)
+        header = json.loads(file.read(header_bytes))
+        data_bytes = max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+        require_size(path, data_start + data_bytes)

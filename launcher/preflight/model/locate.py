@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.config.schema import ModelConfig
 from launcher.errors import StartError
-from shard.checkpoint.listing import is_complete, small_files, weight_sets
+from shard.checkpoint.listing import is_servable, small_files, weight_sets
 from shard_proto.progress import Phase, Progress
 
 
@@ -25,7 +25,7 @@ def locate(
 
     hub = Hub(str(model.id), model.revision, progress)
     with hub.explaining_errors():
-        if (cached := hub.cached_folder()) and is_complete(cached):
+        if (cached := hub.cached_folder()) and is_servable(cached):
             return cached
         progress.enter(Phase.DOWNLOADING)
         folder, names = hub.fetch_small(small_files)

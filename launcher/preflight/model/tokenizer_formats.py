@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from shard.checkpoint.bad_downloads import identify
+from shard.checkpoint.bad_downloads import describe_bad_download
 from shard.checkpoint.config_json import read_json
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.listing import names_in, tokenizer_files
@@ -28,7 +28,7 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], special: Mapping[s
         )
     try:
         for path in paths:
-            if impostor := identify(path):
+            if impostor := describe_bad_download(path):
                 raise CheckpointError(f"{path} {impostor}")
         added = _added_tokens(folder, settings)
         if paths[0].name == "tokenizer.json":
