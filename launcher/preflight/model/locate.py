@@ -1,12 +1,11 @@
-"""Finds a model's folder, fetching only the files that are needed from the hub."""
+"""Finds a model's folder, on this machine or through the hub."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from launcher.config.schema import ModelConfig
 from launcher.errors import StartError
-from shard.checkpoint.listing import is_servable, small_files, weight_sets
-from shard_proto.progress import Phase, Progress
+from shard_proto.progress import Progress
 
 
 def locate(
@@ -16,20 +15,18 @@ def locate(
 
     A hub model's folder is that of one commit, which pins the revision for the life of the run.
     """
-    if (path := Path(str(model.id))).is_absolute():
-        if not path.is_dir():
-            problem = "is a file; give the folder that holds config.json" if path.exists() else "does not exist"
-            raise StartError(f"model.id: {path} {problem}")
+    path = Path(str(model.id))
+    if path.is_absolute():
+        _require_folder(path)
         return path
-    from launcher.preflight.model.hub import Hub
+    # A local model does not pay for the import of huggingface_hub.
+    from launcher.preflight.model.hub.download import fetch_model
 
-    hub = Hub(str(model.id), model.revision, progress)
-    with hub.explaining_errors():
-        if (cached := hub.cached_folder()) and is_servable(cached):
-            return cached
-        progress.enter(Phase.DOWNLOADING)
-        folder, names = hub.fetch_small(small_files)
-        vet(folder, names)
-        if weights:
-            hub.fetch_large(folder, next(iter(weight_sets(folder, names)), []))
-    return folder
+    return fetch_model(str(model.id), model.revision, progress, vet, weights=weights)
+
+
+def _require_folder(path: Path) -> None:
+    if not path.exists():
+        raise StartError(f"model.id: {path} does not exist")
+    if not path.is_dir():
+        raise StartError(f"model.id: {path} is a file; give the folder that holds config.json")

@@ -1,0 +1,1 @@
+"""Downloads a model into the Hugging Face cache, through huggingface_hub."""

@@ -1,0 +1,76 @@
+"""Decides what to fetch from the hub: nothing for a complete cache, else the small files and then the weights."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.errors import StartError
+from launcher.preflight.model.hub.cache import Snapshot
+from launcher.preflight.model.hub.progress import DownloadProgress
+from launcher.preflight.model.hub.repository import Listing, Repository, is_offline
+from launcher.preflight.model.hub.weights import download_weights
+from shard.checkpoint.listing import has_usual_small_files, is_servable, names_in, small_files, weight_sets
+from shard_proto.progress import Progress
+
+log = logging.getLogger(__name__)
+
+# How many seconds a start that could do without the hub waits for the list of a commit's files.
+_OPTIONAL_LISTING_TIMEOUT = 3.0
+
+
+def fetch_model(
+    name: str, revision: str | None, page: Progress, vet: Callable[[Path, list[str]], object], *, weights: bool
+) -> Path:
+    """Returns the folder of one commit in the cache. `vet` runs before any weights are fetched."""
+    progress = DownloadProgress(page)
+    repository = Repository(name, revision, progress)
+    cached = repository.cached_snapshot()
+    if cached and is_servable(cached.folder):
+        if _may_lack_small_files(cached) and cached.is_writable() and not is_offline():
+            repository.connect()
+            _complete_small_files(repository, cached)
+        return cached.folder
+
+    repository.connect()
+    listing = repository.list_files(revision)
+    if "config.json" not in listing.files:
+        vet(Path(name), list(listing.files))  # It can tell from the names what the repository holds instead.
+        raise StartError(f"{name} has no config.json")
+    # Fetching one file by the revision's name records its commit, so that the cache can be found offline.
+    snapshot = Snapshot(repository.download("config.json", revision).parent)
+    if listing.commit != snapshot.commit:  # The branch has moved since it was listed.
+        listing = repository.list_files(snapshot.commit)
+    _download_small_files(repository, snapshot, listing)
+
+    names = list(listing.files)
+    vet(snapshot.folder, names)
+    candidates = weight_sets(snapshot.folder, names)
+    if weights and candidates:
+        download_weights(repository, snapshot, [listing.files[name] for name in candidates[0]], progress)
+    return snapshot.folder
+
+
+def _may_lack_small_files(snapshot: Snapshot) -> bool:
+    """Another tool may have left out a file that is optional but matters, such as the chat template."""
+    names = snapshot.recorded_names()
+    if names is None:
+        return not has_usual_small_files(snapshot.folder)
+    return not set(small_files(names)).issubset(names_in(snapshot.folder))
+
+
+def _complete_small_files(repository: Repository, snapshot: Snapshot) -> None:
+    """The snapshot can be served as it is, so a failure of the hub is only a warning."""
+    try:
+        listing = repository.list_files_within(_OPTIONAL_LISTING_TIMEOUT, snapshot.commit)
+        _download_small_files(repository, snapshot, listing)
+    except StartError as error:
+        log.warning(
+            "starting from the cache, which may lack small files such as the chat template",
+            extra={"reason": str(error)},
+        )
+
+
+def _download_small_files(repository: Repository, snapshot: Snapshot, listing: Listing) -> None:
+    for name in small_files(listing.files):
+        repository.download(name, snapshot.commit)
+    snapshot.record_names(listing.files)
