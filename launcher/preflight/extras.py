@@ -1,13 +1,17 @@
 """Refuses a config whose optional feature is not installed."""
 
 import importlib.util
-from contextlib import suppress
 
 from launcher.errors import StartError
 
 
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # A package above it is missing.
+        return False
+
+
 def require_extra(extra: str, module: str, wanted_by: str) -> None:
-    with suppress(ModuleNotFoundError):
-        if importlib.util.find_spec(module):
-            return
-    raise StartError(f"{wanted_by} needs the extra `{extra}`; in a checkout: pip install '.[{extra}]'")
+    if not is_installed(module):
+        raise StartError(f"{wanted_by} needs the extra `{extra}`; in a checkout: pip install '.[{extra}]'")

@@ -1,136 +1,175 @@
-"""The preflight child: probes the machine, fetches and checks the model, and reports a plan or every problem."""
+"""The preflight child: detects the hardware, fetches and checks the model, and reports a plan or every problem."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from launcher.cluster.connect import node_resources
 from launcher.config import Config
 from launcher.errors import StartError
-from launcher.preflight.ask_python import Helper
+from launcher.host.hardware import Hardware
+from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.extras import require_extra
-from launcher.preflight.hardware import probe
-from launcher.preflight.model import via_transformers
+from launcher.preflight.hardware import detect_hardware
+from launcher.preflight.model.identify import IdentifiedModel, identify_model
 from launcher.preflight.model.locate import locate
-from launcher.preflight.model.tokenizer import inspect_tokenizer
+from launcher.preflight.model.tokenizer.check import inspect_tokenizer
 from launcher.preflight.model.vision import inspect_vision
 from launcher.preflight.plan import reload_room
 from launcher.preflight.plan.cluster import plan_cluster
 from launcher.preflight.plan.devices import choose_devices
 from launcher.preflight.plan.make import make_plan
 from launcher.preflight.workers import check_commands, pin_gpus
-from shard.architecture.catalog import Catalog, find_catalog, read_catalog
-from shard.architecture.families import is_native, read_spec
-from shard.architecture.spec import ModelSpec
-from shard.checkpoint.config_json import read_json
+from shard.architecture.catalog import find_catalog
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.listing import names_in, refuse_other_kinds
+from shard.checkpoint.listing import names_in
 from shard_proto.child import EXIT_CONFIG, SupervisorLink
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import FileIdentity, ModelPlan, PreflightResult, Report, Setup
+from shard_proto.v1.control_pb2 import FileIdentity, ModelPlan, Plan, PreflightResult, Report, Setup
 
 
 def main(supervisor: SupervisorLink) -> None:
-    supervisor.report(Report(checked=check(supervisor.wait_for_order().setup, supervisor.progress)))
+    setup = supervisor.wait_for_order().setup
+    result = check(setup, supervisor.progress)
+    supervisor.report(Report(checked=result))
 
 
 def check(setup: Setup, progress: Progress) -> PreflightResult:
-    checked = PreflightResult()
-    with _noting(checked):
-        _check(setup, progress, checked)
-    return checked
+    return _PreflightRun(setup, progress).run()
 
 
-@contextmanager
-def _noting(checked: PreflightResult) -> Iterator[None]:
-    """Records a step's problems, so that the steps that do not depend on it still run."""
-    try:
-        yield
-    except (StartError, CheckpointError) as error:
-        checked.problems.extend([problem for problem in error.problems if problem not in checked.problems])
-        checked.exit_code = max(checked.exit_code, getattr(error, "exit_code", EXIT_CONFIG))
+class _PreflightRun:
+    """The steps of preflight, and what they have found so far."""
 
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        self._setup = setup
+        self._progress = progress
+        self._config = Config.model_validate_json(setup.config_json)
+        self._interpreter = ChildInterpreter(progress, self._config.supervisor.startup_stall_timeout)
+        self._is_reload = setup.HasField("running")
+        # The result holds a plan only if it holds no problem.
+        self._result = PreflightResult()
+        # These are about the model's files, and join those of the plan once there is one.
+        self._warnings: list[str] = []
 
-class _Model(NamedTuple):
-    settings: dict[str, Any]
-    spec: ModelSpec
-    read: Callable[[Sequence[Path]], Catalog]
+    def run(self) -> PreflightResult:
+        with self._recording_problems():
+            self._run_steps()
+        return self._result
 
+    @contextmanager
+    def _recording_problems(self) -> Iterator[None]:
+        """Records a step's problems, so that the steps that do not depend on it still run."""
+        try:
+            yield
+        except (StartError, CheckpointError) as error:
+            new_problems = [problem for problem in error.problems if problem not in self._result.problems]
+            self._result.problems.extend(new_problems)
+            exit_code = error.exit_code if isinstance(error, StartError) else EXIT_CONFIG
+            self._result.exit_code = max(self._result.exit_code, exit_code)
 
-def _identify(helper: Helper, folder: Path, names: list[str], *, weights: bool = True) -> _Model:
-    if weights:
-        refuse_other_kinds(folder, names)
-    settings = read_json(folder / "config.json")
-    if is_native(settings):
-        spec = read_spec(settings)
-        return _Model(settings, spec, partial(read_catalog, spec))
-    described = via_transformers.describe(settings, helper)
-    return _Model(settings, described.spec, described.read_catalog)
+    def _run_steps(self) -> None:
+        self._progress.enter(Phase.PROBING)
+        given_facts = json.loads(self._setup.hardware_json or "{}")
+        detected = detect_hardware(given_facts, self._interpreter, for_shards=self._config.has_local_shards)
+        # A reload plans as if the running generation had given its memory back.
+        hardware = reload_room.without_running(detected, self._setup.running) if self._is_reload else detected
+        self._result.hardware_json = hardware.model_dump_json()
 
-
-def _check(setup: Setup, progress: Progress, checked: PreflightResult) -> None:
-    config = Config.model_validate_json(setup.config_json)
-    helper = Helper(progress, config.supervisor.startup_stall_timeout)
-    progress.enter(Phase.PROBING)
-    now = probe(json.loads(setup.hardware_json or "{}"), helper, for_shards=config.has_local_shards)
-    hardware = reload_room.without_running(now, setup.running) if setup.HasField("running") else now
-    checked.hardware_json = hardware.model_dump_json()
-
-    progress.enter(Phase.CHECKING)
-    if config.log.otlp_endpoint:
-        with _noting(checked):
-            require_extra("tracing", "opentelemetry.exporter.otlp.proto.http", "log.otlp_endpoint")
-    taken: set[str] = set()
-    with _noting(checked):
-        check_commands(config.worker)
-    with _noting(checked):
-        taken = pin_gpus(config.worker, hardware, setup.running, checked)
-    if not config.model.id:
-        return
-    nodes = None
-    with _noting(checked):  # these problems should not wait for a download
-        if address := config.cluster.ray_address:
-            require_extra("ray", "ray", "[cluster]")
-            nodes = node_resources(address)
+        self._progress.enter(Phase.CHECKING)
+        self._check_tracing()
+        worker_gpus = self._check_workers(hardware)
+        if not self._config.model.id:
+            return
+        if address := self._config.cluster.ray_address:
+            plan = self._plan_for_cluster(address)
         else:
-            choose_devices(config.shards, hardware, taken)
-    if checked.problems and (config.cluster.ray_address or not setup.check_only):
-        return
-    folder = locate(config.model, progress, partial(_identify, helper), weights=nodes is None)
-    progress.enter(Phase.CHECKING)
-    names = names_in(folder)
-    settings, spec, read = _identify(helper, folder, names, weights=nodes is None)
-    model = ModelPlan(
-        name=config.model.served_name or config.model.id,
-        folder=str(folder),
-        commit="" if Path(config.model.id).is_absolute() else folder.name,
-        family=spec.family,
-        config_json=json.dumps(settings),
-        vocab_size=spec.vocab_size,
-    )
-    with _noting(checked):
-        Path(setup.run_directory).mkdir(exist_ok=True)
-        copy = Path(setup.run_directory, "tokenizer.json")
-        model.MergeFrom(inspect_tokenizer(folder, settings, spec, config.model.chat_template, copy))
-        if spec.vision:
-            model.vision.CopyFrom(inspect_vision(folder, settings, spec.vision, model.tokenizer_file))
-    if nodes is None:
-        catalog = find_catalog(read, folder, names)
-        model.weights.extend(map(_identity, catalog.files))
-        plan = make_plan(config, hardware, catalog, taken)
-    else:
-        plan = plan_cluster(config, spec, nodes)
-    plan.model.CopyFrom(model)
-    plan.generation = setup.generation
-    if setup.HasField("running"):
-        checked.crowded.extend(reload_room.crowded(now, setup.running.plan, plan))
-    if not checked.problems:
-        checked.plan.CopyFrom(plan)
+            plan = self._plan_for_this_machine(hardware, worker_gpus)
+        if plan is None:
+            return
+
+        plan.generation = self._setup.generation
+        plan.warnings.extend(self._warnings)
+        if self._is_reload:
+            self._result.crowded.extend(reload_room.crowded(detected, self._setup.running.plan, plan))
+        if not self._result.problems:
+            self._result.plan.CopyFrom(plan)
+
+    def _check_tracing(self) -> None:
+        if self._config.log.otlp_endpoint:
+            with self._recording_problems():
+                require_extra("tracing", "opentelemetry.exporter.otlp.proto.http", "log.otlp_endpoint")
+
+    def _check_workers(self, hardware: Hardware) -> set[str]:
+        """Returns the UUIDs of the GPUs that belong to workers."""
+        with self._recording_problems():
+            check_commands(self._config.worker)
+        with self._recording_problems():
+            return pin_gpus(self._config.worker, hardware, self._setup.running, self._result)
+        return set()
+
+    def _plan_for_this_machine(self, hardware: Hardware, worker_gpus: set[str]) -> Plan | None:
+        with self._recording_problems():
+            choose_devices(self._config.shards, hardware, worker_gpus)
+        # The problems so far should not wait for a download. Only `launcher check` goes on, to list them all.
+        if self._result.problems and not self._setup.check_only:
+            return None
+        model = self._find_model(weights=True)
+        model_plan = self._inspect_model(model)
+        catalog = find_catalog(model.read_catalog, model.folder, names_in(model.folder))
+        model_plan.weights.extend(_file_identity(path) for path in catalog.files)
+        plan = make_plan(self._config, hardware, catalog, worker_gpus)
+        plan.model.CopyFrom(model_plan)
+        return plan
+
+    def _plan_for_cluster(self, ray_address: str) -> Plan | None:
+        """The head needs no weights: each node downloads them, and makes a plan of its own."""
+        require_extra("ray", "ray", "[cluster]")
+        nodes = node_resources(ray_address)
+        if self._result.problems:
+            return None
+        model = self._find_model(weights=False)
+        model_plan = self._inspect_model(model)
+        plan = plan_cluster(self._config, model.spec, nodes)
+        plan.model.CopyFrom(model_plan)
+        return plan
+
+    def _find_model(self, *, weights: bool) -> IdentifiedModel:
+        def vet(folder: Path, names: list[str]) -> None:
+            identify_model(folder, names, self._interpreter)
+
+        folder = locate(self._config.model, self._progress, vet, weights=weights)
+        self._progress.enter(Phase.CHECKING)
+        return identify_model(folder, names_in(folder), self._interpreter, weights=weights)
+
+    def _inspect_model(self, model: IdentifiedModel) -> ModelPlan:
+        """All of the model's plan but for its weight files."""
+        model_config = self._config.model
+        is_local = Path(str(model_config.id)).is_absolute()
+        model_plan = ModelPlan(
+            name=model_config.served_name or str(model_config.id),
+            folder=str(model.folder),
+            commit="" if is_local else model.folder.name,
+            family=model.spec.family,
+            config_json=json.dumps(model.config),
+            vocab_size=model.spec.vocab_size,
+        )
+        with self._recording_problems():
+            run_directory = Path(self._setup.run_directory)
+            run_directory.mkdir(exist_ok=True)
+            tokenizer_file = run_directory / "tokenizer.json"
+            text_plan, warnings = inspect_tokenizer(
+                model, model_config.chat_template, tokenizer_file, self._interpreter
+            )
+            model_plan.MergeFrom(text_plan)
+            self._warnings += warnings
+            if model.spec.vision:
+                vision_plan = inspect_vision(model.folder, model.config, model.spec.vision, str(tokenizer_file))
+                model_plan.vision.CopyFrom(vision_plan)
+        return model_plan
 
 
-def _identity(path: Path) -> FileIdentity:
+def _file_identity(path: Path) -> FileIdentity:
     stat = path.stat()
     return FileIdentity(path=str(path), inode=stat.st_ino, size=stat.st_size, mtime_ns=stat.st_mtime_ns)

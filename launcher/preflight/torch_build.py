@@ -10,10 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import StartError
-from launcher.preflight.ask_python import Helper
+from launcher.preflight.ask_python import ChildInterpreter
 
-# Private, but get_arch_list() initialises the driver in some releases, and returns nothing if that fails.
-_ASK = "import torch; print(); print(torch._C._cuda_getArchFlags() or '')"
+# This function is private, but get_arch_list() initialises the driver in some releases, and returns nothing if
+# that fails. The empty line parts the answer from whatever the import prints.
+_PRINT_ARCHITECTURES = "import torch; print(); print(torch._C._cuda_getArchFlags() or '')"
+
+
+def versions() -> dict[str, Any]:
+    values = runpy.run_path(str(_version_file()))
+    return {"torch_version": values["__version__"], "torch_cuda": values["cuda"]}
+
+
+def architectures(interpreter: ChildInterpreter) -> list[str]:
+    """The GPU architectures that torch has code for. Asking costs an import of torch, so the answer is cached."""
+    cache_file = _cache_file()
+    with suppress(OSError, ValueError, TypeError):
+        return [str(name) for name in json.loads(cache_file.read_bytes())]
+    found = interpreter.ask("importing torch", "-c", _PRINT_ARCHITECTURES).split()
+    with suppress(OSError):
+        cache_file.parent.mkdir(parents=True, exist_ok=True)
+        cache_file.write_text(json.dumps(found))
+    return found
 
 
 def _version_file() -> Path:
@@ -23,21 +41,11 @@ def _version_file() -> Path:
     return Path(spec.origin).with_name("version.py")
 
 
-def versions() -> dict[str, Any]:
-    values = runpy.run_path(str(_version_file()))
-    return {"torch_version": values["__version__"], "torch_cuda": values["cuda"]}
-
-
-def architectures(helper: Helper) -> list[str]:
-    """Asking costs an import of torch, so the answer is kept for as long as that installation is."""
-    installed = _version_file()
-    key = hashlib.sha256(f"{installed} {installed.stat().st_mtime_ns} {versions()}".encode()).hexdigest()[:16]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # unlike Path.home, it never raises
-    kept = Path(home, "shardkeeper", f"torch-{key}.json")
-    with suppress(OSError, ValueError, TypeError):
-        return [str(each) for each in json.loads(kept.read_bytes())]
-    found = helper.ask("importing torch", "-c", _ASK).split()
-    with suppress(OSError):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(found))
-    return found
+def _cache_file() -> Path:
+    """Each installation of torch has a file of its own."""
+    version_file = _version_file()
+    installation = f"{version_file} {version_file.stat().st_mtime_ns} {versions()}"
+    key = hashlib.sha256(installation.encode()).hexdigest()[:16]
+    # Unlike Path.home(), expanduser() does not raise for a user who has no home.
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache_home, "shardkeeper", f"torch-{key}.json")

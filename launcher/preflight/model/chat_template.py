@@ -10,7 +10,7 @@ from launcher.text.template import ChatError, ChatTemplate
 from shard.checkpoint.config_json import read_json
 from shard.checkpoint.errors import CheckpointError
 
-_PROBE = "Is this question still here?"
+_TRIAL_MESSAGE = "Is this question still here?"
 _ADVICE = "set model.chat_template to a Jinja file, or use completions"
 
 
@@ -21,54 +21,67 @@ def find_template(
     special_tokens: Mapping[str, str],
     built_in: ChatFormat,
 ) -> tuple[str, str]:
-    """The template, or the reason why there is none. Only a template that the operator chose must work."""
+    """The template, or else the reason why there is none. Only a template that the operator chose must work."""
     if chosen:
         try:
-            return _proven(_read_chosen(Path(chosen)), special_tokens), ""
+            template = _read_chosen(Path(chosen))
+            _try_out(template, special_tokens)
         except ChatError as error:
             raise CheckpointError(f"model.chat_template {chosen} cannot be used: {error}") from None
+        return template, ""
     try:
         if built_in.overrides:
-            source = ""
-        elif (folder / "chat_template.jinja").exists():
-            source = _read(folder / "chat_template.jinja")
+            template = built_in.template
         else:
-            source = _default(read_json(folder / "chat_template.json", required=False)) or _default(tokenizer_config)
-        if not (source := source or built_in.template):
+            template = _read_checkpoints_own(folder, tokenizer_config) or built_in.template
+        if not template:
             return "", f"this model has no chat template; {_ADVICE}"
-        return _proven(source, special_tokens), ""
+        _try_out(template, special_tokens)
     except ChatError as error:
         return "", f"this model's chat template cannot be used: {error}; {_ADVICE}"
+    return template, ""
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ChatError(f"it cannot be read ({getattr(error, 'strerror', 'not UTF-8')})") from None
+def _read_checkpoints_own(folder: Path, tokenizer_config: Mapping[str, Any]) -> str:
+    jinja_file = folder / "chat_template.jinja"
+    if jinja_file.exists():
+        return _read_text(jinja_file)
+    template_json = read_json(folder / "chat_template.json", required=False)
+    return _template_in(template_json) or _template_in(tokenizer_config)
 
 
 def _read_chosen(path: Path) -> str:
-    text = _read(path)
+    """The file holds either a Jinja template, or JSON with a template inside."""
+    text = _read_text(path)
     try:
         content = json.loads(text)
     except ValueError:
         return text
-    if not isinstance(content, dict) or not (source := _default(content)):
+    template = _template_in(content) if isinstance(content, dict) else ""
+    if not template:
         raise ChatError("it is JSON without a chat_template key, perhaps another tool's format; give a Jinja template")
-    return source
+    return template
 
 
-def _default(config: Mapping[str, Any]) -> str:
-    found = config.get("chat_template")
-    if isinstance(found, list):
-        found = next(
-            (each.get("template") for each in found if isinstance(each, dict) and each.get("name") == "default"), ""
-        )
-    return found if isinstance(found, str) else ""
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ChatError(f"it cannot be read ({error.strerror})") from None
+    except UnicodeDecodeError:
+        raise ChatError("it cannot be read (not UTF-8)") from None
 
 
-def _proven(source: str, special_tokens: Mapping[str, str]) -> str:
-    if _PROBE not in ChatTemplate(source, special_tokens).render([{"role": "user", "content": _PROBE}]):
+def _template_in(config: Mapping[str, Any]) -> str:
+    """The key holds one template, or a list of named ones of which the default counts."""
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        defaults = [entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default"]
+        template = defaults[0].get("template") if defaults else None
+    return template if isinstance(template, str) else ""
+
+
+def _try_out(template: str, special_tokens: Mapping[str, str]) -> None:
+    prompt = ChatTemplate(template, special_tokens).render([{"role": "user", "content": _TRIAL_MESSAGE}])
+    if _TRIAL_MESSAGE not in prompt:
         raise ChatError("it drops the user's message")
-    return source

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.preflight.ask_python import Helper
+from launcher.preflight.ask_python import ChildInterpreter
 from shard.architecture.catalog import Catalog, read_all
 from shard.architecture.families import FAMILIES
 from shard.architecture.layers.attention import AttentionSpec
@@ -52,9 +52,9 @@ class TransformersDescription:
         return sources
 
 
-def describe(config_json: Mapping[str, Any], helper: Helper) -> TransformersDescription:
+def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> TransformersDescription:
     model_type = config_json["model_type"]
-    answer = _ask_transformers(config_json, helper)
+    answer = _ask_transformers(config_json, interpreter)
     if "problem" in answer:
         raise CheckpointError(
             f"model_type {model_type} cannot be served: {answer['problem']}. Native families: {', '.join(FAMILIES)}"
@@ -63,11 +63,11 @@ def describe(config_json: Mapping[str, Any], helper: Helper) -> TransformersDesc
     return TransformersDescription(spec, answer["layouts"], answer["aliases"], answer["base_prefix"])
 
 
-def _ask_transformers(config_json: Mapping[str, Any], helper: Helper) -> dict[str, Any]:
+def _ask_transformers(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> dict[str, Any]:
     if not (importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate")):
         return {"problem": "the extra `transformers`, through which other models run, is not installed"}
     question = json.dumps(config_json)
-    answer = helper.ask("asking transformers", "-m", "shard.via_transformers.describe", question=question)
+    answer = interpreter.ask("asking transformers", "-m", "shard.via_transformers.describe", question=question)
     return dict(json.loads(answer))
 
 

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from launcher.preflight.ask_python import Helper
+from launcher.preflight.ask_python import ChildInterpreter
 from shard.via_transformers import describe
 from shard_proto.child import Fault
 from tests.support import checkpoints, oracle
@@ -31,7 +31,7 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def without_another_import_of_transformers(monkeypatch):
-    """tests/system/models/test_checkpoints.py runs the helper as the process that it is."""
+    """Answers in this process. tests/system/models/test_checkpoints.py asks a real child."""
 
     def ask(self, doing, *arguments, question):
         monkeypatch.setattr("sys.stdin", io.StringIO(question))
@@ -39,7 +39,7 @@ def without_another_import_of_transformers(monkeypatch):
             describe.main()
         return output.getvalue().splitlines()[-1]
 
-    monkeypatch.setattr(Helper, "ask", ask)
+    monkeypatch.setattr(ChildInterpreter, "ask", ask)
 
 
 @pytest.mark.parametrize("family", MODELS)

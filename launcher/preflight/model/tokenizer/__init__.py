@@ -1,0 +1,1 @@
+"""Loads a checkpoint's tokenizer, converting it if need be, and checks it against the model."""

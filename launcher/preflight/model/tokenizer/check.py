@@ -1,0 +1,64 @@
+"""Checks a model's tokenizer against its vocabulary, and settles its template and stop tokens."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from launcher.preflight.ask_python import ChildInterpreter
+from launcher.preflight.model.chat_formats import built_in_format
+from launcher.preflight.model.chat_template import find_template
+from launcher.preflight.model.identify import IdentifiedModel
+from launcher.preflight.model.tokenizer.load import TokenizerSource, load_tokenizer
+from launcher.preflight.model.tokenizer.settings import read_special_tokens
+from shard.checkpoint.config_json import read_json
+from shard.checkpoint.errors import CheckpointError
+from shard_proto.v1.control_pb2 import ModelPlan
+
+
+def inspect_tokenizer(
+    model: IdentifiedModel, chosen_template: str | None, tokenizer_file: Path, interpreter: ChildInterpreter
+) -> tuple[ModelPlan, list[str]]:
+    """Writes the tokenizer to `tokenizer_file`, and returns the text half of the model's plan, with any warnings."""
+    tokenizer_config = read_json(model.folder / "tokenizer_config.json", required=False)
+    special_tokens = read_special_tokens(model.folder, tokenizer_config)
+    source = TokenizerSource(model.folder, model.config, tokenizer_config, special_tokens)
+    tokenizer, warnings = load_tokenizer(source, interpreter)
+    eos_token = special_tokens.get("eos_token", "")
+    _require_embeddings(tokenizer, eos_token, model.spec.vocab_size)
+    tokenizer.save(str(tokenizer_file), pretty=False)
+
+    built_in = built_in_format(model.spec.family, model.config, lambda text: tokenizer.token_to_id(text) is not None)
+    stop_token_ids = _stop_token_ids(model, tokenizer, [eos_token, *built_in.end_tokens])
+    template, no_chat_reason = find_template(model.folder, chosen_template, tokenizer_config, special_tokens, built_in)
+    plan = ModelPlan(
+        tokenizer_file=str(tokenizer_file),
+        chat_template=template,
+        no_chat_reason=no_chat_reason,
+        chat_stops=built_in.stops if template == built_in.template else (),
+        special_tokens=special_tokens,
+        stop_token_ids=stop_token_ids,
+    )
+    return plan, warnings
+
+
+def _require_embeddings(tokenizer: Tokenizer, eos_token: str, vocab_size: int) -> None:
+    """A few added tokens may lie past the embedding, as in Gemma 3. The router refuses a prompt that holds one."""
+    last_ordinary_id = max(tokenizer.get_vocab(with_added_tokens=False).values(), default=0)
+    eos_id = tokenizer.token_to_id(eos_token) or 0
+    needed = max(last_ordinary_id, eos_id) + 1
+    if needed > vocab_size:
+        raise CheckpointError(
+            f"the tokenizer has {needed:,} tokens but the model only {vocab_size:,}; "
+            "they come from different models, or tokens were added without resizing the embedding"
+        )
+
+
+def _stop_token_ids(model: IdentifiedModel, tokenizer: Tokenizer, end_tokens: list[str]) -> list[int]:
+    """Checkpoints disagree on where an end token is declared, so every place counts."""
+    candidates: list[Any] = [tokenizer.token_to_id(text) for text in end_tokens]
+    generation_config = read_json(model.folder / "generation_config.json", required=False)
+    for config in (model.config, generation_config):
+        declared = config.get("eos_token_id")
+        candidates += declared if isinstance(declared, list) else [declared]
+    return sorted({token for token in candidates if isinstance(token, int) and 0 <= token < model.spec.vocab_size})

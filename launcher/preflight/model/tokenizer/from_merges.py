@@ -1,0 +1,29 @@
+"""Builds a byte-level BPE tokenizer from vocab.json and merges.txt."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+# The two files do not say how text is split into words. For these classes of transformers, this module knows.
+MERGES_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
+
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def from_merges(folder: Path, added_ids: Mapping[str, int], class_name: str, *, add_prefix_space: bool) -> Tokenizer:
+    """Splits words as Qwen2 does for that class, and as GPT-2 does for any other."""
+    vocabulary, merges = models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    tokenizer = Tokenizer(models.BPE({**vocabulary, **added_ids}, merges))
+    tokenizer.decoder = decoders.ByteLevel()
+    if class_name.startswith("Qwen2"):
+        into_words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+        into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    return tokenizer
