@@ -1,11 +1,57 @@
 """Checkpoint handling that only real processes show."""
 
+import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support import checkpoints, oracle
 from tests.support.streams import GATE, Stream, held_stream, release
+
+# Loads each folder in its arguments, and prints by how much private memory has grown at the peak of each load.
+MEASURE_LOADING = """
+import json
+import sys
+from pathlib import Path
+
+from shard_proto.progress import Phase, Progress
+from tests.support.local import Local
+
+
+def sampling(method):
+    def sample_around(progress, *arguments):
+        was_loading = progress.phase == Phase.LOADING
+        method(progress, *arguments)
+        if was_loading or progress.phase == Phase.LOADING:
+            status = Path("/proc/self/status").read_text()
+            samples.append(int(status.split("RssAnon:")[1].split()[0]) * 1024)
+
+    return sample_around
+
+
+Progress.enter = sampling(Progress.enter)
+Progress.advance = sampling(Progress.advance)
+growths = []
+for folder in sys.argv[1:]:
+    samples = []
+    Local(folder, {"shards.threads": 1})
+    assert len(samples) > 50
+    growths.append(max(samples) - samples[0])
+print(json.dumps({"growths": growths, "imported_transformers": "transformers" in sys.modules}))
+"""
+
+
+def read_only_prefix(folder):
+    """A command prefix under which the folder is read-only, or an empty one where that cannot be done."""
+    prefix = ["unshare", "-rm", "sh", "-c", 'mount --bind -o ro "$0" "$0" && exec "$@"', str(folder)]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return prefix
 
 
 def test_a_missing_tensor_ends_the_start_with_its_name_and_no_traceback(launch, tiny, tmp_path):
@@ -23,7 +69,8 @@ def test_a_missing_tensor_ends_the_start_with_its_name_and_no_traceback(launch, 
 def test_weights_that_change_under_a_stream_never_change_its_text(launch, tiny, tmp_path, how):
     weights = checkpoints.copy(tiny, tmp_path) / "model.safetensors"
     server = launch(model=tmp_path, fault=GATE)
-    expected, stream = Stream(server, "a").result(), held_stream(server, "a")
+    expected = Stream(server, "a").result()
+    stream = held_stream(server, "a")
     if how == "truncated":
         os.truncate(weights, 4096)
     else:
@@ -34,55 +81,43 @@ def test_weights_that_change_under_a_stream_never_change_its_text(launch, tiny, 
     answer = stream.result()
     assert answer.tokens == expected.tokens[: len(answer.tokens)]
     assert f"{weights} was modified" in answer.error
-    assert (server.wait_exit(), server.events("incident")[-1]["cause"]) == (75, "weights_changed")
+    assert server.wait_exit() == 75
+    assert server.events("incident")[-1]["cause"] == "weights_changed"
 
 
-def test_weights_replaced_by_a_rename_serve_on_but_are_never_mixed_with_the_new_ones(launch, tiny, tmp_path):
-    server = launch(model=checkpoints.copy(tiny, tmp_path))
+def test_a_read_only_folder_serves_and_weights_renamed_into_it_are_never_mixed_with_the_old(launch, tiny, tmp_path):
+    folder = checkpoints.copy(tiny, tmp_path)
+    prefix = read_only_prefix(folder)
+    server = launch(model=folder, prefix=prefix)
     expected = Stream(server, "a").result()
-    checkpoints.edit_tensors(tmp_path, lambda tensors: {name: -each for name, each in tensors.items()})
+    assert expected.usage == (1, 60)
+    checkpoints.edit_tensors(folder, lambda tensors: {name: -each for name, each in tensors.items()})
     assert Stream(server, "a").result() == expected
     server.kill_shard()
     assert server.wait_exit() == 75
     assert "model.safetensors was replaced" in server.events()[-1]["event"]
+    if not prefix:
+        pytest.skip("the rename passed, but a read-only folder needs user and mount namespaces")
 
 
-def test_a_read_only_folder_serves(launch, tiny):
-    from tests.system.supervision.test_hygiene import can_unshare
-
-    if not can_unshare("-rm"):
-        pytest.skip("needs user and mount namespaces")
-    server = launch(prefix=["unshare", "-rm", "sh", "-c", f'mount --bind -o ro {tiny} {tiny} && exec "$@"', "-"])
-    assert Stream(server, "a").result().usage == (1, 60)
-
-
-def test_loading_takes_little_private_memory_and_no_transformers(launch, smol):
+def test_loading_takes_little_private_memory_and_no_transformers(smol):
     """GPT-2 is the worst case: its matrices are stored transposed, so they have to be copied."""
-    fault = """
-    @around("shard.models.decoder:Decoder.__init__")
-    def measure(load, *arguments):
-        def anonymous():
-            return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
-
-        before, peak, loader = anonymous(), [0], type(arguments[3])
-        read = loader.__getitem__
-        loader.__getitem__ = lambda *both: (read(*both), peak.append(anonymous()))[0]
-        load(*arguments)
-        print("grew", max(peak) - before, "transformers" in sys.modules)
-    """
-    for folder, share in ((smol, 0.05), (checkpoints.download("distilbert/distilgpt2"), 0.6)):
-        server = launch(model=folder, fault=fault)
-        _, grown, imported = server.wait(lambda s=server: [e["event"] for e in s.events() if "grew" in e["event"]])[
-            0
-        ].split()
-        assert (int(grown) < share * (folder / "model.safetensors").stat().st_size, imported) == (True, "False")
+    gpt2 = checkpoints.download("distilbert/distilgpt2")
+    repository = Path(__file__).parents[3]
+    output = subprocess.check_output([sys.executable, "-c", MEASURE_LOADING, smol, gpt2], cwd=repository)
+    measured = json.loads(output.splitlines()[-1])
+    smol_growth, gpt2_growth = measured["growths"]
+    assert smol_growth < 0.05 * (smol / "model.safetensors").stat().st_size
+    assert gpt2_growth < 0.6 * (gpt2 / "model.safetensors").stat().st_size
+    assert not measured["imported_transformers"]
 
 
 def test_a_mixture_of_experts_keeps_batching_and_failover(launch, tmp_path):
     folder = checkpoints.make(tmp_path, "mixtral", num_local_experts=4)
     server = launch(model=folder, fault=GATE)
     oracle.assert_served(server, folder, oracle.random_prompts([300, 4, 20]), 12)
-    expected, stream = Stream(server, "a").result(), held_stream(server, "a")
+    expected = Stream(server, "a").result()
+    stream = held_stream(server, "a")
     server.kill_shard()
     release(server)
     assert stream.result() == expected

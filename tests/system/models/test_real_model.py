@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import subprocess
 from pathlib import Path
 
 import grpc
@@ -40,7 +39,8 @@ def test_a_client_that_knows_only_reflection_streams_a_correct_answer(server):
         database = ProtoReflectionDescriptorDatabase(channel)
         (name,) = [name for name in database.get_services() if not name.startswith("grpc.")]
         method = descriptor_pool.DescriptorPool(database).FindServiceByName(name).methods_by_name["GenerateStream"]
-        request, response = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
+        request = message_factory.GetMessageClass(method.input_type)
+        response = message_factory.GetMessageClass(method.output_type)
         call = channel.unary_stream(f"/{name}/{method.name}", request.SerializeToString, response.FromString)
         pieces = list(call(request(messages=QUESTION, temperature=0, max_tokens=30)))
     assert name == "shard_proto.v1.Inference"
@@ -56,18 +56,7 @@ def test_the_banners_request_can_be_pasted(server):
 def test_generate_and_chat(server):
     assert command("generate", QUESTION[0]["content"], "--address", server.grpc).stdout == f"{ANSWER}\n"
     talk = "My name is Ada. Say hello.\nWhat is my name?\n"
-    result = command(
-        "chat",
-        "--address",
-        server.grpc,
-        "--temperature",
-        0,
-        "--max-tokens",
-        12,
-        input=talk,
-        stdout=subprocess.PIPE,
-        capture_output=False,
-    )
+    result = command("chat", "--address", server.grpc, "--temperature", 0, "--max-tokens", 12, input=talk)
     assert result.returncode == 0
     last = server.wait(lambda: [each for each in server.events("request finished") if each["prompt_tokens"] > 55])
     assert len(last) == 1, "the second question comes with the history"
