@@ -71,7 +71,8 @@ def launches(monkeypatch, dtype, attention):
         lambda kernel, *arguments, grid, warmup, **options: seen.append((kernel, arguments, options)),
     )
     backend = self_test.create_backend("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
-    x, ones = torch.zeros(2, 4096, dtype=dtype), torch.ones(4096)
+    x = torch.zeros(2, 4096, dtype=dtype)
+    ones = torch.ones(4096)
     backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
     backend.linear(Linear([FloatWeight(x)] * 2, (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
     backend.linear(Linear([Int8Weight(x.to(torch.int8), ones[:2])]))(x.repeat(20 if attention.softcap else 1, 1))

@@ -10,7 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 def write_certificate(folder, passphrase=None):
     """Returns the settings that use it."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.UTC)
     name = x509.Name.from_rfc4514_string(f"CN=test {x509.random_serial_number()}")
     day = datetime.timedelta(days=1)
     certificate = (

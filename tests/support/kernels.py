@@ -71,9 +71,11 @@ def check_attention(backend, case, long=1100):
         options["rotary"] = torch.cat([angles.cos(), angles.sin()], dim=1)
     if options.pop("norms", False):
         options |= {name: Norm(random(dim), None, 1e-6, False) for name in ("query_norm", "key_norm")}
-    spec, size = Attention(scale=dim**-0.5, **options), backend.settings.page_size
+    spec = Attention(scale=dim**-0.5, **options)
+    size = backend.settings.page_size
     each = -(-(long + 100) // size)
-    tables, cached = torch.randperm(4 * each).view(4, each).tolist(), [0] * 4
+    tables = torch.randperm(4 * each).view(4, each).tolist()
+    cached = [0] * 4
     ops = [(owner, owner.attention(spec)) for owner in (backend, reference)]
     for _, op in ops:
         op.allocate(4 * each)

@@ -41,13 +41,16 @@ def assert_likeliest(logits, tokens, logprobs, tolerance=LOGPROB_TOLERANCE, tie=
 
 def assert_logits(folder, locals_by_rank, length=75, tolerance=2e-4):
     """Of every token of a sequence that is computed in uneven chunks, behind another sequence."""
-    (prompt,), rows, start = random_prompts([length]), [], 0
+    (prompt,) = random_prompts([length])
+    rows = []
+    start = 0
     for size in (30, 1, 17, 1, length - 49):
         spans = [Span(0, 3, [0]), Span(start, size, list(range(9, 2, -1)))]
         batch = Batch([4, 5, 6, *prompt[start : start + size]], spans, range(3, 3 + size))
         with ThreadPoolExecutor(len(locals_by_rank)) as pool:
             first, *_ = pool.map(lambda local, batch=batch: local.run(batch), locals_by_rank)
-        rows, start = [*rows, first], start + size
+        rows.append(first)
+        start += size
     expected = logits(folder, tuple(prompt), length)
     assert (torch.cat(rows) - expected).abs().max() <= tolerance * expected.abs().max()
 

@@ -32,7 +32,8 @@ def picture(width, height, seed=0):
 
 
 def file_of(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
+    file = io.BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -135,7 +136,8 @@ def internvl(folder, text_type="qwen2", *, large=False, **more):
 
 def published_internvl(folder, inside):
     """With InternLM2 inside it is like the 26B, and with another model like the small ones."""
-    large, layer = inside == "internlm2", -1 if inside == "internlm2" else -2
+    large = inside == "internlm2"
+    layer = -1 if inside == "internlm2" else -2
     made = internvl(folder, "llama" if large else inside, large=large, vision_feature_layer=layer)
     if large:
         checkpoints.as_internlm2(folder, folder)

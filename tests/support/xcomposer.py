@@ -12,7 +12,10 @@ from torch.nn import functional
 from tests.support import checkpoints, vision
 from tests.support.vision import TILE, TOWER
 
-RANK, WIDTH, MERGED, SIDE = 8, 96, 4 * TOWER["hidden_size"], TILE // 4 // 2
+RANK = 8
+WIDTH = 96
+MERGED = 4 * TOWER["hidden_size"]
+SIDE = TILE // 4 // 2
 
 
 class XComposer:
@@ -55,13 +58,15 @@ class XComposer:
     def _see(self, image, most):
         flipped = image.height > image.width
         image = image.transpose(Image.Transpose.TRANSPOSE) if flipped else image
-        ratio, scale = image.width / image.height, 1
+        ratio = image.width / image.height
+        scale = 1
         while (scale + 1) * math.ceil((scale + 1) / ratio) <= most and scale * TILE < image.width:
             scale += 1
         image = image.resize((scale * TILE, int(scale * TILE / ratio)), Image.Resampling.BILINEAR)
         image = ImageOps.expand(image, (0, 0, 0, -image.height % TILE), "white")
         image = image.transpose(Image.Transpose.TRANSPOSE) if flipped else image
-        mean, std = transformers.image_utils.OPENAI_CLIP_MEAN, transformers.image_utils.OPENAI_CLIP_STD
+        mean = transformers.image_utils.OPENAI_CLIP_MEAN
+        std = transformers.image_utils.OPENAI_CLIP_STD
         pixels = torch.tensor((np.asarray(image) / 255 - mean) / std).float().permute(2, 0, 1)[None]
         overview = self._lines(functional.interpolate(pixels, (TILE, TILE), mode="bicubic"))
         x = torch.stack([*overview, self.weights["plora_glb_GN"].flatten(), *self._lines(pixels)])

@@ -62,7 +62,8 @@ def test_a_worker_table_is_read():
 
 
 def test_a_released_config_gets_the_same_plan(tiny, tmp_path):
-    machine, template = tmp_path / "machine.json", tmp_path / "template.jinja"
+    machine = tmp_path / "machine.json"
+    template = tmp_path / "template.jinja"
     machine.write_text(json.dumps(hardware.machine(*["A100"] * 5)))
     template.write_text("{{ messages[0].content }}")
     files = ["--model", tiny, f"--set=model.chat_template={template}"]

@@ -48,7 +48,9 @@ class Threads(RankGroup):
     size = 2
 
     def __init__(self, rank, barrier, parts):
-        self._rank, self._barrier, self._parts = rank, barrier, parts
+        self._rank = rank
+        self._barrier = barrier
+        self._parts = parts
 
     def _exchange(self, tensor):
         self._parts[self._rank] = tensor.clone()
@@ -151,10 +153,10 @@ def test_codeshell_is_starcoder2_with_fused_heads(codeshell_chat, monkeypatch):
 def test_codeshell_chat_has_its_own_format(codeshell_chat):
     from launcher.router.requests.job import Job
     from launcher.router.requests.request import Chat, Encoded, Parameters, Request
-    from launcher.router.requests.served_model import Generation
+    from launcher.router.requests.served_model import ServedModel
     from shard_proto.v1.engine_pb2 import Sampling, Token
 
-    generation = Generation(preflight(codeshell_chat[0]).plan)
+    generation = ServedModel(preflight(codeshell_chat[0]).plan)
     talk = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
     assert (
         generation.codec.template.render(talk)

@@ -11,7 +11,8 @@ from tests.support.local import Local
 
 def logits_of(local, prompt, chunk, neighbours):
     """Of every token of the prompt, computed in chunks, each behind some other sequences' tokens."""
-    rows, pages = [], list(range(100, 100 + len(prompt) // 16 + 1))
+    rows = []
+    pages = list(range(100, 100 + len(prompt) // 16 + 1))
     others = [Span(0, 1 + index % 5, [index]) for index in range(neighbours)]
     filler = [7] * sum(span.length for span in others)
     for start in range(0, len(prompt), chunk):

@@ -85,7 +85,8 @@ def test_headers_are_checked_for_these_too(tmp_path):
 def test_a_model_that_mixes_tokens_outside_attention_is_caught(tmp_path, monkeypatch):
     from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
 
-    folder, forward = checkpoints.make(tmp_path, "olmo2"), Olmo2MLP.forward
+    folder = checkpoints.make(tmp_path, "olmo2")
+    forward = Olmo2MLP.forward
     monkeypatch.setattr(Olmo2MLP, "forward", lambda self, x: forward(self, x.cumsum(1)))
     with pytest.raises(Fault, match="with a paged cache its logits are off"):
         Local(folder)

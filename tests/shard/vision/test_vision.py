@@ -7,7 +7,7 @@ import pytest
 from launcher.config.schema import ServerConfig
 from launcher.router.requests.errors import RequestError
 from launcher.router.requests.request import Chat
-from launcher.router.requests.served_model import Generation
+from launcher.router.requests.served_model import ServedModel
 from tests.support.local import Local
 from tests.support.vision import QUESTION, file_of, picture
 
@@ -17,7 +17,7 @@ SIZES = [(100, 45), (33, 90), (20, 20), (64, 64), (300, 11), (131, 130)]
 def encode(local, *images, text=QUESTION):
     parts = [*[{"type": "image"}] * len(images), {"type": "text", "text": text}]
     chat = Chat([{"role": "user", "content": parts if images else text}], images=[file_of(each) for each in images])
-    return asyncio.run(Generation(local.plan).encode(chat, ServerConfig()))
+    return asyncio.run(ServedModel(local.plan).encode(chat, ServerConfig()))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sdpa"])
@@ -36,7 +36,8 @@ def test_images_survive_preemption_and_the_cache_tells_them_apart(seeing, name):
     folder = seeing(name).folder
     plain = Local(folder, {"shards.prefix_cache_tokens": 0})
     tight = Local(folder, {"shards.cache_tokens": 256, "shards.max_step_tokens": 21})
-    (spotted := picture(64, 32)).putpixel((63, 31), (0, 0, 0))
+    spotted = picture(64, 32)
+    spotted.putpixel((63, 31), (0, 0, 0))
     prompts = [encode(plain, image) for image in (picture(64, 32), picture(64, 32, seed=1), spotted)]
     assert prompts[0].tokens == prompts[1].tokens == prompts[2].tokens
     expected = [plain.generate([prompt], max_tokens=90)[0] for prompt in prompts]
@@ -48,7 +49,8 @@ def test_images_survive_preemption_and_the_cache_tells_them_apart(seeing, name):
 
 
 def test_a_step_takes_one_new_tile_and_shows_progress_by_layer(seeing):
-    local, calls = Local(seeing("internvl").folder), []
+    local = Local(seeing("internvl").folder)
+    calls = []
     encode_crop = local.runner.tower._encode
     local.runner.tower._encode = lambda *arguments: calls.append(local.progress.step) or encode_crop(*arguments)
     prompts = [encode(local, picture(96, 64, seed), text="") for seed in range(3)]
@@ -63,14 +65,13 @@ def test_a_step_takes_one_new_tile_and_shows_progress_by_layer(seeing):
 
 
 def test_files_that_wait_to_be_decoded_are_bounded(seeing):
-    generation, data = Generation(Local(seeing("internvl").folder).plan), file_of(picture(40, 40))
-    chat, limits = (
-        Chat([{"role": "user", "content": [{"type": "image"}]}], images=[data]),
-        ServerConfig(max_image_queue_bytes=2 * len(data)),
-    )
+    model = ServedModel(Local(seeing("internvl").folder).plan)
+    data = file_of(picture(40, 40))
+    chat = Chat([{"role": "user", "content": [{"type": "image"}]}], images=[data])
+    limits = ServerConfig(max_image_queue_bytes=2 * len(data))
 
     async def burst():
-        results = await asyncio.gather(*(generation.encode(chat, limits) for _ in range(3)), return_exceptions=True)
+        results = await asyncio.gather(*(model.encode(chat, limits) for _ in range(3)), return_exceptions=True)
         return ["the server is full" in str(each) for each in results]
 
     assert asyncio.run(burst()) == asyncio.run(burst()) == [False, False, True]
@@ -78,7 +79,7 @@ def test_files_that_wait_to_be_decoded_are_bounded(seeing):
 
 def test_text_alone_works_with_a_template_that_takes_only_parts(seeing):
     local = Local(seeing("smolvlm").folder)
-    assert Generation(local.plan).codec.decode(encode(local, text="Hi").tokens) == "user: Hiassistant:"
+    assert ServedModel(local.plan).codec.decode(encode(local, text="Hi").tokens) == "user: Hiassistant:"
     with pytest.raises(RequestError, match="hold 1 images, but <image> 2 times"):
         encode(local, picture(9, 9), text="<image>")
 
