@@ -1,56 +1,113 @@
 """Lays a model out on the CPU."""
 
+from dataclasses import dataclass
+
 from launcher.errors import StartError
-from launcher.preflight.plan.inputs import Planning
+from launcher.preflight.plan.builder import PlanBuilder
 from launcher.preflight.plan.memory import stored_dtype
+from launcher.preflight.plan.settings import given_or
 from launcher.wording import size
 from shard_kernels.selection import Target
 from shard_proto.v1.control_pb2 import ReplicaPlan
 
-PROCESS_BYTES = 160 << 20  # a shard with torch imported; about the launcher and the router together
-_DEFAULT_CACHE = 4 << 30
-_PREFIX_CACHE = 256 << 20
+PROCESS_BYTES = 160 << 20  # A shard with torch imported takes this, and so do the launcher and the router together.
+_DEFAULT_CACHE_BYTES = 4 << 30
+_PREFIX_CACHE_BYTES = 256 << 20
 _LEAST_PREFIX_TOKENS = 4096
 
 
-def plan_cpu(planning: Planning) -> None:
-    config, hardware, plan = planning.config, planning.hardware, planning.plan
-    replicas, ranks = (
-        1 if count == "auto" else count for count in (config.shards.replicas, config.shards.tensor_parallel)
+@dataclass(frozen=True)
+class _HostMemory:
+    """The memory that all shards share."""
+
+    shard_count: int
+    for_processes: int
+    for_tensors: int  # It is negative if even the processes do not fit.
+
+
+def plan_cpu(builder: PlanBuilder) -> None:
+    """Adds the replicas to the plan. On the CPU they are all alike."""
+    replica_count = given_or(builder.config.shards.replicas, 1)
+    ranks = given_or(builder.config.shards.tensor_parallel, 1)
+    memory = _host_memory(builder, replica_count, ranks)
+    replica = ReplicaPlan(
+        devices=["cpu"] * ranks, dtype="float32", compute_dtype="float32", weight_dtype=stored_dtype(builder.catalog)
     )
-    shards, stored = replicas * ranks, stored_dtype(planning.catalog)
-    group = ReplicaPlan(devices=["cpu"] * ranks, dtype="float32", compute_dtype="float32", weight_dtype=stored)
-    planning.choose_backends(group, Target("cpu", [isa for isa in plan.cpu_isas if isa in hardware.cpu_builds]))
-    native, wanted = group.backends[0] == "cpu", config.model.dtype
-    if not native and config.shards.backend == "auto":
-        plan.warnings.append(f"serving on the slower PyTorch path: the cpu back end {group.rejected['cpu']}")
+    _choose_backends(builder, replica)
+    _choose_dtypes(builder, replica, memory)
+    _size_cache(builder, replica, memory)
+    builder.plan.replicas.extend([replica] * replica_count)
 
-    available = hardware.usable_memory - PROCESS_BYTES * (shards + ranks * config.supervisor.spares + 1)
-    if wanted in ("float16", "bfloat16") and native:
-        plan.notes.append(f"model.dtype = {wanted} changes nothing: the cpu back end reads weights as stored")
-    elif wanted in ("float16", "bfloat16"):
-        group.dtype = group.compute_dtype = group.weight_dtype = wanted
-    elif not native:  # PyTorch is faster on float32 copies, if there is room for them
-        group.weight_dtype = "float32"
-        if planning.footprint(group).weights * shards > available // 2:
-            group.weight_dtype = stored
 
-    needs = planning.footprint(group)
-    weights = needs.weights * (
-        ranks if native and plan.quantize == "none" else shards
-    )  # mapped pages are shared among replicas
-    # The workspace is the worst case, a full batch that samples; half of what is left covers it in practice.
-    spare = (available - weights) // shards
-    if spare < planning.least_tokens * needs.per_token:
-        bound = "the cgroup limit" if hardware.usable_memory == hardware.cgroup_memory_limit else "what is available"
-        raise StartError(
-            f"not enough host memory: {size(weights)} of weights, {size(hardware.usable_memory - available)} for the "
-            f"processes and {size(planning.least_tokens * needs.per_token * shards)} to cache {planning.least_tokens} "
-            f"tokens, but {bound} is {size(hardware.usable_memory)}. "
-            "Raise it, or lower model.max_context, shards.cache_tokens, shards.replicas or supervisor.spares"
-        )
-    generous = max(plan.max_context, min(_DEFAULT_CACHE // needs.per_token, plan.max_context * plan.max_batch_size))
-    affordable = max(planning.least_tokens, min(generous, spare // 2 // needs.per_token))
+def _host_memory(builder: PlanBuilder, replica_count: int, ranks: int) -> _HostMemory:
+    shard_count = replica_count * ranks
+    spare_count = builder.config.supervisor.spares * ranks
+    for_processes = PROCESS_BYTES * (shard_count + spare_count + 1)
+    return _HostMemory(shard_count, for_processes, for_tensors=builder.hardware.usable_memory - for_processes)
+
+
+def _uses_cpu_kernels(replica: ReplicaPlan) -> bool:
+    return replica.backends[0] == "cpu"
+
+
+def _choose_backends(builder: PlanBuilder, replica: ReplicaPlan) -> None:
+    built = [isa for isa in builder.plan.cpu_isas if isa in builder.hardware.cpu_builds]
+    builder.choose_backends(replica, Target("cpu", built))
+    if not _uses_cpu_kernels(replica) and builder.config.shards.backend == "auto":
+        builder.plan.warnings.append(f"serving on the slower PyTorch path: the cpu back end {replica.rejected['cpu']}")
+
+
+def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> None:
+    """The replica comes with float32 arithmetic on weights as stored, which is all that the cpu back end does."""
+    asked = builder.config.model.dtype
+    asked_for_16_bits = asked in ("float16", "bfloat16")
+    if _uses_cpu_kernels(replica):
+        if asked_for_16_bits:
+            builder.plan.notes.append(f"model.dtype = {asked} changes nothing: the cpu back end reads weights as stored")
+    elif asked_for_16_bits:
+        replica.dtype = asked
+        replica.compute_dtype = asked
+        replica.weight_dtype = asked
+    else:
+        # PyTorch is faster on float32 copies, if there is room for them.
+        stored = replica.weight_dtype
+        replica.weight_dtype = "float32"
+        if _weight_bytes_of_all_shards(builder, replica, memory) > memory.for_tensors // 2:
+            replica.weight_dtype = stored
+
+
+def _weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> int:
+    per_shard = builder.footprint(replica).weights
+    if _uses_cpu_kernels(replica) and builder.plan.quantize == "none":
+        return per_shard * len(replica.devices)  # The replicas share the pages of the mapped checkpoint.
+    return per_shard * memory.shard_count
+
+
+def _size_cache(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> None:
+    plan = builder.plan
+    token_bytes = builder.footprint(replica).per_token
+    weight_bytes = _weight_bytes_of_all_shards(builder, replica, memory)
+    left_per_shard = (memory.for_tensors - weight_bytes) // memory.shard_count
+    if left_per_shard < builder.least_cache_tokens * token_bytes:
+        raise StartError(_explain_shortfall(builder, memory, weight_bytes, token_bytes))
+
+    full_batch = plan.max_context * plan.max_batch_size
+    wanted = max(plan.max_context, min(_DEFAULT_CACHE_BYTES // token_bytes, full_batch))
+    # The footprint's workspace is the worst case, a full batch that samples. Half of what is left covers it in practice.
+    affordable = left_per_shard // 2 // token_bytes
+    tokens = max(builder.least_cache_tokens, min(wanted, affordable))
     # Host memory is taken as pages are written, so keeping every finished request would fill the whole cache.
-    planning.size_cache(group, needs, affordable, max(_LEAST_PREFIX_TOKENS, _PREFIX_CACHE // needs.per_token))
-    plan.replicas.extend([group] * replicas)
+    prefix_tokens = max(_LEAST_PREFIX_TOKENS, _PREFIX_CACHE_BYTES // token_bytes)
+    builder.size_cache(replica, tokens, prefix_tokens)
+
+
+def _explain_shortfall(builder: PlanBuilder, memory: _HostMemory, weight_bytes: int, token_bytes: int) -> str:
+    usable = builder.hardware.usable_memory
+    bound = "the cgroup limit" if usable == builder.hardware.cgroup_memory_limit else "what is available"
+    tokens = builder.least_cache_tokens
+    cache_bytes = tokens * token_bytes * memory.shard_count
+    return (
+        f"not enough host memory: {size(weight_bytes)} of weights, {size(memory.for_processes)} for the processes "
+        f"and {size(cache_bytes)} to cache {tokens} tokens, but {bound} is {size(usable)}. "
+        "Raise it, or lower model.max_context, shards.cache_tokens, shards.replicas or supervisor.spares"
+    )

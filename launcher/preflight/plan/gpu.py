@@ -6,132 +6,210 @@ from typing import NamedTuple
 
 from launcher.errors import StartError
 from launcher.host.hardware import Gpu
-from launcher.preflight.plan.inputs import Planning
+from launcher.preflight.plan.builder import PlanBuilder
 from launcher.preflight.plan.memory import stored_dtype
+from launcher.preflight.plan.settings import given_or
 from launcher.wording import size
 from shard_kernels.selection import Target
 from shard_proto.v1.control_pb2 import ReplicaPlan
 
-_FAR = 100
+_VOLTA = (7, 0)
+_AMPERE = (8, 0)
+_UNKNOWN_DISTANCE = 100  # It is farther than any that NVML reports.
 _SHM_FOR_NCCL = 1 << 30
+_STANDBY_SHARE_OF_BUDGET = 0.99  # Like cards differ a little in free memory.
 
 
-class _Team(NamedTuple):
+class _Candidate(NamedTuple):
+    """A replica on some GPUs, with its types and memory budget chosen, and the cache that would fit there."""
+
     gpus: list[Gpu]
-    group: ReplicaPlan
-    tokens: int
+    replica: ReplicaPlan
+    cache_tokens: int
 
 
-def plan_gpus(planning: Planning, gpus: Sequence[Gpu]) -> None:
-    shards, plan = planning.config.shards, planning.plan
-    teams = _best_layout(planning, gpus)
-    used = {gpu.uuid for team in teams for gpu in team.gpus}
-    idle = [gpu for gpu in gpus if gpu.uuid not in used]
-    for members, group, tokens in teams:
-        planning.choose_backends(group, Target("cuda", capability=min(gpu.capability for gpu in members)))
-        planning.size_cache(group, planning.footprint(group), tokens)
-        group.shared = any(gpu.busy for gpu in members)
-        group.standby.extend(
-            gpu.uuid
-            for gpu in idle
-            if gpu.capability == members[0].capability
-            and not gpu.busy
-            and _budget(planning, gpu) >= group.memory_budget * 0.99
-        )
-        plan.replicas.append(group)
-        plan.warnings.extend(
-            f"{gpu} is shared with another job, which can take its memory" for gpu in members if gpu.busy
-        )
-        if planning.config.model.dtype == "float16" and not planning.catalog.spec.float16_safe:
-            plan.warnings.append(
-                f"{planning.catalog.spec.family} models overflow in float16; prefer model.dtype = auto"
-            )
-    if shards.replicas == "auto":
-        plan.notes.extend(
-            f"{gpu} is not used: {'another job is on it' if gpu.busy else 'it is left over'}" for gpu in idle
-        )
-    shm = planning.hardware.shm_free
-    if len(teams[0].gpus) > 1 and shm is not None and shm < _SHM_FOR_NCCL:
-        plan.warnings.append(f"/dev/shm has only {size(shm)}, and NCCL may need 1 GB; give Docker --shm-size=1g")
+_Layout = list[_Candidate]
+"""Candidates with the same number of ranks and no GPU in common, those on the best cards first."""
 
 
-def _best_layout(planning: Planning, gpus: Sequence[Gpu]) -> list[_Team]:
-    shards = planning.config.shards
-    most = 1 if planning.catalog.spec.via_transformers else min(len(gpus), planning.catalog.spec.heads)
-    sizes = range(1, most + 1) if shards.tensor_parallel == "auto" else [shards.tensor_parallel]
-    wanted = 1 if shards.replicas == "auto" else shards.replicas
-    if sizes[0] * wanted > len(gpus):
+def plan_gpus(builder: PlanBuilder, gpus: Sequence[Gpu]) -> None:
+    """Adds the replicas to the plan."""
+    plan = builder.plan
+    layout = _best_layout(builder, gpus)
+    used = {gpu.uuid for candidate in layout for gpu in candidate.gpus}
+    unused = [gpu for gpu in gpus if gpu.uuid not in used]
+    for candidate in layout:
+        plan.replicas.append(_complete_replica(builder, candidate, unused))
+        plan.warnings.extend(_replica_warnings(builder, candidate))
+    if builder.config.shards.replicas == "auto":
+        for gpu in unused:
+            reason = "another job is on it" if gpu.busy else "it is left over"
+            plan.notes.append(f"{gpu} is not used: {reason}")
+    shm_free = builder.hardware.shm_free
+    uses_nccl = len(layout[0].gpus) > 1
+    if uses_nccl and shm_free is not None and shm_free < _SHM_FOR_NCCL:
+        plan.warnings.append(f"/dev/shm has only {size(shm_free)}, and NCCL may need 1 GB; give Docker --shm-size=1g")
+
+
+def _complete_replica(builder: PlanBuilder, candidate: _Candidate, unused: Sequence[Gpu]) -> ReplicaPlan:
+    replica = candidate.replica
+    weakest = min(gpu.capability for gpu in candidate.gpus)
+    builder.choose_backends(replica, Target("cuda", capability=weakest))
+    builder.size_cache(replica, candidate.cache_tokens)
+    replica.shared = any(gpu.busy for gpu in candidate.gpus)
+    replica.standby.extend(gpu.uuid for gpu in unused if _can_stand_in(builder, gpu, candidate))
+    return replica
+
+
+def _can_stand_in(builder: PlanBuilder, gpu: Gpu, candidate: _Candidate) -> bool:
+    """Whether this GPU could replace a failed one of the replica without a new plan."""
+    if gpu.busy or gpu.capability != candidate.gpus[0].capability:
+        return False
+    return _memory_budget(builder, gpu) >= candidate.replica.memory_budget * _STANDBY_SHARE_OF_BUDGET
+
+
+def _replica_warnings(builder: PlanBuilder, candidate: _Candidate) -> Iterator[str]:
+    for gpu in candidate.gpus:
+        if gpu.busy:
+            yield f"{gpu} is shared with another job, which can take its memory"
+    spec = builder.catalog.spec
+    if builder.config.model.dtype == "float16" and not spec.float16_safe:
+        yield f"{spec.family} models overflow in float16; prefer model.dtype = auto"
+
+
+def _best_layout(builder: PlanBuilder, gpus: Sequence[Gpu]) -> _Layout:
+    """What it gives up first is few ranks, then like cards, then cards without other jobs, and last a useful cache."""
+    asked_replicas = builder.config.shards.replicas
+    replica_count = given_or(asked_replicas, 1)
+    rank_counts = _rank_counts(builder, len(gpus))
+    fewest_gpus = rank_counts[0] * replica_count
+    if fewest_gpus > len(gpus):
         raise StartError(
-            f"{wanted} replicas of {sizes[0]} ranks need {sizes[0] * wanted} GPUs, but {len(gpus)} are usable"
+            f"{replica_count} replicas of {rank_counts[0]} ranks need {fewest_gpus} GPUs, but {len(gpus)} are usable"
         )
-    pools = [gpus] if shards.gpus != "auto" else [[gpu for gpu in gpus if not gpu.busy], gpus]
-    # In order of what is given up last: a useful cache, cards to ourselves, like cards, few ranks.
-    needs = (planning.useful_tokens, planning.least_tokens)
-    for tokens, pool, mixed in product(needs, pools, (False, True)):
-        layouts = ([team for team in _teams(planning, pool, ranks, mixed) if team.tokens >= tokens] for ranks in sizes)
-        enough = [teams for teams in layouts if len(teams) >= wanted]
-        if enough:
-            teams = enough[0] if tokens == needs[0] else max(enough, key=lambda teams: teams[0].tokens)
-            return teams if shards.replicas == "auto" else teams[:wanted]
-    ranks = max(each for each in sizes if each * wanted <= len(gpus))
-    raise StartError(_shortfall(planning, gpus, ranks, wanted))
+
+    cache_sizes = (builder.useful_cache_tokens, builder.least_cache_tokens)
+    for cache_tokens, pool, mixed in product(cache_sizes, _pools(builder, gpus), (False, True)):
+        layouts = [_layout(builder, pool, ranks, cache_tokens, mixed=mixed) for ranks in rank_counts]
+        layouts = [layout for layout in layouts if len(layout) >= replica_count]
+        if not layouts:
+            continue
+        if cache_tokens == builder.useful_cache_tokens:
+            best = layouts[0]  # It has the fewest ranks.
+        else:
+            best = max(layouts, key=lambda layout: layout[0].cache_tokens)
+        return best[: given_or(asked_replicas, len(best))]
+
+    most_ranks = max(ranks for ranks in rank_counts if ranks * replica_count <= len(gpus))
+    raise StartError(_explain_shortfall(builder, gpus, most_ranks, replica_count))
 
 
-def _teams(planning: Planning, gpus: Sequence[Gpu], ranks: int, mixed: bool) -> Iterator[_Team]:
-    """Best cards first, each with its closest peers."""
-    # NCCL cannot join MIG instances.
-    left = [gpu for gpu in gpus if ranks == 1 or not gpu.uuid.startswith("MIG-")]
-    left.sort(key=lambda gpu: (gpu.free >> 30, gpu.capability), reverse=True)
+def _rank_counts(builder: PlanBuilder, gpu_count: int) -> Sequence[int]:
+    """The sizes that a replica may have, smallest first."""
+    asked = builder.config.shards.tensor_parallel
+    spec = builder.catalog.spec
+    if asked != "auto":
+        return [asked]
+    if spec.via_transformers:
+        return [1]
+    return range(1, min(gpu_count, spec.heads) + 1)
+
+
+def _pools(builder: PlanBuilder, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
+    """The sets of GPUs to try in turn. Cards that the user named are all used, whatever else runs on them."""
+    if builder.config.shards.gpus != "auto":
+        return [gpus]
+    idle = [gpu for gpu in gpus if not gpu.busy]
+    return [idle, gpus]
+
+
+def _layout(builder: PlanBuilder, gpus: Sequence[Gpu], ranks: int, cache_tokens: int, *, mixed: bool) -> _Layout:
+    """As many replicas as these GPUs hold with a cache of at least this size."""
+    candidates = (_candidate(builder, group) for group in _groups(gpus, ranks, mixed=mixed))
+    return [candidate for candidate in candidates if candidate.cache_tokens >= cache_tokens]
+
+
+def _groups(gpus: Sequence[Gpu], ranks: int, *, mixed: bool) -> Iterator[list[Gpu]]:
+    """Groups the best cards first, each with its closest peers. With `mixed`, unlike cards may be peers."""
+    left = list(gpus)
+    if ranks > 1:  # NCCL cannot join MIG instances.
+        left = [gpu for gpu in left if not gpu.uuid.startswith("MIG-")]
+    left.sort(key=lambda gpu: (_free_gib(gpu), gpu.capability), reverse=True)
     while left:
         first = left.pop(0)
-        peers = [gpu for gpu in left if mixed or (gpu.name, gpu.capability) == (first.name, first.capability)]
-        peers.sort(key=lambda gpu: (-(gpu.free >> 30), first.distances.get(gpu.uuid, _FAR)))
-        if len(members := [first, *peers[: ranks - 1]]) == ranks:
-            left = [gpu for gpu in left if gpu not in members]
-            group = _group(planning, members)
-            yield _Team(members, group, planning.footprint(group).cache_tokens(group.memory_budget))
+        peers = [gpu for gpu in left if mixed or _are_alike(gpu, first)]
+        peers.sort(key=lambda gpu: (-_free_gib(gpu), first.distances.get(gpu.uuid, _UNKNOWN_DISTANCE)))
+        group = [first, *peers[: ranks - 1]]
+        if len(group) == ranks:
+            left = [gpu for gpu in left if gpu not in group]
+            yield group
 
 
-def _budget(planning: Planning, gpu: Gpu) -> int:
-    """On a shared card too, the share that the fraction leaves stays free."""
-    return max(0, gpu.free - int(gpu.memory_total * (1 - planning.config.shards.gpu_memory_fraction)))
+def _free_gib(gpu: Gpu) -> int:
+    """Whole gibibytes, so that a few bytes more do not outweigh a closer link."""
+    return gpu.free >> 30
 
 
-def _group(planning: Planning, gpus: Sequence[Gpu]) -> ReplicaPlan:
+def _are_alike(one: Gpu, other: Gpu) -> bool:
+    return one.name == other.name and one.capability == other.capability
+
+
+def _candidate(builder: PlanBuilder, gpus: list[Gpu]) -> _Candidate:
     weakest = min(gpus, key=lambda gpu: gpu.capability)
-    dtype, stored = planning.config.model.dtype, stored_dtype(planning.catalog)
-    float16_safe, has_bfloat16 = planning.catalog.spec.float16_safe, weakest.capability >= (8, 0)
-    if dtype == "bfloat16" and not has_bfloat16:
-        raise StartError(
-            f"model.dtype is bfloat16, which needs compute capability 8.0; {weakest} has {weakest.compute_capability}"
-        )
-    if dtype == "auto" and has_bfloat16:
-        dtype = "float16" if stored == "float16" and float16_safe else "bfloat16"
-    elif dtype == "auto":
-        dtype = "float16" if float16_safe else "float32"
-    return ReplicaPlan(
+    dtype = _choose_dtype(builder, weakest)
+    replica = ReplicaPlan(
         devices=[gpu.uuid for gpu in gpus],
         dtype=dtype,
         # Before Volta, 16-bit arithmetic is up to 64 times slower, so the type only saves memory.
-        compute_dtype="float32" if weakest.capability < (7, 0) else dtype,
-        weight_dtype=stored if dtype == "float32" else dtype,  # widening them would add nothing but size
-        memory_budget=min(_budget(planning, gpu) for gpu in gpus),
+        compute_dtype="float32" if weakest.capability < _VOLTA else dtype,
+        # Widening the weights would add nothing but size.
+        weight_dtype=stored_dtype(builder.catalog) if dtype == "float32" else dtype,
+        memory_budget=min(_memory_budget(builder, gpu) for gpu in gpus),
     )
+    return _Candidate(gpus, replica, builder.footprint(replica).cache_tokens(replica.memory_budget))
 
 
-def _shortfall(planning: Planning, gpus: Sequence[Gpu], ranks: int, replicas: int) -> str:
-    teams = list(_teams(planning, gpus, ranks, mixed=True))
-    if len(teams) < replicas and ranks > 1:
-        if planning.config.shards.tensor_parallel == "auto":
-            return _shortfall(planning, gpus, ranks - 1, replicas)
+def _choose_dtype(builder: PlanBuilder, weakest: Gpu) -> str:
+    asked = builder.config.model.dtype
+    has_bfloat16 = weakest.capability >= _AMPERE
+    if asked == "bfloat16" and not has_bfloat16:
+        raise StartError(
+            f"model.dtype is bfloat16, which needs compute capability 8.0; {weakest} has {weakest.compute_capability}"
+        )
+    if asked != "auto":
+        return asked
+    float16_safe = builder.catalog.spec.float16_safe
+    if not has_bfloat16:
+        return "float16" if float16_safe else "float32"
+    if float16_safe and stored_dtype(builder.catalog) == "float16":
+        return "float16"
+    return "bfloat16"
+
+
+def _memory_budget(builder: PlanBuilder, gpu: Gpu) -> int:
+    """The reserve is a share of the whole card, also where another job has some of it."""
+    reserve = int(gpu.memory_total * (1 - builder.config.shards.gpu_memory_fraction))
+    return max(0, gpu.free - reserve)
+
+
+def _explain_shortfall(builder: PlanBuilder, gpus: Sequence[Gpu], ranks: int, replica_count: int) -> str:
+    """Does the sum for the last of the replicas, which has the worst cards."""
+    candidates = _layout(builder, gpus, ranks, cache_tokens=0, mixed=True)
+    if len(candidates) < replica_count and ranks > 1:
+        if builder.config.shards.tensor_parallel == "auto":
+            return _explain_shortfall(builder, gpus, ranks - 1, replica_count)
         return "MIG instances cannot be joined into a tensor-parallel group; use whole GPUs"
-    members, group, _ = teams[replicas - 1]
-    needs, tightest, tokens = planning.footprint(group), min(members, key=lambda gpu: gpu.free), planning.least_tokens
-    cache = tokens * needs.per_token
+    last = candidates[replica_count - 1]
+    needs = builder.footprint(last.replica)
+    tokens = builder.least_cache_tokens
+    cache_bytes = tokens * needs.per_token
+    total = needs.weights + needs.workspace + cache_bytes
+    tightest = min(last.gpus, key=lambda gpu: gpu.free)
+    cards = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
     return (
-        f"the model does not fit on {ranks} GPU{'s' * (ranks > 1)}: each needs {size(needs.weights)} of weights + "
-        f"{size(needs.workspace)} of workspace + {size(cache)} to cache {tokens} tokens = "
-        f"{size(needs.weights + needs.workspace + cache)}, but {tightest} offers {size(group.memory_budget)} "
+        f"the model does not fit on {cards}: each needs {size(needs.weights)} of weights + "
+        f"{size(needs.workspace)} of workspace + {size(cache_bytes)} to cache {tokens} tokens = {size(total)}, "
+        f"but {tightest} offers {size(last.replica.memory_budget)} "
         f"({size(tightest.free)} free, less the reserve that shards.gpu_memory_fraction leaves). "
         "Use more or larger GPUs, or lower model.max_context"
     )

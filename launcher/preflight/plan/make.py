@@ -1,100 +1,123 @@
-"""Turns config, hardware and checkpoint headers into a Plan. Pure, so that any decision can be tested anywhere."""
+"""Makes the plan for one machine: first what needs no layout, then the replicas, then what follows from them."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from launcher.config import Config
 from launcher.errors import StartError
 from launcher.host.hardware import Hardware
+from launcher.preflight.plan.builder import PlanBuilder
 from launcher.preflight.plan.cpu import plan_cpu
-from launcher.preflight.plan.devices import choose_devices
+from launcher.preflight.plan.devices import Devices, choose_devices
 from launcher.preflight.plan.gpu import plan_gpus
-from launcher.preflight.plan.inputs import Planning
+from launcher.preflight.plan.settings import given_or, impossible_settings
 from shard.architecture.catalog import Catalog
 from shard.architecture.spec import ModelSpec
 from shard_kernels.selection import supported_instruction_sets
 from shard_proto.v1.control_pb2 import Plan
 
-# A CPU's step is short because running streams wait for the prompt tokens that share it.
-_DEFAULTS = {
-    "cpu": {"max_batch_size": 64, "max_step_tokens": 240},
-    "cuda": {"max_batch_size": 128, "max_step_tokens": 2048},
+
+class _StepDefaults(NamedTuple):
+    batch_size: int
+    step_tokens: int
+    draft_tokens: int
+
+
+_STEP_DEFAULTS = {
+    # A CPU's step is short because running streams wait for the prompt tokens that share it.
+    "cpu": _StepDefaults(batch_size=64, step_tokens=240, draft_tokens=11),
+    # On a GPU, a step with drafts cannot be replayed as a graph.
+    "cuda": _StepDefaults(batch_size=128, step_tokens=2048, draft_tokens=0),
 }
-_GPU_THREADS = 4
-_DRAFT_TOKENS = 11
+_MOST_THREADS_BESIDE_A_GPU = 4
+# A GPU's cache is only estimated here, and the context promised to clients must survive the shard's measurement.
+_TRUSTED_SHARE_OF_AN_ESTIMATE = 0.8
 
 
 def make_plan(config: Config, hardware: Hardware, catalog: Catalog, taken: Collection[str] = ()) -> Plan:
-    """Raises StartError with every problem that it can tell apart."""
-    shards, spec = config.shards, catalog.spec
-    isas = supported_instruction_sets(hardware.machine, hardware.cpu_flags)
+    """`taken` are the workers' GPUs. Raises StartError with every problem that it can tell apart."""
+    devices = _check_settings_and_choose_devices(config, hardware, catalog.spec, taken)
+    plan = _plan_without_replicas(config, hardware, catalog, devices)
+    builder = PlanBuilder(config, hardware, catalog, plan)
+    if devices.gpus:
+        plan_gpus(builder, devices.gpus)
+    else:
+        plan_cpu(builder)
+    _fit_context_to_cache(builder)
+    plan.threads = given_or(config.shards.threads, _threads_per_shard(plan, hardware))
+    return plan
+
+
+def _check_settings_and_choose_devices(
+    config: Config, hardware: Hardware, spec: ModelSpec, taken: Collection[str]
+) -> Devices:
     problems = impossible_settings(config, spec)
-    if shards.cpu_isa not in ("auto", *isas):
-        problems.append(f"shards.cpu_isa is {shards.cpu_isa}, but this CPU supports only {', '.join(isas)}")
+    supported = supported_instruction_sets(hardware.machine, hardware.cpu_flags)
+    if config.shards.cpu_isa not in ("auto", *supported):
+        problems.append(f"shards.cpu_isa is {config.shards.cpu_isa}, but this CPU supports only {', '.join(supported)}")
     try:
-        gpus, warnings = choose_devices(shards, hardware, taken)
+        devices = choose_devices(config.shards, hardware, taken)
     except StartError as error:
         problems += error.problems
     if problems:
         raise StartError(*problems)
+    return devices
 
-    device = "cuda" if gpus else "cpu"
-    sizes = {
-        key: default if getattr(shards, key) == "auto" else getattr(shards, key)
-        for key, default in _DEFAULTS[device].items()
-    }
-    plan = Plan(
+
+def _plan_without_replicas(config: Config, hardware: Hardware, catalog: Catalog, devices: Devices) -> Plan:
+    shards = config.shards
+    spec = catalog.spec
+    device = "cuda" if devices.gpus else "cpu"
+    defaults = _STEP_DEFAULTS[device]
+    batch_size = given_or(shards.max_batch_size, defaults.batch_size)
+    return Plan(
         device=device,
-        cpu_isas=([isa for isa in isas if isa in hardware.cpu_builds] or isas)
-        if shards.cpu_isa == "auto"
-        else [shards.cpu_isa],
-        max_context=spec.max_positions if config.model.max_context == "auto" else config.model.max_context,
-        max_batch_size=sizes["max_batch_size"],
-        max_step_tokens=max(
-            sizes["max_step_tokens"], sizes["max_batch_size"] if shards.max_step_tokens == "auto" else 0
-        ),
+        cpu_isas=_instruction_sets(config, hardware),
+        max_context=given_or(config.model.max_context, spec.max_positions),
+        max_batch_size=batch_size,
+        max_step_tokens=given_or(shards.max_step_tokens, max(defaults.step_tokens, batch_size)),
         quantize=config.model.quantize,
         gpu_memory_fraction=shards.gpu_memory_fraction,
         cuda_graphs=shards.cuda_graphs and not spec.via_transformers,
-        # On a GPU, a step with drafts cannot be replayed as a graph.
-        draft_tokens=shards.speculate if shards.speculate != "auto" else 0 if gpus else _DRAFT_TOKENS,
-        preload="shard.via_transformers.model"
-        if spec.via_transformers
-        else "shard.vision.tower"
-        if spec.vision
-        else "",
+        draft_tokens=given_or(shards.speculate, defaults.draft_tokens),
+        preload=_module_to_preload(spec),
         notes=catalog.notes,
-        warnings=warnings,
+        warnings=devices.warnings,
     )
-    planning = Planning(config, hardware, catalog, plan)
-    if gpus:
-        plan_gpus(planning, gpus)
-    else:
-        plan_cpu(planning)
-
-    if (smallest := min(group.cache_tokens for group in plan.replicas)) < plan.max_context:
-        # A GPU's cache is an estimate so far, and the promise to clients must survive the measurement.
-        context = (
-            smallest if shards.cache_tokens != "auto" or not gpus else max(planning.least_tokens, int(smallest * 0.8))
-        )
-        plan.warnings.append(
-            f"the context is {context} tokens, not the model's {plan.max_context}: the cache holds no more"
-        )
-        plan.max_context = context
-    share = max(1, hardware.cpu_cores // sum(len(group.devices) for group in plan.replicas))
-    plan.threads = shards.threads if shards.threads != "auto" else min(share, _GPU_THREADS) if gpus else share
-    return plan
 
 
-def impossible_settings(config: Config, spec: ModelSpec) -> list[str]:
-    shards, context, problems = config.shards, config.model.max_context, []
-    if context != "auto" and not 2 <= context <= spec.max_positions:
-        problems.append(f"model.max_context is {context}, but this model takes from 2 to {spec.max_positions}")
-    if shards.tensor_parallel != "auto" and shards.tensor_parallel > spec.heads:
-        problems.append(
-            f"shards.tensor_parallel is {shards.tensor_parallel}, but this model has only {spec.heads} heads"
-        )
-    if shards.tensor_parallel not in ("auto", 1) and spec.via_transformers:
-        problems.append(f"shards.tensor_parallel must be 1: {spec.family} runs through transformers, on one rank")
-    if config.model.quantize != "none" and spec.via_transformers:
-        problems.append(f"model.quantize needs a native family, and {spec.family} runs through transformers")
-    return problems
+def _instruction_sets(config: Config, hardware: Hardware) -> list[str]:
+    """The one to use comes first, and those to fall back on follow it."""
+    if config.shards.cpu_isa != "auto":
+        return [config.shards.cpu_isa]
+    supported = supported_instruction_sets(hardware.machine, hardware.cpu_flags)
+    built = [isa for isa in supported if isa in hardware.cpu_builds]
+    return built or supported
+
+
+def _module_to_preload(spec: ModelSpec) -> str:
+    """A spare imports this slow module while it waits."""
+    if spec.via_transformers:
+        return "shard.via_transformers.model"
+    if spec.vision:
+        return "shard.vision.tower"
+    return ""
+
+
+def _fit_context_to_cache(builder: PlanBuilder) -> None:
+    plan = builder.plan
+    context = min(replica.cache_tokens for replica in plan.replicas)
+    if context >= plan.max_context:
+        return
+    if plan.device == "cuda" and builder.config.shards.cache_tokens == "auto":
+        context = max(builder.least_cache_tokens, int(context * _TRUSTED_SHARE_OF_AN_ESTIMATE))
+    plan.warnings.append(f"the context is {context} tokens, not the model's {plan.max_context}: the cache holds no more")
+    plan.max_context = context
+
+
+def _threads_per_shard(plan: Plan, hardware: Hardware) -> int:
+    shard_count = sum(len(replica.devices) for replica in plan.replicas)
+    cores = max(1, hardware.cpu_cores // shard_count)
+    if plan.device == "cuda":
+        return min(cores, _MOST_THREADS_BESIDE_A_GPU)
+    return cores

@@ -1,46 +1,50 @@
 """For a reload: the machine as it will be without the running shards, and where new ones fit beside them."""
 
-from launcher.host.hardware import Hardware
+from launcher.host.hardware import Gpu, Hardware
 from launcher.preflight.plan.cpu import PROCESS_BYTES
-from shard_proto.v1.control_pb2 import Plan, PreflightResult
+from shard_proto.v1.control_pb2 import Plan, PreflightResult, ReplicaPlan
 
 _GPU_WORKSPACE = 2 << 30
 
 
 def without_running(now: Hardware, running: PreflightResult) -> Hardware:
+    """Our own GPUs, and the host's memory, count as free as they were before the running shards took them."""
     before = Hardware.model_validate_json(running.hardware_json)
-    ours = {uuid for group in running.plan.replicas for uuid in (*group.devices, *group.standby)}
-    earlier = {gpu.uuid: gpu for gpu in before.gpus if gpu.uuid in ours}
-    return now.model_copy(
-        update={
-            "gpus": [gpu if gpu.error else earlier.get(gpu.uuid, gpu) for gpu in now.gpus],
-            "host_memory_available": max(now.host_memory_available, before.host_memory_available),
-        }
-    )
+    ours = {uuid for replica in running.plan.replicas for uuid in (*replica.devices, *replica.standby)}
+    ours_before = {gpu.uuid: gpu for gpu in before.gpus if gpu.uuid in ours}
+    gpus = [gpu if gpu.error else ours_before.get(gpu.uuid, gpu) for gpu in now.gpus]
+    available = max(now.host_memory_available, before.host_memory_available)
+    return now.model_copy(update={"gpus": gpus, "host_memory_available": available})
 
 
 def crowded(now: Hardware, running: Plan, plan: Plan) -> list[str]:
-    if plan.bundle:  # a cluster is seldom twice the size that it needs
-        return [group.devices[0] for group in plan.replicas]
+    """The devices of the new plan on which an old shard must end before a new one starts."""
+    if plan.bundle:  # A cluster is seldom twice the size that it needs.
+        return [replica.devices[0] for replica in plan.replicas]
     if plan.device == "cpu":
-        limit = now.cgroup_memory_limit
-        room = min(now.host_memory_available, limit - _host_bytes(running) if limit else now.host_memory_available)
-        return ["cpu"] * (_host_bytes(plan) > room)
+        return [] if _host_bytes(plan) <= _host_room(now, running) else ["cpu"]
     gpus = {gpu.uuid: gpu for gpu in now.gpus}
-    return [
-        uuid
-        for group in plan.replicas
-        for uuid in group.devices
-        # A cache that is not fixed takes what is free, and would stay small after the old shard has gone.
-        if not group.cache_is_fixed
-        or gpus[uuid].compute_mode != "default"
-        or gpus[uuid].free < group.weight_bytes + group.cache_bytes + _GPU_WORKSPACE
-    ]
+    return [uuid for replica in plan.replicas for uuid in replica.devices if not _has_room(gpus[uuid], replica)]
+
+
+def _has_room(gpu: Gpu, replica: ReplicaPlan) -> bool:
+    # A cache that is not fixed takes what is free, and would stay small after the old shard has gone.
+    if not replica.cache_is_fixed or gpu.compute_mode != "default":
+        return False
+    return gpu.free >= replica.weight_bytes + replica.cache_bytes + _GPU_WORKSPACE
+
+
+def _host_room(now: Hardware, running: Plan) -> int:
+    if not now.cgroup_memory_limit:
+        return now.host_memory_available
+    return min(now.host_memory_available, now.cgroup_memory_limit - _host_bytes(running))
 
 
 def _host_bytes(plan: Plan) -> int:
-    on_host = plan.device == "cpu"
-    return sum(
-        len(group.devices) * (2 * PROCESS_BYTES + on_host * (group.weight_bytes + group.cache_bytes))
-        for group in plan.replicas
-    )
+    total = 0
+    for replica in plan.replicas:
+        per_shard = 2 * PROCESS_BYTES  # It allows for a spare beside each shard.
+        if plan.device == "cpu":
+            per_shard += replica.weight_bytes + replica.cache_bytes
+        total += len(replica.devices) * per_shard
+    return total
