@@ -18,16 +18,22 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def find_address(pid: int) -> tuple[str, int]:
-    """Of the launcher that is `pid` or, as under `docker run --init`, its child."""
+    """Finds where the launcher listens. It is `pid` or, as under `docker run --init`, a child of that process."""
     first = psutil.Process(pid)
     for process in (first, *first.children()):
         with suppress(psutil.Error):
-            if ("launcher", "run") not in pairwise(PurePath(word).name for word in process.cmdline()):
+            if not _is_launcher(process):
                 continue
-            for each in process.net_connections("tcp"):
-                if each.status == psutil.CONN_LISTEN:  # only HTTP: it is the router that listens for gRPC
-                    return _WILDCARDS.get(each.laddr.ip, each.laddr.ip), each.laddr.port
+            for connection in process.net_connections("tcp"):
+                if connection.status == psutil.CONN_LISTEN:  # This is HTTP, since the router listens for gRPC.
+                    address = connection.laddr
+                    return _WILDCARDS.get(address.ip, address.ip), address.port
     raise LookupError(f"no `launcher run` listens as process {pid} or as a child of it")
+
+
+def _is_launcher(process: psutil.Process) -> bool:
+    words = [PurePath(word).name for word in process.cmdline()]
+    return ("launcher", "run") in pairwise(words)
 
 
 def ask_health(host: str, port: int) -> tuple[int, str]:
@@ -36,7 +42,8 @@ def ask_health(host: str, port: int) -> tuple[int, str]:
         return _get_health(http.client.HTTPConnection(host, port, timeout=_TIMEOUT))
     # The certificate names the public host, not this address, and nothing secret is sent.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
     return _get_health(http.client.HTTPSConnection(host, port, timeout=_TIMEOUT, context=context))
 
 
@@ -50,8 +57,10 @@ def _get_health(connection: http.client.HTTPConnection) -> tuple[int, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pid", type=int, nargs="?", default=1, help="the launcher or its parent (default: 1)")
+    pid = parser.parse_args().pid
     try:
-        status, body = ask_health(*find_address(parser.parse_args().pid))
+        host, port = find_address(pid)
+        status, body = ask_health(host, port)
     except (LookupError, OSError, http.client.HTTPException, psutil.Error) as error:
         print(f"no answer: {error}")
         return 1

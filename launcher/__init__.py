@@ -11,11 +11,18 @@ if TYPE_CHECKING:
     from launcher.errors import StartError
 
 __all__ = ["Client", "ClientError", "Pipeline", "Result", "StartError", "__version__", "pipeline"]
-_HOMES = {"Pipeline": "embedded.pipeline", "pipeline": "embedded.pipeline", "StartError": "errors"}
+_MODULES = {
+    "Client": "launcher.client",
+    "ClientError": "launcher.client",
+    "Result": "launcher.client",
+    "Pipeline": "launcher.embedded.pipeline",
+    "pipeline": "launcher.embedded.pipeline",
+    "StartError": "launcher.errors",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, since the supervisor lives in this package too and must not load gRPC.
-    if name in __all__:
-        return getattr(importlib.import_module(f"launcher.{_HOMES.get(name, 'client')}"), name)
-    raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+    """Imports on demand, because the supervisor lives in this package too and must not load gRPC."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -4,18 +4,30 @@ import os
 import signal
 import sys
 
+_LAST_STANDARD_DESCRIPTOR = 2
+
 
 def main() -> None:
     if sys.argv[1:2] == ["run"] and "--help" not in sys.argv:
-        # Held until the supervisor can take them. Otherwise they would kill it or, as PID 1, be discarded.
-        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
-    # If a standard descriptor is closed, the next socket would take its number and receive the log.
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)
+        _hold_signals_for_the_supervisor()
+    _fill_closed_standard_descriptors()
     from launcher.cli import app
 
     app(prog_name="launcher")
+
+
+def _hold_signals_for_the_supervisor() -> None:
+    """Before its handlers are in place, these signals would kill it or, if it is PID 1, be discarded."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+
+
+def _fill_closed_standard_descriptors() -> None:
+    """Otherwise the next socket would take such a descriptor's number, and receive the log."""
+    while True:
+        descriptor = os.open(os.devnull, os.O_RDWR)
+        if descriptor > _LAST_STANDARD_DESCRIPTOR:
+            os.close(descriptor)
+            return
 
 
 if __name__ == "__main__":

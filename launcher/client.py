@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -17,6 +17,11 @@ from shard_proto.v1.inference_pb2_grpc import InferenceStub
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text to continue, token ids, or chat messages with `role`, `content` and perhaps `images`."""
+
+_Response = TypeVar("_Response")
+_NO_LIMIT = -1
+# gRPC's own messages start like this when no server was reached.
+_CONNECTION_FAILURES = ("failed to connect", "DNS resolution failed", "errors resolving")
 
 
 class ClientError(Exception):
@@ -33,7 +38,7 @@ class Result:
 
     text: str
     token_ids: list[int]
-    logprobs: list[float]  # one per token, if asked for
+    logprobs: list[float]  # There is one for each token, if they were asked for.
     top_logprobs: list[dict[int, float]]
     finish_reason: str | None
     prompt_tokens: int | None
@@ -47,46 +52,34 @@ class Client(AbstractContextManager["Client"]):
         self, address: str = "127.0.0.1:8001", *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
     ) -> None:
         """`tls` is True to trust the usual authorities, or the file of the certificate to trust."""
-        self._address, options = address, [("grpc.max_receive_message_length", -1)]
-        if is_loopback(address):
-            options.append(("grpc.enable_http_proxy", 0))
+        self._address = address
         self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
-        if tls:
-            trusted = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
-            self._channel = grpc.secure_channel(address, trusted, options)
-        else:
-            self._channel = grpc.insecure_channel(address, options)
+        self._channel = _open_channel(address, tls)
         self._stub = InferenceStub(self._channel)
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Any) -> Result:
-        with self._errors():
-            return _result(self._stub.Generate(_request(prompt, parameters), timeout=timeout, metadata=self._metadata))
+        return _result(self._call(self._stub.Generate, _request(prompt, parameters), timeout))
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Any) -> Iterator[Result]:
         """Closing the iterator cancels the request."""
         call = self._stub.GenerateStream(_request(prompt, parameters), timeout=timeout, metadata=self._metadata)
         try:
-            with self._errors():
-                yield from map(_result, call)
+            yield from map(_result, call)
+        except grpc.RpcError as error:
+            raise self._client_error(error) from None
         finally:
             call.cancel()
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, timeout: float | None = 30) -> list[int]:
-        with self._errors():
-            return list(
-                self._stub.Tokenize(
-                    api.TokenizeRequest(**_prompt_field(prompt)), timeout=timeout, metadata=self._metadata
-                ).token_ids
-            )
+        request = api.TokenizeRequest(**_prompt_field(prompt))
+        return list(self._call(self._stub.Tokenize, request, timeout).token_ids)
 
     def info(self, *, timeout: float | None = 30) -> dict[str, Any]:
-        with self._errors():
-            return as_dict(self._stub.GetInfo(api.GetInfoRequest(), timeout=timeout, metadata=self._metadata))
+        return as_dict(self._call(self._stub.GetInfo, api.GetInfoRequest(), timeout))
 
     def status(self, *, timeout: float | None = 30) -> dict[str, Any]:
         """The same as the /status route."""
-        with self._errors():
-            return as_dict(self._stub.GetStatus(api.GetStatusRequest(), timeout=timeout, metadata=self._metadata))
+        return as_dict(self._call(self._stub.GetStatus, api.GetStatusRequest(), timeout))
 
     def close(self) -> None:
         self._channel.close()
@@ -94,23 +87,36 @@ class Client(AbstractContextManager["Client"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _call(self, method: Callable[..., _Response], request: object, timeout: float | None) -> _Response:
         try:
-            yield
+            return method(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
-            message = error.details() or error.code().name
-            if message.startswith(("failed to connect", "DNS resolution failed", "errors resolving")):
-                message = (
-                    f"no gRPC server answers at {self._address} (by default it is on the HTTP port + 1): {message}"
-                )
-            raise ClientError(error.code().name, message) from None
+            raise self._client_error(error) from None
+
+    def _client_error(self, error: grpc.RpcError) -> ClientError:
+        code = error.code().name
+        message = error.details() or code
+        if message.startswith(_CONNECTION_FAILURES):
+            message = f"no gRPC server answers at {self._address} (by default it is on the HTTP port + 1): {message}"
+        return ClientError(code, message)
+
+
+def _open_channel(address: str, tls: bool | str | os.PathLike[str]) -> grpc.Channel:
+    options = [("grpc.max_receive_message_length", _NO_LIMIT)]
+    if is_loopback(address):
+        options.append(("grpc.enable_http_proxy", 0))
+    if not tls:
+        return grpc.insecure_channel(address, options)
+    certificate = None if tls is True else Path(tls).read_bytes()
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(certificate), options)
 
 
 def _prompt_field(prompt: Prompt) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
-    return {"messages" if len(prompt) and isinstance(prompt[0], Mapping) else "token_ids": prompt}
+    if len(prompt) > 0 and isinstance(prompt[0], Mapping):
+        return {"messages": prompt}
+    return {"token_ids": prompt}
 
 
 def _request(prompt: Prompt, parameters: dict[str, Any]) -> api.GenerateRequest:

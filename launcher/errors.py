@@ -8,4 +8,5 @@ class StartError(Exception):
 
     def __init__(self, *problems: str, exit_code: int = EXIT_CONFIG) -> None:
         super().__init__("\n".join(problems))
-        self.problems, self.exit_code = problems, exit_code
+        self.problems = problems
+        self.exit_code = exit_code

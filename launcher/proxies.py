@@ -13,7 +13,11 @@ def is_loopback(address: str) -> bool:
 
 
 def open_url(request: "Request", timeout: float, context: "SSLContext | None" = None) -> Any:
-    from urllib.request import HTTPSHandler, ProxyHandler, build_opener
+    from urllib.request import BaseHandler, HTTPSHandler, ProxyHandler, build_opener
 
-    proxies = ProxyHandler({} if is_loopback(request.host) else None)
-    return build_opener(proxies, *[HTTPSHandler(context=context)] if context else []).open(request, timeout=timeout)
+    handlers: list[BaseHandler] = []
+    if is_loopback(request.host):
+        handlers.append(ProxyHandler({}))  # It replaces the default handler, which reads the environment.
+    if context:
+        handlers.append(HTTPSHandler(context=context))
+    return build_opener(*handlers).open(request, timeout=timeout)

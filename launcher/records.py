@@ -11,9 +11,13 @@ def as_dict(message: Message) -> dict[str, Any]:
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.is_repeated:
-            record[field.name] = [as_dict(item) if isinstance(item, Message) else item for item in value]
+            record[field.name] = [_plain(item) for item in value]
         elif field.has_presence and not message.HasField(field.name):
             record[field.name] = None
         else:
-            record[field.name] = as_dict(value) if isinstance(value, Message) else value
+            record[field.name] = _plain(value)
     return record
+
+
+def _plain(value: Any) -> Any:
+    return as_dict(value) if isinstance(value, Message) else value

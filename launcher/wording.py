@@ -1,14 +1,18 @@
-"""How sizes and foreign text are written for people."""
+"""How sizes, and text from outside, are written for people."""
 
 import re
 
+# These are the control characters but tab and newline, the marks that reverse text, and lone surrogates.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def size(count: float) -> str:
+    """Writes a number of bytes in decimal units."""
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"
-    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+    if count >= 1e6:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e3:.0f} kB"
 
 
 def printable(text: str) -> str:

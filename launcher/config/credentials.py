@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def with_credentials(config: Config) -> Config:
-    """Afterwards the key is in `api_key`, wherever it came from."""
+    """In the config that this returns, the key is in `api_key`, wherever it came from."""
     server = config.server
     if server.tls_cert or server.tls_key:
         import ssl
@@ -23,15 +23,17 @@ def with_credentials(config: Config) -> Config:
         return config
     if server.api_key:
         raise StartError("set only one of server.api_key and server.api_key_file")
+    return config.model_copy(update={"server": _with_key_from(server.api_key_file, server)})
+
+
+def _with_key_from(path: str, server: ServerConfig) -> ServerConfig:
     try:
-        key = Path(server.api_key_file).read_text(encoding="utf-8-sig")
-        return config.model_copy(update={"server": ServerConfig.model_validate({**dict(server), "api_key": key})})
+        key = Path(path).read_text(encoding="utf-8-sig")
+        return ServerConfig.model_validate({**dict(server), "api_key": key})
     except OSError as error:
-        raise StartError(f"cannot read server.api_key_file {server.api_key_file}: {error.strerror}") from None
+        raise StartError(f"cannot read server.api_key_file {path}: {error.strerror}") from None
     except (ValidationError, UnicodeError):
-        raise StartError(
-            f"server.api_key_file {server.api_key_file} should hold one key of printable ASCII characters"
-        ) from None
+        raise StartError(f"server.api_key_file {path} should hold one key of printable ASCII characters") from None
 
 
 def load_certificate(context: "ssl.SSLContext", server: ServerConfig) -> None:
@@ -43,9 +45,15 @@ def load_certificate(context: "ssl.SSLContext", server: ServerConfig) -> None:
     try:
         context.load_cert_chain(server.tls_cert, server.tls_key, refuse_to_prompt)
     except OSError as error:
-        reason = error.strerror
-        if hasattr(error, "reason"):  # from OpenSSL
-            reason = "the key is another certificate's" if "MISMATCH" in str(error) else "they should be PEM files"
         raise StartError(
-            f"cannot use server.tls_cert {server.tls_cert} with server.tls_key {server.tls_key}: {reason}"
+            f"cannot use server.tls_cert {server.tls_cert} with server.tls_key {server.tls_key}: {_explain(error)}"
         ) from None
+
+
+def _explain(error: OSError) -> str | None:
+    from_openssl = hasattr(error, "reason")
+    if not from_openssl:
+        return error.strerror
+    if "MISMATCH" in str(error):
+        return "the key is another certificate's"
+    return "they should be PEM files"

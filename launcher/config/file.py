@@ -10,6 +10,8 @@ from launcher.errors import StartError
 
 _HEADER = re.compile(r"\s*\[+([^\]]+)\]")
 _KEY = re.compile(r"\s*([^=#\[]+)=")
+_PARSER_MESSAGE = re.compile(r"(?P<reason>.*) \(at (?:line (?P<line>\d+), column \d+|end of document)\)")
+# For a line that does not parse, the first pattern that it matches gives the advice.
 _HINTS = (
     (re.compile("^```"), "remove the Markdown code fence"),
     (re.compile("[\u201c\u201d\u2018\u2019]"), "use straight quotes"),
@@ -22,51 +24,67 @@ _HINTS = (
 class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lines = self._decode().replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        text = self._decode().replace("\r\n", "\n").replace("\r", "\n")
+        self._lines = text.split("\n")
         try:
-            self.values: dict[str, Any] = tomllib.loads("\n".join(self._lines))
+            self.values: dict[str, Any] = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
             raise StartError(self._explain(str(error))) from None
 
-    def where(self, keys: tuple[str, ...], index: int = 0) -> str:
-        """The file, with the line that sets these keys or the table that holds them: of several, that of this index."""
+    def where(self, keys: tuple[str, ...], table_index: int = 0) -> str:
+        """Names the file, and the line that sets these keys or else opens their table.
+
+        `table_index` chooses among the tables of one name, such as [[worker]].
+        """
+        first_lines = self._first_lines(keys[:1], table_index)
+        number = first_lines.get(keys) or first_lines.get(keys[:1])
+        return f"{self.path}, line {number}" if number else str(self.path)
+
+    def _first_lines(self, section: tuple[str, ...], tables_to_skip: int) -> dict[tuple[str, ...], int]:
+        """The line on which each table and key first appears, after so many tables that are named `section`."""
+        first_lines: dict[tuple[str, ...], int] = {}
         table: tuple[str, ...] = ()
-        lines: dict[tuple[str, ...], int] = {}
         for number, line in enumerate(self._lines, 1):
-            if match := _HEADER.match(line):
-                named = table = _split(match[1])
-                if named == keys[:1] and named in lines and index:
-                    lines, index = {}, index - 1
-            elif match := _KEY.match(line):
-                named = table + _split(match[1])
+            if header := _HEADER.match(line):
+                table = _split(header[1])
+                keys = table
+                if tables_to_skip and table == section and table in first_lines:
+                    first_lines.clear()
+                    tables_to_skip -= 1
+            elif assignment := _KEY.match(line):
+                keys = table + _split(assignment[1])
             else:
                 continue
-            for length in range(1, len(named) + 1):
-                lines.setdefault(named[:length], number)
-        found = lines.get(keys) or lines.get(keys[:1])
-        return f"{self.path}, line {found}" if found else str(self.path)
+            for length in range(1, len(keys) + 1):
+                first_lines.setdefault(keys[:length], number)
+        return first_lines
 
     def _decode(self) -> str:
         try:
             data = self.path.read_bytes()
         except OSError as error:
             raise StartError(f"cannot read the config file {self.path}: {error.strerror}") from None
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+            return data.decode("utf-16" if is_utf16 else "utf-8-sig")
         except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise StartError(f"{self.path}, line {line}: not UTF-8; save the file in that encoding") from None
+            number = data.count(b"\n", 0, error.start) + 1
+            raise StartError(f"{self.path}, line {number}: not UTF-8; save the file in that encoding") from None
 
     def _explain(self, message: str) -> str:
-        match = re.fullmatch(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", message)
-        if not match:
+        parsed = _PARSER_MESSAGE.fullmatch(message)
+        if not parsed:
             return f"{self.path}: not valid TOML: {message}"
-        number = int(match[2] or len(self._lines))
+        number = int(parsed["line"] or len(self._lines))
         line = self._lines[number - 1].strip()
-        hint = next((f"; {hint}" for pattern, hint in _HINTS if pattern.search(line)), "")
-        # Only the key is repeated, because the value may be a secret.
-        key = f" for {found[1].strip()}" if (found := _KEY.match(line)) else ""
-        return f"{self.path}, line {number}: not valid TOML{key}: {match[1]}{hint}"
+        explanation = f"{self.path}, line {number}: not valid TOML"
+        if assignment := _KEY.match(line):  # Only the key is repeated, because the value may be a secret.
+            explanation += f" for {assignment[1].strip()}"
+        explanation += f": {parsed['reason']}"
+        for pattern, hint in _HINTS:
+            if pattern.search(line):
+                return f"{explanation}; {hint}"
+        return explanation
 
 
 def _split(dotted: str) -> tuple[str, ...]:

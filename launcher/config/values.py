@@ -12,8 +12,16 @@ from pydantic import (
     WrapValidator,
 )
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS_IN_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|sec|s|min|m|h) ?")
+_GPU_NAME = re.compile(r"\d+|(?i:GPU|MIG)-.+")
+_HOST = re.compile(r"[a-z\d_.-]+(:\d+)?")
+_DEFAULT_PORT = re.compile(r":(80|443)$")
+_INT32_MAX = 2**31 - 1  # Counts travel in protobuf messages.
+
+
+def _stripped(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
 
 
 def fold_case(value: Any) -> Any:
@@ -30,41 +38,43 @@ def _duration(value: Any) -> Any:
     value = _number(value)
     if not isinstance(value, str) or re.fullmatch(r"-?[\d.]+", value):
         return value
-    if not value or _DURATION_PART.sub("", value):
+    left_over = _DURATION_PART.sub("", value)
+    if not value or left_over:
         raise ValueError('should be seconds, or a duration such as "30s", "500ms" or "1m30s"')
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(value))
+    return sum(float(amount) * _SECONDS_IN_UNIT[unit] for amount, unit in _DURATION_PART.findall(value))
 
 
 def _items(value: Any) -> list[str]:
-    """Of a list, or of its spelling in a flag or a variable."""
+    """The items of a list, or of its spelling in a flag or a variable."""
     items = value if isinstance(value, list | tuple) else re.findall(r"""[^\s,\[\]"']+""", str(value))
     return [str(item).strip() for item in items]
 
 
 def _hosts(value: Any) -> Any:
-    hosts = [re.sub(r":(80|443)$", "", host.lower()) for host in _items(value)]
-    if not all(re.fullmatch(r"[a-z\d_.-]+(:\d+)?", host) for host in hosts):
+    hosts = [_DEFAULT_PORT.sub("", host.lower()) for host in _items(value)]
+    if not all(_HOST.fullmatch(host) for host in hosts):
         raise ValueError('should be a list of hosts, such as ["images.example.com", "10.0.0.5:9000"]')
     return hosts
 
 
 def _gpus(value: Any) -> Any:
-    if isinstance(value, str) and fold_case(value) == "auto":
+    if fold_case(value) == "auto":
         return "auto"
     names = _items(value)
-    if (
-        not names
-        or len(set(names)) < len(names)
-        or not all(re.fullmatch(r"\d+|(?i:GPU|MIG)-.+", name) for name in names)
-    ):
+    distinct = len(set(names)) == len(names)
+    well_formed = all(_GPU_NAME.fullmatch(name) for name in names)
+    if not (names and distinct and well_formed):
         raise ValueError('should be "auto" or a list of distinct GPU indices or UUIDs')
     return names
 
 
 def _worker_gpus(value: Any) -> Any:
-    if value != [] and (value := _gpus(value)) == "auto":
+    if value == []:  # It hides every GPU from the worker.
+        return value
+    names = _gpus(value)
+    if names == "auto":
         raise ValueError("should be a list of GPU indices or UUIDs")
-    return value
+    return names
 
 
 def _name(value: str) -> str:
@@ -80,7 +90,7 @@ def _command(value: Any) -> Any:
 
 
 def _word(value: Any) -> Any:
-    """For an argument or a variable, where a number needs no quotes."""
+    """Makes text of an argument or a variable's value, so that a number needs no quotes."""
     if type(value) not in (str, int, float) or "\0" in str(value):
         raise ValueError("should be text or a number")
     return str(value)
@@ -107,7 +117,7 @@ def _url(value: Any) -> Any:
 
 
 def expecting(description: str) -> WrapValidator:
-    """One message for a union, in place of one for each of its members."""
+    """Gives one message for a union, in place of one for each of its members."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -120,11 +130,11 @@ def expecting(description: str) -> WrapValidator:
 
 AnyCase = BeforeValidator(fold_case)
 Number = BeforeValidator(_number)
-Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: v.strip() if isinstance(v, str) else v)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_stripped)]
 ApiKey = Annotated[str, BeforeValidator(_api_key)]
 Url = Annotated[str, BeforeValidator(_url)]
-Count = Annotated[int, Field(ge=1, le=2**31 - 1), Number]
-NonNegative = Annotated[int, Field(ge=0, le=2**31 - 1), Number]
+Count = Annotated[int, Field(ge=1, le=_INT32_MAX), Number]
+NonNegative = Annotated[int, Field(ge=0, le=_INT32_MAX), Number]
 AutoCount = Annotated[Literal["auto"] | Count, expecting('"auto" or a positive whole number')]
 AutoAmount = Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a whole number')]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]

@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
-from launcher.client import Client, ClientError, Result
+from launcher.client import Client, ClientError, Prompt, Result
 from launcher.embedded.server import PrivateServer
 
-_AT_ONCE = 128
-_RETRY_AFTER = 0.2
-_ATTEMPTS_AFTER_A_CUT = 3
+_PROMPTS_AT_ONCE = 128
+_RETRY_SECONDS_WHEN_FULL = 0.2
+_RETRIES_WHEN_UNAVAILABLE = 3
 
 
 def pipeline(model: str | os.PathLike[str], **settings: Any) -> "Pipeline":
@@ -28,11 +28,11 @@ class Pipeline(AbstractContextManager["Pipeline"]):
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._server = PrivateServer(os.fspath(model), settings)
-        self._stop = weakref.finalize(self, self._server.stop)  # which also runs at exit
+        self._stop = weakref.finalize(self, self._server.stop)  # It also runs when the program exits.
         try:
             self._server.wait_until_ready()
             with self._client() as client:
-                self._chats = client.info()["has_chat_template"]
+                self._has_chat_template = client.info()["has_chat_template"]
         except BaseException:
             self.close()
             raise
@@ -43,11 +43,13 @@ class Pipeline(AbstractContextManager["Pipeline"]):
     def __call__(self, prompt: list[Any], **parameters: Any) -> list[Result]: ...
     def __call__(self, prompt: Any, **parameters: Any) -> Result | list[Result]:
         """Answers a text, a (text, image) pair, or a list of those. `parameters` are as for `Client.generate`."""
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
         try:
-            with self._client() as client:  # closing it cancels what an error or an interrupt leaves running
+            with self._client() as client:  # Closing it cancels what an error or an interrupt leaves running.
                 answer = partial(self._answer, client, parameters)
-                return list(pool.map(answer, prompt)) if isinstance(prompt, list) else answer(prompt)
+                if isinstance(prompt, list):
+                    return list(pool.map(answer, prompt))
+                return answer(prompt)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -72,32 +74,36 @@ class Pipeline(AbstractContextManager["Pipeline"]):
             yield client
 
     def _answer(self, client: Client, parameters: Mapping[str, Any], prompt: Any) -> Result:
-        translated, cuts = self._translate(prompt), 0
+        client_prompt = self._client_prompt(prompt)
+        times_unavailable = 0
         while True:
             try:
-                return client.generate(translated, **parameters)
+                return client.generate(client_prompt, **parameters)
             except ClientError as error:
-                if error.code == "UNAVAILABLE":  # the router is being replaced, or the server is giving up
-                    cuts += 1
-                    self._server.raise_if_ended(patience=2**cuts)
-                    if cuts > _ATTEMPTS_AFTER_A_CUT:
+                if error.code == "UNAVAILABLE":  # The router is being replaced, or the server is giving up.
+                    times_unavailable += 1
+                    self._server.raise_if_ended(within=2**times_unavailable)
+                    if times_unavailable > _RETRIES_WHEN_UNAVAILABLE:
                         raise
                 elif str(error).startswith("the server is full"):
-                    self._server.raise_if_ended(patience=_RETRY_AFTER)
+                    self._server.raise_if_ended(within=_RETRY_SECONDS_WHEN_FULL)
                 else:
                     raise
 
-    def _translate(self, prompt: Any) -> Any:
+    def _client_prompt(self, prompt: Any) -> Prompt:
         if isinstance(prompt, str):
-            return [{"role": "user", "content": prompt}] if self._chats else prompt
-        if not (isinstance(prompt, tuple) and len(prompt) == 2 and isinstance(prompt[0], str)):
+            return [{"role": "user", "content": prompt}] if self._has_chat_template else prompt
+        is_text_with_images = isinstance(prompt, tuple) and len(prompt) == 2 and isinstance(prompt[0], str)
+        if not is_text_with_images:
             raise TypeError(f"a prompt is a string or a (string, image) tuple, not this {type(prompt).__name__}")
         text, images = prompt
-        files = map(_file_of, images if isinstance(images, list | tuple) else [images])
-        return [{"role": "user", "content": text, "images": list(files)}]
+        if not isinstance(images, list | tuple):
+            images = [images]
+        return [{"role": "user", "content": text, "images": [_image_file(image) for image in images]}]
 
 
-def _file_of(image: Any) -> bytes:
+def _image_file(image: Any) -> bytes:
+    """The contents of a file that holds this image."""
     if isinstance(image, bytes | bytearray):
         return bytes(image)
     if isinstance(image, str | os.PathLike):
@@ -106,5 +112,6 @@ def _file_of(image: Any) -> bytes:
         raise TypeError(f"an image is a PIL image, a path or a file's bytes, not a {type(image).__name__}")
     from launcher.images.decode import as_shown
 
-    as_shown(image).save(file := io.BytesIO(), "BMP")
+    file = io.BytesIO()
+    as_shown(image).save(file, "BMP")
     return file.getvalue()

@@ -2,55 +2,72 @@
 
 from pathlib import Path
 
-_UNLIMITED = 1 << 60
+_UNLIMITED = 1 << 60  # Version 1 writes "no limit" as a number above this.
 
 
 class Cgroups:
+    """Where two files are named for one figure, the first is that of version 2 and the second that of version 1."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-        self._memory, self._cpu = self._hierarchy("memory"), self._hierarchy("cpu")
+        # Each list has this process's own folder first, and then its ancestors, whose limits bind it too.
+        self._memory_folders = self._folders("memory")
+        self._cpu_folders = self._folders("cpu")
 
     def cpu_quota(self) -> float | None:
-        """In cores."""
+        """The quota is in cores."""
         quotas = []
-        for folder in self._cpu:
+        for folder in self._cpu_folders:
             words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
             if len(words) == 2 and words[0].isdigit():
-                quotas.append(int(words[0]) / int(words[1]))
+                quota, period = words
+                quotas.append(int(quota) / int(period))
         return min(quotas, default=None)
 
     def memory_limit(self) -> int | None:
-        limits = (_number(folder / "memory.max", folder / "memory.limit_in_bytes") for folder in self._memory)
-        return min((limit for limit in limits if limit is not None and limit < _UNLIMITED), default=None)
+        limits = []
+        for folder in self._memory_folders:
+            limit = _first_number(folder / "memory.max", folder / "memory.limit_in_bytes")
+            if limit is not None and limit < _UNLIMITED:
+                limits.append(limit)
+        return min(limits, default=None)
 
     def memory_peak(self) -> int | None:
-        own = self._memory[:1]
-        return _number(*(folder / name for folder in own for name in ("memory.peak", "memory.max_usage_in_bytes")))
+        return _first_number(*self._own_memory_files("memory.peak", "memory.max_usage_in_bytes"))
 
     def oom_kills(self) -> int:
-        """Processes of this cgroup that the kernel killed for memory; without a cgroup, those of the machine."""
-        own = [folder / name for folder in self._memory[:1] for name in ("memory.events", "memory.oom_control")]
-        for path in [*own, self._root / "proc/vmstat"]:
-            if "oom_kill" in (words := _words(path)):
+        """Counts the processes of this cgroup, or else of the machine, that the kernel killed for memory."""
+        for path in [*self._own_memory_files("memory.events", "memory.oom_control"), self._root / "proc/vmstat"]:
+            words = _words(path)
+            if "oom_kill" in words:
                 return int(words[words.index("oom_kill") + 1])
         return 0
 
-    def _hierarchy(self, controller: str) -> list[Path]:
-        """This process's folder for a controller, then its visible ancestors."""
-        base = self._root / "sys/fs/cgroup"
-        found: list[tuple[Path, str]] = []
-        for line in _text(self._root / "proc/self/cgroup").splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controller in controllers.split(","):
-                found.insert(0, (base / controller, path))
-            elif not controllers:
-                found.append((base, path))
-        if not found:
+    def _own_memory_files(self, *names: str) -> list[Path]:
+        if not self._memory_folders:
             return []
-        mount, path = found[0]
+        return [self._memory_folders[0] / name for name in names]
+
+    def _folders(self, controller: str) -> list[Path]:
+        membership = self._membership(controller)
+        if not membership:
+            return []
+        mount, path = membership
         own = mount / path.lstrip("/")
         # A container without its own cgroup namespace sees the host's path, but has its folder as the mount.
         return [folder for folder in (own, *own.parents) if folder.is_relative_to(mount) and folder.is_dir()]
+
+    def _membership(self, controller: str) -> tuple[Path, str] | None:
+        """Where a controller is mounted, and this process's path in it. On a host with both versions, 1 has it."""
+        base = self._root / "sys/fs/cgroup"
+        in_version_2 = None
+        for line in _text(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return base / controller, path
+            if not controllers:
+                in_version_2 = (base, path)
+        return in_version_2
 
 
 def _text(path: Path) -> str:
@@ -64,5 +81,5 @@ def _words(*paths: Path) -> list[str]:
     return [word for path in paths for word in _text(path).split()]
 
 
-def _number(*paths: Path) -> int | None:
+def _first_number(*paths: Path) -> int | None:
     return next((int(word) for word in _words(*paths) if word.isdigit()), None)

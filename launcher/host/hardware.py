@@ -9,9 +9,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from launcher.errors import StartError
 
+ComputeMode = Literal["default", "prohibited", "exclusive_process"]
+
+# The driver takes some memory of an idle card too: at most this much, or a twentieth of a large card.
+_IDLE_BYTES = 1 << 30
+
 
 class Tenant(BaseModel):
-    pid: int  # as the driver numbers it, which in a container may be the host's pid
+    """A process that uses a GPU."""
+
+    pid: int  # The driver's number, which in a container may be the host's pid.
     memory: int | None = None
     mps: bool = False
 
@@ -24,9 +31,9 @@ class Gpu(BaseModel):
     compute_capability: Annotated[str, Field(pattern=r"^\d+\.\d+$")]
     memory_total: int
     memory_free: int | None = None
-    compute_mode: Literal["default", "prohibited", "exclusive_process"] = "default"
+    compute_mode: ComputeMode = "default"
     tenants: list[Tenant] = []
-    distances: dict[str, int] = {}  # to other GPUs by UUID: 0 over NVLink, more for each bridge between
+    distances: dict[str, int] = {}  # By the other GPU's UUID. It is 0 over NVLink, and grows with each bridge.
     error: str | None = None
 
     @property
@@ -41,7 +48,9 @@ class Gpu(BaseModel):
     @property
     def busy(self) -> bool:
         """Containers often hide other tenants' pids, but not their memory."""
-        return bool(self.tenants) or self.memory_total - self.free > max(1 << 30, self.memory_total // 20)
+        used = self.memory_total - self.free
+        used_when_idle = max(_IDLE_BYTES, self.memory_total // 20)
+        return bool(self.tenants) or used > used_when_idle
 
     def __str__(self) -> str:
         return f"{self.name} ({self.uuid})"
@@ -59,16 +68,16 @@ class Hardware(BaseModel):
     host_memory_available: int = 0
     cgroup_memory_limit: int | None = None
     shm_free: int | None = None
-    c_compiler: bool = True  # with Python's headers, as Triton needs
+    c_compiler: bool = True  # It counts only with Python's headers, which Triton needs.
     mps_daemon: bool = False
     torch_version: str = ""
     torch_cuda: str | None = None
     torch_arch_list: list[str] = []
     triton: bool = False
     driver_version: str | None = None
-    driver_error: str | None = None  # a GPU is there, but cannot be asked
+    driver_error: str | None = None  # It is set if a GPU is there but cannot be asked.
     cuda_visible_devices: str | None = None
-    gpus: list[Gpu] = []  # in NVML's order
+    gpus: list[Gpu] = []  # They are in NVML's order.
 
     @property
     def usable_memory(self) -> int:
@@ -85,7 +94,10 @@ def read_overrides(path: Path) -> str:
     except OSError as error:
         raise StartError(f"cannot read {path}: {error.strerror}") from None
     except ValidationError as invalid:
-        problems = (f"{path}: {'.'.join(map(str, each['loc']))}: {each['msg']}" for each in invalid.errors())
+        problems = []
+        for mistake in invalid.errors():
+            field = ".".join(map(str, mistake["loc"]))
+            problems.append(f"{path}: {field}: {mistake['msg']}")
         raise StartError(*problems) from None
     except ValueError as error:
         raise StartError(f"{path} is not valid JSON: {error}") from None

@@ -10,35 +10,49 @@ from launcher import wording
 from launcher.host import nvml
 from shard_proto.child import SupervisorLink
 from shard_proto.progress import IDLE_TICK, Phase
-from shard_proto.v1.control_pb2 import GpuSample, Report, Xid
+from shard_proto.v1.control_pb2 import GpuSample, Plan, Report, Xid
 
 log = logging.getLogger(__name__)
-_SAMPLE_EVERY = 2.0
-_OFF_THE_BUS = 79
+_SAMPLE_SECONDS = 2.0
+_XID_OFF_THE_BUS = 79
 
 
 def main(supervisor: SupervisorLink) -> None:
     plan = supervisor.wait_for_order().plan
     supervisor.progress.enter(Phase.PROBING)
     pynvml.nvmlInit()
-    uuids = sorted({uuid for group in plan.replicas for uuid in (*group.devices, *group.standby)})
-    handles = {uuid: handle for uuid in uuids if (handle := nvml.optional(pynvml.nvmlDeviceGetHandleByUUID, uuid))}
+    handles = _handles(plan)
     events = _subscribe(handles)
     supervisor.progress.enter(Phase.SERVING)
     supervisor.report(Report(ready=True))
-    sampled_at = -_SAMPLE_EVERY
+    next_sample_at = 0.0
     while True:
         supervisor.progress.advance()
-        if time.monotonic() - sampled_at >= _SAMPLE_EVERY:
-            sampled_at = time.monotonic()
-            for uuid, handle in list(handles.items()):
-                try:
-                    supervisor.report(Report(gpu=_sample(uuid, handle)))
-                except pynvml.NVMLError_GpuIsLost:  # its own event may never come
-                    supervisor.report(Report(xid=Xid(uuid=uuid, number=_OFF_THE_BUS)))
-                    del handles[uuid]
-        for xid in _wait(events, handles):
+        if time.monotonic() >= next_sample_at:
+            next_sample_at = time.monotonic() + _SAMPLE_SECONDS
+            _report_samples(supervisor, handles)
+        for xid in _wait_for_xids(events, handles):
             supervisor.report(Report(xid=xid))
+
+
+def _handles(plan: Plan) -> dict[str, Any]:
+    """NVML's handle for each GPU that a replica uses or may move to, by UUID."""
+    uuids = {uuid for replica in plan.replicas for uuid in (*replica.devices, *replica.standby)}
+    handles = {}
+    for uuid in sorted(uuids):
+        if handle := nvml.optional(pynvml.nvmlDeviceGetHandleByUUID, uuid):
+            handles[uuid] = handle
+    return handles
+
+
+def _report_samples(supervisor: SupervisorLink, handles: dict[str, Any]) -> None:
+    """A GPU that is lost is reported once, and taken out of `handles`."""
+    for uuid, handle in list(handles.items()):
+        try:
+            supervisor.report(Report(gpu=_sample(uuid, handle)))
+        except pynvml.NVMLError_GpuIsLost:  # The driver's own event for this may never come.
+            supervisor.report(Report(xid=Xid(uuid=uuid, number=_XID_OFF_THE_BUS)))
+            del handles[uuid]
 
 
 def _subscribe(handles: dict[str, Any]) -> Any:
@@ -51,23 +65,26 @@ def _subscribe(handles: dict[str, Any]) -> Any:
     return events
 
 
-def _wait(events: Any, handles: dict[str, Any]) -> list[Xid]:
+def _wait_for_xids(events: Any, handles: dict[str, Any]) -> list[Xid]:
+    """Without an Xid it takes one tick, also where the driver cannot wait, so that the caller never spins."""
     try:
         event = pynvml.nvmlEventSetWait(events, int(IDLE_TICK * 1000))
     except pynvml.NVMLError as error:
         if not isinstance(error, pynvml.NVMLError_Timeout):
             time.sleep(IDLE_TICK)
         return []
-    # By handle, since a card in this state may no longer give its UUID.
+    # The card is found by its handle, because in this state it may be unable to give its UUID.
     hit = [uuid for uuid, handle in handles.items() if bytes(handle) == bytes(event.device)]
     return [Xid(uuid=uuid, number=event.eventData) for uuid in hit]
 
 
 def _sample(uuid: str, handle: Any) -> GpuSample:
-    sample = GpuSample(uuid=uuid, temperature=nvml.optional(pynvml.nvmlDeviceGetTemperature, handle, 0))
+    temperature = nvml.optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+    sample = GpuSample(uuid=uuid, temperature=temperature)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        sample.memory_used, sample.memory_total = memory.used, memory.total
+        sample.memory_used = memory.used
+        sample.memory_total = memory.total
     except pynvml.NVMLError_GpuIsLost:
         raise
     except pynvml.NVMLError:
@@ -76,10 +93,18 @@ def _sample(uuid: str, handle: Any) -> GpuSample:
         sample.utilization = rates.gpu / 100
     if milliwatts := nvml.optional(pynvml.nvmlDeviceGetPowerUsage, handle):
         sample.power = milliwatts / 1000
+    sample.occupancy = _describe_occupancy(handle)
+    return sample
+
+
+def _describe_occupancy(handle: Any) -> str:
     tenants = nvml.tenants(handle)
-    processes = [f"{each.pid} ({wording.size(each.memory) if each.memory else 'size unknown'})" for each in tenants]
-    sample.occupancy = (
-        f"compute mode {nvml.compute_mode(handle)}, MPS {'on' if any(each.mps for each in tenants) else 'off'}; "
+    mps = "on" if any(tenant.mps for tenant in tenants) else "off"
+    processes = []
+    for tenant in tenants:
+        memory = wording.size(tenant.memory) if tenant.memory else "size unknown"
+        processes.append(f"{tenant.pid} ({memory})")
+    return (
+        f"compute mode {nvml.compute_mode(handle)}, MPS {mps}; "
         f"processes, ours included, as the driver numbers them: {', '.join(processes) or 'none visible'}"
     )
-    return sample

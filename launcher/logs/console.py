@@ -14,52 +14,73 @@ from rich.text import Text
 from launcher.wording import printable, size
 
 _COLOURS = {"debug": "dim", "info": "green", "warning": "yellow", "error": "bold red", "critical": "bold red"}
-_IN_PREFIX = {"timestamp", "level", "event", "process", "replica", "rank", "pid", "worker", "node"}
-_LABEL = 12
+# Every line shows these fields in its own way, and the others as key=value.
+_STANDARD_FIELDS = {"timestamp", "level", "event", "process", "replica", "rank", "pid", "worker", "node"}
+_TIME_OF_DAY = slice(11, 19)  # It cuts HH:MM:SS out of an ISO timestamp.
+_GUTTER = "  │ "
+_LABEL_WIDTH = 12
+_NARROWEST_PROSE = 40
+_OUTPUT_LINES_SHOWN = 10
+_BAR_WIDTH = 24
+_SHORTEST_TIME_FOR_A_RATE = 0.1
 
 
 class Activity(NamedTuple):
+    """What one progress bar shows."""
+
     who: str
     phase: str
     seconds: float
     done: int
-    total: int
+    total: int  # It is in bytes, as `done` is, and 0 if the phase has no known end.
 
 
 def who(fields: Mapping[str, Any]) -> str:
-    names = [f"{key} {fields[key]}" for key in ("worker", "replica", "rank") if fields.get(key) is not None]
-    return printable(" ".join(names or [fields["process"]]) + (f" on {fields['node']}" if fields.get("node") else ""))
+    """Names the process that an event is about, such as "replica 0 rank 1" or "router"."""
+    parts = [f"{key} {fields[key]}" for key in ("worker", "replica", "rank") if fields.get(key) is not None]
+    name = " ".join(parts) or fields["process"]
+    if node := fields.get("node"):
+        name += f" on {node}"
+    return printable(name)
 
 
 def incident_block(incident: Mapping[str, Any], width: int) -> Text:
-    """The body of an incident, for the log and for `launcher status`."""
-    rows = {
-        "cause": [
-            f"{incident['cause']}, in phase {incident['phase']}"
-            + (f", pid {incident['pid']}" if incident["pid"] else "")
-        ],
-        "evidence": incident["evidence"],
-        "stack": incident["stack"].splitlines(),
-        "last output": incident["log_tail"][-10:],
-        "advice": [incident["advice"]],
-        "action": [incident["action"]],
+    """The body of an incident, for the log and for `launcher status`. Each of its lines starts with a newline."""
+    cause = f"{incident['cause']}, in phase {incident['phase']}"
+    if incident["pid"]:
+        cause += f", pid {incident['pid']}"
+    prose_width = max(_NARROWEST_PROSE, width - len(_GUTTER) - _LABEL_WIDTH - 1)
+    sections = {
+        "cause": _verbatim([cause]),
+        "evidence": _wrapped(incident["evidence"], prose_width),
+        "stack": _verbatim(incident["stack"].splitlines()),
+        "last output": _verbatim(incident["log_tail"][-_OUTPUT_LINES_SHOWN:]),
+        "advice": _wrapped([incident["advice"]], prose_width),
+        "action": _wrapped([incident["action"]], prose_width),
     }
     block = Text()
-    for label, lines in rows.items():
-        lines = [printable(line) for line in lines if line]
-        if label in ("evidence", "advice", "action"):
-            room = max(40, width - _LABEL - 5)
-            lines = [
-                part
-                for line in lines
-                for part in textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False)
-            ]
+    for label, lines in sections.items():
         for index, line in enumerate(lines):
-            block.append("\n  │ ", "red").append(f"{'' if index else label:{_LABEL}}", "bold").append(line)
+            heading = label if index == 0 else ""
+            block.append(f"\n{_GUTTER}", "red")
+            block.append(heading.ljust(_LABEL_WIDTH), "bold")
+            block.append(line)
     return block
 
 
+def _verbatim(lines: Sequence[str]) -> list[str]:
+    return [printable(line) for line in lines if line]
+
+
+def _wrapped(lines: Sequence[str], width: int) -> list[str]:
+    """Paths, flags and keys stay whole, so that they can be copied."""
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return [part for line in _verbatim(lines) for part in wrapper.wrap(line)]
+
+
 class Screen(AbstractContextManager["Screen"]):
+    """A log that scrolls, with progress bars below it."""
+
     def __init__(self, file: IO[str]) -> None:
         self._console = Console(file=file, soft_wrap=True, highlight=False)
         self._live = Live(
@@ -70,35 +91,60 @@ class Screen(AbstractContextManager["Screen"]):
         self._live.stop()
 
     def write(self, event: Mapping[str, Any]) -> None:
-        line = Text.assemble(
-            (event["timestamp"][11:19], "dim"),
-            (f" {event['level']:7} ", _COLOURS[event["level"]]),
-            (f"[{who(event)}] ", "cyan"),
-        )
+        # A child's output may be the same word as one of these events, but it lacks their fields.
         if event["event"] == "incident" and "summary" in event:
-            line.append(printable(event["summary"].removeprefix(f"{who(event)} ")), "bold").append(
-                incident_block(event, self._console.width)
-            )
+            body = _incident(event, self._console.width)
         elif event["event"] == "ready" and "example" in event:
-            line.append(f"ready in {event['seconds']} s, serving {printable(event['model'])}\n\n", "bold")
-            line.append(f"  HTTP  {event['http']}\n  gRPC  {event['grpc']}\n\n  {printable(event['example'])}\n")
+            body = _ready_banner(event)
         else:
-            line.append(printable(event["event"]))
-            for key, value in event.items():
-                if key not in _IN_PREFIX and value is not None:
-                    line.append(f" {key}=", "dim").append(printable(str(value)))
-        self._console.print(line)
+            body = _message_and_fields(event)
+        self._console.print(_prefix(event) + body)
 
     def show(self, activities: Sequence[Activity]) -> None:
         table = Table.grid(padding=(0, 2))
-        for each in activities:
-            amount = f"{each.seconds:.1f} s"
-            if each.total:
-                amount = f"{size(each.done)} of {size(each.total)}, {size(each.done / max(each.seconds, 0.1))}/s"
-            bar = ProgressBar(total=each.total or None, completed=each.done, width=24)
-            table.add_row(Text(each.who, "cyan"), each.phase, bar, amount)
+        for activity in activities:
+            bar = ProgressBar(total=activity.total or None, completed=activity.done, width=_BAR_WIDTH)
+            table.add_row(Text(activity.who, "cyan"), activity.phase, bar, _amount(activity))
         self._live.update(table, refresh=self._live.is_started)
         if activities:
             self._live.start(refresh=True)
         else:
             self._live.stop()
+
+
+def _prefix(event: Mapping[str, Any]) -> Text:
+    return Text.assemble(
+        (event["timestamp"][_TIME_OF_DAY], "dim"),
+        (f" {event['level']:7} ", _COLOURS[event["level"]]),
+        (f"[{who(event)}] ", "cyan"),
+    )
+
+
+def _incident(event: Mapping[str, Any], width: int) -> Text:
+    summary = event["summary"].removeprefix(f"{who(event)} ")  # The line's prefix already names the process.
+    return Text.assemble((printable(summary), "bold"), incident_block(event, width))
+
+
+def _ready_banner(event: Mapping[str, Any]) -> Text:
+    return Text.assemble(
+        (f"ready in {event['seconds']} s, serving {printable(event['model'])}\n\n", "bold"),
+        f"  HTTP  {event['http']}\n",
+        f"  gRPC  {event['grpc']}\n\n",
+        f"  {printable(event['example'])}\n",
+    )
+
+
+def _message_and_fields(event: Mapping[str, Any]) -> Text:
+    text = Text(printable(event["event"]))
+    for key, value in event.items():
+        if key not in _STANDARD_FIELDS and value is not None:
+            text.append(f" {key}=", "dim")
+            text.append(printable(str(value)))
+    return text
+
+
+def _amount(activity: Activity) -> str:
+    if not activity.total:
+        return f"{activity.seconds:.1f} s"
+    rate = activity.done / max(activity.seconds, _SHORTEST_TIME_FOR_A_RATE)
+    return f"{size(activity.done)} of {size(activity.total)}, {size(rate)}/s"

@@ -12,9 +12,11 @@ class Line(NamedTuple):
 
 
 def parse_line(text: str | bytes) -> Line | None:
-    """None for anything else that it printed, such as a traceback of its own."""
+    """Gives None for anything else that the launcher printed, such as a traceback of its own."""
     try:
         fields = json.loads(text)
-        return Line(getattr(logging, fields.pop("level").upper()), fields.pop("event"), fields)
+        level = getattr(logging, fields.pop("level").upper())
+        event = fields.pop("event")
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
+    return Line(level, event, fields)

@@ -12,8 +12,13 @@ from typing import Any
 
 from launcher.logs.console import Activity, Screen
 
+STDERR = 2
+# Every event has these fields. One that comes from a child has its own values in them.
+LAUNCHER_FIELDS = {"process": "launcher", "replica": None, "rank": None}
+
 _CAPACITY = 4000
-_CAPACITY_FOR_CHATTER = 3000  # the rest is kept for warnings and errors
+_CAPACITY_BELOW_WARNINGS = 3000  # The rest is kept for warnings and errors.
+_CAPACITY_FOR_PROGRESS_BARS = 100
 _CLOSE_SECONDS = 2
 
 
@@ -21,10 +26,10 @@ class _Stderr(io.StringIO):
     """Unlike sys.stderr, it has no lock that a blocked thread could hold at exit, and it never raises."""
 
     def isatty(self) -> bool:
-        return os.isatty(2)
+        return os.isatty(STDERR)
 
     def fileno(self) -> int:
-        return 2
+        return STDERR
 
     @property
     def encoding(self) -> str:  # type: ignore[override]
@@ -34,59 +39,77 @@ class _Stderr(io.StringIO):
         data = text.encode(errors="backslashreplace")
         while data:
             try:
-                data = data[os.write(2, data) :]
+                written = os.write(STDERR, data)
+                data = data[written:]
             except BlockingIOError:
-                select.select([], [2], [])
+                select.select([], [STDERR], [])
             except OSError:
                 break
         return len(text)
 
 
 class Sink:
+    """The logger that structlog writes to. When its queue is full, it drops events and later says how many."""
+
     def __init__(self, *, console: bool) -> None:
-        self.animated = console and os.isatty(2)
-        self._console = console
+        self.animated = console and os.isatty(STDERR)
+        # It holds events and, only if `animated`, sets of progress bars. None ends the thread that reads it.
         self._queue: queue.SimpleQueue[dict[str, Any] | Sequence[Activity] | None] = queue.SimpleQueue()
         self._dropped = 0
-        self._thread = threading.Thread(target=self._write, name="log", daemon=True)
+        write = self._write_for_people if console else self._write_json
+        self._thread = threading.Thread(target=write, name="log", daemon=True)
         self._thread.start()
 
     def msg(self, event: dict[str, Any]) -> None:
-        if self._queue.qsize() >= (_CAPACITY_FOR_CHATTER if event["level"] in ("debug", "info") else _CAPACITY):
+        capacity = _CAPACITY_BELOW_WARNINGS if event["level"] in ("debug", "info") else _CAPACITY
+        if self._queue.qsize() >= capacity:
             self._dropped += 1
             return
         if self._dropped:
-            now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
-            notice = {"event": "log lines were dropped: stderr was not read fast enough", "count": self._dropped}
-            self._queue.put(
-                {"process": "launcher", "replica": None, "rank": None, **notice, "level": "warning", "timestamp": now}
-            )
+            self._queue.put(_notice_of_dropped_lines(self._dropped))
             self._dropped = 0
         self._queue.put(event)
 
     debug = info = warning = error = critical = msg
 
     def show(self, activities: Sequence[Activity]) -> None:
-        """Replaces the progress bars below the log."""
-        if self.animated and (not activities or self._queue.qsize() < 100):
+        """Replaces the progress bars below the log. An update may be skipped, but their removal never is."""
+        if not self.animated:
+            return
+        if not activities or self._queue.qsize() < _CAPACITY_FOR_PROGRESS_BARS:
             self._queue.put(activities)
 
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join(_CLOSE_SECONDS)
 
-    def _write(self) -> None:
+    def _write_json(self) -> None:
         stderr = _Stderr()
-        if not self._console:
-            while (event := self._queue.get()) is not None:
-                stderr.write(json.dumps(event, default=str) + "\n")
-            return
+        for event in iter(self._queue.get, None):
+            stderr.write(_json_line(event))
+
+    def _write_for_people(self) -> None:
+        stderr = _Stderr()
         with Screen(stderr) as screen:
-            while (item := self._queue.get()) is not None:
+            for item in iter(self._queue.get, None):
                 try:
                     if isinstance(item, dict):
                         screen.write(item)
                     else:
                         screen.show(item)
-                except Exception:  # whatever is wrong with this event, the later ones must get out
-                    stderr.write(json.dumps(item, default=str) + "\n")
+                except Exception:  # Whatever is wrong with this event, the later ones must get out.
+                    stderr.write(_json_line(item))
+
+
+def _json_line(item: object) -> str:
+    return json.dumps(item, default=str) + "\n"
+
+
+def _notice_of_dropped_lines(count: int) -> dict[str, Any]:
+    return {
+        **LAUNCHER_FIELDS,
+        "event": "log lines were dropped: stderr was not read fast enough",
+        "count": count,
+        "level": "warning",
+        "timestamp": datetime.now(UTC).isoformat().replace("+00:00", "Z"),
+    }
