@@ -8,10 +8,12 @@ from launcher.cli import bench, check, generate, options, run, status, tgi
 from shard_proto import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for starter in (run.run, check.check):
-    app.command(context_settings=options.TAKES_TGI_FLAGS, epilog=tgi.HELP)(starter)
-for command in (status.status, generate.generate, generate.chat, bench.bench):
-    app.command()(command)
+app.command(context_settings=options.TAKES_TGI_FLAGS, epilog=tgi.HELP)(run.run)
+app.command(context_settings=options.TAKES_TGI_FLAGS, epilog=tgi.HELP)(check.check)
+app.command()(status.status)
+app.command()(generate.generate)
+app.command()(generate.chat)
+app.command()(bench.bench)
 
 
 def _print_version(wanted: bool) -> None:

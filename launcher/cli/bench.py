@@ -2,14 +2,16 @@
 
 import json
 import os
-import random
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 from launcher.cli.options import ApiKey, AsJson, fail, http_url
 
+_LABEL_WIDTH = 26
+_COLUMN_GAP = 3
 _LABELS = {
     "output_tokens_per_second": "output tokens/s",
     "input_tokens_per_second": "input tokens/s",
@@ -36,21 +38,14 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Load-test any OpenAI-compatible server."""
-    from launcher.bench.figures import Figures, medians, ratios
+    from launcher.bench.figures import medians, ratios
     from launcher.bench.load import BenchError, Target, Workload
+    from launcher.bench.rounds import run_rounds
 
     workload = Workload(concurrency, requests or concurrency, input_tokens, output_tokens, text_prompts)
-    rng = random.Random()  # unseeded: a second run must not hit the first one's cache
     try:
-        targets = [Target(http_url(each), model, api_key) for each in (url, against) if each]
-        results: dict[Target, list[Figures]] = {target: [] for target in targets}
-        warm_up = replace(workload, requests=1, input_tokens=min(input_tokens, 32), output_tokens=min(output_tokens, 8))
-        for target in targets:
-            target.run(warm_up, warm_up.prompts(rng))
-        for index in range(rounds):
-            prompts = workload.prompts(rng)
-            for target in targets[:: -1 if index % 2 else 1]:  # neither always goes first
-                results[target].append(target.run(workload, prompts))
+        targets = [Target(http_url(address), model, api_key) for address in (url, against) if address]
+        results = run_rounds(targets, workload, rounds)
     except BenchError as error:
         fail(error, os.EX_TEMPFAIL)
     report = {
@@ -58,17 +53,29 @@ def bench(
         "servers": [{"url": target.url, **medians(figures)} for target, figures in results.items()],
         "ratio": ratios(*results.values()) if against else None,
     }
-    print(json.dumps(report, indent=2) if as_json else _readable(report))
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(_readable(report))
 
 
 def _readable(report: dict[str, Any]) -> str:
+    """Makes a table with a column for each server."""
     servers = report["servers"]
-    width = max(len(server["url"]) for server in servers) + 3
+    urls = [server["url"] for server in servers]
+    column_width = max(map(len, urls)) + _COLUMN_GAP
     heading = "{concurrency} at once, {input_tokens} tokens in, {output_tokens} out; medians of {rounds} rounds"
-    lines = [heading.format_map(report["workload"]), " " * 26 + "".join(f"{each['url']:>{width}}" for each in servers)]
+    lines = [heading.format_map(report["workload"]), _row("", urls, column_width)]
     for key, label in _LABELS.items():
-        if all(server[key] is not None for server in servers):
-            lines.append(f"{label:26}" + "".join(f"{server[key]:{width}.1f}" for server in servers))
-    if ratio := report["ratio"]:
-        lines.append("throughput ratio {median:.2f}x (pairs from {min:.2f} to {max:.2f})".format_map(ratio))
+        figures = [server[key] for server in servers]
+        if None not in figures:
+            cells = [f"{figure:.1f}" for figure in figures]
+            lines.append(_row(label, cells, column_width))
+    if report["ratio"]:
+        lines.append("throughput ratio {median:.2f}x (pairs from {min:.2f} to {max:.2f})".format_map(report["ratio"]))
     return "\n".join(lines)
+
+
+def _row(label: str, cells: Iterable[str], column_width: int) -> str:
+    columns = "".join(cell.rjust(column_width) for cell in cells)
+    return label.ljust(_LABEL_WIDTH) + columns

@@ -2,23 +2,27 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import ApiKey, CaCert, fail
+from launcher.cli.options import ApiKey, CaCert, fail, print_error
 from launcher.wording import printable
 
 if TYPE_CHECKING:
     from launcher.client import Client, Prompt
 
-Address = Annotated[str, typer.Option(help="The server's gRPC address.")]
-MaxTokens = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="By default, until the answer ends.")]
-Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
-Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
-Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the usual authorities.")]
 _DEFAULT_ADDRESS = "127.0.0.1:8001"
 _EXIT_USAGE = 2
+_INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
+
+Address = Annotated[str, typer.Option(help="The server's gRPC address.")]
+MaxTokens = Annotated[int | None, typer.Option(min=1, max=_INT32_MAX, help="By default, until the answer ends.")]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+Seed = Annotated[int | None, typer.Option(min=0, max=_INT64_MAX, help="Makes sampling repeatable.")]
+Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the usual authorities.")]
 
 
 def generate(
@@ -35,14 +39,18 @@ def generate(
     """Stream one answer from a running server."""
     from launcher.client import Client, ClientError
 
-    text = _valid(sys.stdin.buffer.read().decode(errors="replace") if prompt == "-" else prompt)
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode(errors="replace")
+    text = _without_surrogates(prompt)
     with Client(address, api_key=api_key, tls=ca_cert or tls) as client:
         try:
-            as_chat = text and not raw and client.info()["has_chat_template"]
-            asked: Prompt = [{"role": "user", "content": text}] if as_chat else text
-            _print_answer(client, asked, max_tokens=max_tokens, temperature=temperature, seed=seed)
+            question: Prompt = text
+            if text and not raw and client.info()["has_chat_template"]:
+                question = [{"role": "user", "content": text}]
+            _print_answer(client, question, max_tokens=max_tokens, temperature=temperature, seed=seed)
         except ClientError as error:
-            fail(error, _EXIT_USAGE if error.code == "INVALID_ARGUMENT" else os.EX_TEMPFAIL)
+            exit_code = _EXIT_USAGE if error.code == "INVALID_ARGUMENT" else os.EX_TEMPFAIL
+            fail(error, exit_code)
 
 
 def chat(
@@ -58,8 +66,6 @@ def chat(
     """Talk with a running server."""
     from launcher.client import Client, ClientError
 
-    opening = [{"role": "system", "content": _valid(system)}] if system else []
-    history = opening
     with Client(address, api_key=api_key, tls=ca_cert or tls) as client:
         try:
             model = client.info()["model"]
@@ -69,41 +75,57 @@ def chat(
             import readline  # noqa: F401 - gives input() line editing
 
             print(f"{printable(model)}. Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.")
-        while (question := _ask()) is not None:
-            if question == "/clear":
-                history = opening
-            elif question:
-                asked = [*history, {"role": "user", "content": question}]
-                try:
-                    answer = _print_answer(client, asked, max_tokens=max_tokens, temperature=temperature, seed=seed)
-                    history = [*asked, {"role": "assistant", "content": answer}]
-                except ClientError as error:
-                    print(f"error: {printable(str(error))}", file=sys.stderr)
-                except KeyboardInterrupt:
-                    pass
+        _converse(client, system, max_tokens=max_tokens, temperature=temperature, seed=seed)
 
 
-def _ask() -> str | None:
-    try:
-        return _valid(input("> " if sys.stdin.isatty() else "")).strip()
-    except UnicodeDecodeError:
-        print("error: that line is not valid text in this locale", file=sys.stderr)
-        return ""
-    except (EOFError, KeyboardInterrupt):
-        print()
-        return None
+def _converse(client: "Client", system: str | None, **parameters: Any) -> None:
+    from launcher.client import ClientError
+
+    opening = [{"role": "system", "content": _without_surrogates(system)}] if system else []
+    history = opening  # A question enters it only together with its whole answer.
+    for question in _questions():
+        if question == "/clear":
+            history = opening
+            continue
+        messages = [*history, {"role": "user", "content": question}]
+        try:
+            answer = _print_answer(client, messages, **parameters)
+            history = [*messages, {"role": "assistant", "content": answer}]
+        except ClientError as error:
+            print_error(error)
+        except KeyboardInterrupt:
+            pass
 
 
-def _valid(text: str) -> str:
+def _questions() -> Iterator[str]:
+    """Yields the lines that are not blank, until the input ends or the user interrupts."""
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except UnicodeDecodeError:
+            print_error("that line is not valid text in this locale")
+            continue
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+        question = _without_surrogates(line).strip()
+        if question:
+            yield question
+
+
+def _without_surrogates(text: str) -> str:
+    """Python turns the bytes that a locale cannot decode into surrogates, which protobuf refuses."""
     return text.encode(errors="replace").decode()
 
 
 def _print_answer(client: "Client", prompt: "Prompt", **parameters: Any) -> str:
+    """Prints the answer as it arrives, and returns it. Only a terminal is spared its control characters."""
     answer = ""
     try:
         for piece in client.stream(prompt, **parameters):
             answer += piece.text
-            print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
+            shown = printable(piece.text) if sys.stdout.isatty() else piece.text
+            print(shown, end="", flush=True)
     finally:
         if answer:
             print()

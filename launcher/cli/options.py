@@ -1,11 +1,11 @@
-"""Arguments and helpers that several commands share."""
+"""The arguments that several commands share, what they come to, and how a command fails."""
 
 import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NamedTuple, NoReturn
 
 import typer
 
@@ -32,41 +32,63 @@ CaCert = Annotated[
 ]
 
 
-def config_source(
-    arguments: list[str] | None, model: str | None, settings: list[str] | None
-) -> tuple[Callable[[], "Config"], list[str]]:
-    """A function that reads the config afresh, and remarks on the command line."""
+class ConfigSource(NamedTuple):
+    load: Callable[[], "Config"]  # Each call reads the file afresh, as a reload needs.
+    remarks: list[str]  # These are about the command line.
+
+
+def config_source(arguments: list[str] | None, model: str | None, settings: list[str] | None) -> ConfigSource:
     from launcher.config import load_config
 
     flags = tgi.from_flags(arguments or [])
-    if len(flags.positional) > 1:
-        raise typer.BadParameter(f"give one config file, not {len(flags.positional)} arguments")
-    given = [*flags.overrides, *_overrides(model, settings)]
-    if any(name == "server.api_key" for name, _, _ in given):
-        flags.notes.append("other users can read an API key in the arguments; prefer server.api_key_file")
-    path = Path(flags.positional[0]) if flags.positional else None
+    path = _config_path(flags.positional)
+
+    overrides = list(flags.overrides)
+    overrides += [_parse_setting(setting) for setting in settings or []]
+    if model is not None:
+        overrides.append(("model.id", model, "--model"))
+
+    remarks = list(flags.notes)
+    if any(name == "server.api_key" for name, _, _ in overrides):
+        remarks.append("other users can read an API key in the arguments; prefer server.api_key_file")
+
     fallbacks = tgi.from_environment(os.environ, flags)
     for name, _, variable in fallbacks:
         if name == "server.api_key":
-            del os.environ[variable]  # or every child would inherit it
-    return partial(load_config, path, given, fallbacks=fallbacks), flags.notes
+            del os.environ[variable]  # Otherwise every child would inherit the key.
+    return ConfigSource(partial(load_config, path, overrides, fallbacks=fallbacks), remarks)
 
 
-def _overrides(model: str | None, settings: list[str] | None) -> list["Override"]:
-    found: list[Override] = []
-    for setting in settings or []:
-        name, equals, value = (part.strip() for part in setting.partition("="))
-        if not equals or "." not in name:
-            raise typer.BadParameter(f"{name!r} should look like section.key=value", param_hint="--set")
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
-        found.append((name, value[1:-1] if quoted else value, "--set"))
-    return [*found, *([("model.id", model, "--model")] if model is not None else [])]
+def _config_path(positional: list[str]) -> Path | None:
+    if len(positional) > 1:
+        raise typer.BadParameter(f"give one config file, not {len(positional)} arguments")
+    return Path(positional[0]) if positional else None
 
 
-def fail(message: object, exit_code: int) -> NoReturn:
-    print(f"error: {printable(str(message))}", file=sys.stderr)
-    raise typer.Exit(exit_code)
+def _parse_setting(setting: str) -> "Override":
+    name, equals, value = setting.partition("=")
+    name = name.strip()
+    if not equals or "." not in name:
+        raise typer.BadParameter(f"{name!r} should look like section.key=value", param_hint="--set")
+    return name, _unquoted(value.strip()), "--set"
+
+
+def _unquoted(value: str) -> str:
+    is_quoted = len(value) > 1 and value[0] in "\"'" and value[-1] == value[0]
+    return value[1:-1] if is_quoted else value
 
 
 def http_url(url: str, scheme: str = "http") -> str:
-    return (url if "://" in url else f"{scheme}://{url}").rstrip("/")
+    """Completes an address that may lack its scheme. The result does not end in a slash."""
+    if "://" not in url:
+        url = f"{scheme}://{url}"
+    return url.rstrip("/")
+
+
+def print_error(message: object) -> None:
+    print(f"error: {printable(str(message))}", file=sys.stderr)
+
+
+def fail(message: object, exit_code: int) -> NoReturn:
+    print_error(message)
+    raise typer.Exit(exit_code)

@@ -8,6 +8,7 @@ import typer
 from launcher.cli.options import Arguments, Model, Settings, config_source
 
 _TERMINATION_LOG = "/dev/termination-log"
+_TERMINATION_LOG_BYTES = 4096  # Kubernetes keeps no more.
 
 
 def run(arguments: Arguments = None, model: Model = None, settings: Settings = None) -> None:
@@ -19,24 +20,30 @@ def run(arguments: Arguments = None, model: Model = None, settings: Settings = N
     from launcher.errors import StartError
     from launcher.supervisor.main import serve
 
-    (load, remarks), sink, log = config_source(arguments, model, settings), None, structlog.get_logger()
+    source = config_source(arguments, model, settings)
+    log = structlog.get_logger()
+    sink = None  # There is none until the config has said how to log.
     try:
-        config = load()
+        config = source.load()
         sink = logs.configure(config.log)
-        for remark in remarks:
+        for remark in source.remarks:
             log.warning(remark)
-        serve(config, load, sink)
+        serve(config, source.load, sink)
         log.info("stopped")
     except StartError as error:
-        sink = sink or logs.configure(LogConfig())
+        if sink is None:
+            sink = logs.configure(LogConfig())
         log.critical(str(error), exit_code=error.exit_code)
-        _leave_for_kubernetes(str(error))
+        _write_termination_log(str(error))
         raise typer.Exit(error.exit_code) from None
     finally:
-        if sink:
+        if sink is not None:
             sink.close()
 
 
-def _leave_for_kubernetes(message: str) -> None:
-    with suppress(OSError), open(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK), "wb") as file:
-        file.write(message.encode(errors="replace")[:4096])
+def _write_termination_log(message: str) -> None:
+    """Kubernetes shows this file as the reason why a container ended. Elsewhere it is absent, and is not made."""
+    with suppress(OSError):
+        descriptor = os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
+        with open(descriptor, "wb") as file:
+            file.write(message.encode(errors="replace")[:_TERMINATION_LOG_BYTES])

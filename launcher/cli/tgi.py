@@ -1,7 +1,7 @@
 """The flags and variables of TGI's launcher, as settings."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import typer
@@ -31,9 +31,11 @@ _NOT_NEEDED = {
 }
 _SWITCHES = ("json-output", "trust-remote-code")
 _ALWAYS_READ = ("MODEL_ID", "NUM_SHARD", "PORT")
-_FLAG = re.compile(r"--([\w-]+)(?:=(.*))?|-(p)=?(.+)?", re.DOTALL)
+_LONG_FLAG = re.compile(r"--(?P<name>[\w-]+)(?:=(?P<value>.*))?", re.DOTALL)
+_SHORT_PORT_FLAG = re.compile(r"-p=?(?P<value>.+)?", re.DOTALL)
+_FLAG_NAMES = (*_SETTINGS, "json-output", *_NOT_NEEDED)
 
-HELP = "TGI's flags work too: " + ", ".join(f"--{name}" for name in (*_SETTINGS, "json-output", *_NOT_NEEDED)) + "."
+HELP = "TGI's flags work too: " + ", ".join(f"--{name}" for name in _FLAG_NAMES) + "."
 
 
 class Translation(NamedTuple):
@@ -43,34 +45,68 @@ class Translation(NamedTuple):
 
 
 def from_flags(arguments: Sequence[str]) -> Translation:
-    """Takes what our own options have left over."""
-    found, rest = Translation([], [], []), iter(arguments)
-    for argument in rest:
+    """Takes the arguments that our own options have left over."""
+    translation = Translation(overrides=[], notes=[], positional=[])
+    remaining = iter(arguments)
+    for argument in remaining:
         if not argument.startswith("-"):
-            found.positional.append(argument)
+            translation.positional.append(argument)
             continue
-        match = _FLAG.fullmatch(argument)
-        name = "" if not match else "port" if match[3] else match[1].replace("_", "-")
-        if not match or name not in (*_SETTINGS, *_NOT_NEEDED, *_SWITCHES):
-            raise typer.BadParameter(f"no such option: {argument.partition('=')[0]}")
-        value = match[2] if match[2] is not None else match[4]
-        if name in _SWITCHES and value is not None:
-            raise typer.BadParameter(f"--{name} takes no value")
-        if name not in _SWITCHES and value is None and (value := next(rest, "--")).startswith("--"):
-            raise typer.BadParameter(f"{argument} needs a value")
+        name, value = _read_flag(argument, remaining)
+        flag = f"--{name}"
         if name in _NOT_NEEDED:
-            found.notes.append(f"--{name} is not needed: {_NOT_NEEDED[name]}")
+            translation.notes.append(f"{flag} is not needed: {_NOT_NEEDED[name]}")
+        elif name == "json-output":
+            translation.overrides.append(("log.format", "json", flag))
         else:
-            found.overrides.append((_SETTINGS.get(name, "log.format"), "json" if value is None else value, f"--{name}"))
-    return found
+            translation.overrides.append((_SETTINGS[name], value, flag))
+    return translation
+
+
+def _read_flag(argument: str, remaining: Iterator[str]) -> tuple[str, str | None]:
+    """Gives a flag's name and value, which it may take from `remaining`. Only a switch has no value."""
+    name, value = _split_flag(argument)
+    if name not in _FLAG_NAMES:
+        written = argument.partition("=")[0]
+        raise typer.BadParameter(f"no such option: {written}")
+    if name in _SWITCHES:
+        if value is not None:
+            raise typer.BadParameter(f"--{name} takes no value")
+        return name, None
+    if value is None:
+        value = next(remaining, None)
+        if value is None or value.startswith("--"):
+            raise typer.BadParameter(f"{argument} needs a value")
+    return name, value
+
+
+def _split_flag(argument: str) -> tuple[str, str | None]:
+    """Gives the long name and the attached value. The name is empty if the argument has no flag's form."""
+    long_flag = _LONG_FLAG.fullmatch(argument)
+    if long_flag:
+        return long_flag["name"].replace("_", "-"), long_flag["value"]
+    port_flag = _SHORT_PORT_FLAG.fullmatch(argument)
+    if port_flag:
+        return "port", port_flag["value"]
+    return "", None
 
 
 def from_environment(environment: Mapping[str, str], flags: Translation) -> list["Override"]:
     """Names such as DTYPE and API_KEY could be anyone's, so they count only if the model was named TGI's way."""
-    # Never HOSTNAME, which every container sets.
-    known = {name.upper().replace("-", "_"): key for name, key in _SETTINGS.items() if name != "hostname"}
-    known["API_KEY"] = "server.api_key"
-    as_tgi = environment.get("MODEL_ID") or any(origin == "--model-id" for _, _, origin in flags.overrides)
-    return [
-        (known[name], environment[name], name) for name in (known if as_tgi else _ALWAYS_READ) if environment.get(name)
-    ]
+    settings = _settings_by_variable()
+    has_model_id_flag = any(flag == "--model-id" for _, _, flag in flags.overrides)
+    started_as_tgi = has_model_id_flag or environment.get("MODEL_ID")
+    variables = settings if started_as_tgi else _ALWAYS_READ
+    overrides: list[Override] = []
+    for variable in variables:
+        value = environment.get(variable)
+        if value:
+            overrides.append((settings[variable], value, variable))
+    return overrides
+
+
+def _settings_by_variable() -> dict[str, str]:
+    settings = {name.upper().replace("-", "_"): setting for name, setting in _SETTINGS.items()}
+    del settings["HOSTNAME"]  # Every container sets it.
+    settings["API_KEY"] = "server.api_key"
+    return settings

@@ -1,0 +1,168 @@
+"""What `launcher check` prints: preflight's result as plain data, and that data as text."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from launcher.wording import size
+
+if TYPE_CHECKING:
+    from shard_proto.v1.control_pb2 import Plan, PreflightResult, ReplicaPlan
+
+_LABEL_WIDTH = 12
+_Row = tuple[str, str]
+"""A label, and the text beside it."""
+
+
+def as_dict(result: "PreflightResult") -> dict[str, Any]:
+    return {
+        "ok": not result.problems,
+        "problems": list(result.problems),
+        "hardware": json.loads(result.hardware_json) if result.hardware_json else None,
+        "plan": _describe_plan(result.plan) if result.HasField("plan") else None,
+        "worker_gpus": {name: list(gpus.devices) for name, gpus in sorted(result.worker_gpus.items())},
+    }
+
+
+def _describe_plan(plan: "Plan") -> dict[str, Any]:
+    placement = _describe_cluster(plan) if plan.bundle else _describe_machine(plan)
+    return {
+        "model": plan.model.name,
+        "family": plan.model.family,
+        "folder": plan.model.folder,
+        **placement,
+        "notes": list(plan.notes),
+        "warnings": list(plan.warnings),
+    }
+
+
+def _describe_cluster(plan: "Plan") -> dict[str, Any]:
+    return {
+        "device": plan.device,
+        "max_context": plan.max_context,
+        "bundles": [dict(plan.bundle) for _ in plan.replicas],
+    }
+
+
+def _describe_machine(plan: "Plan") -> dict[str, Any]:
+    """The first replica's choices stand at the top. `groups` has those of each, which differ with mixed cards."""
+    first = plan.replicas[0]
+    return {
+        "cpu_isa": plan.cpu_isas[0],
+        "tensor_parallel": len(first.devices),
+        "replicas": [list(replica.devices) for replica in plan.replicas],
+        **_describe_choices(first),
+        "device": plan.device,
+        "quantize": plan.quantize,
+        "threads": plan.threads,
+        "max_context": plan.max_context,
+        "max_batch_size": plan.max_batch_size,
+        "max_step_tokens": plan.max_step_tokens,
+        "groups": [{"devices": list(replica.devices), **_describe_choices(replica)} for replica in plan.replicas],
+    }
+
+
+def _describe_choices(replica: "ReplicaPlan") -> dict[str, Any]:
+    return {
+        "attention": replica.backends[0],  # This is the public name of the back end's field.
+        "fallbacks": replica.backends[1:],
+        "rejected": dict(sorted(replica.rejected.items())),
+        "dtype": replica.dtype,
+        "compute_dtype": replica.compute_dtype,
+        "weight_dtype": replica.weight_dtype,
+        "weight_bytes": replica.weight_bytes,
+        "cache_bytes": replica.cache_bytes,
+        "cache_tokens": replica.cache_tokens,
+    }
+
+
+def as_text(report: dict[str, Any]) -> str:
+    """`report` is what `as_dict` returned."""
+    lines = [f"{label:{_LABEL_WIDTH}} {text}".rstrip() for label, text in _rows(report)]
+    verdict = "OK" if report["ok"] else "This server would not start."
+    return "\n".join([*lines, "", verdict])
+
+
+def _rows(report: dict[str, Any]) -> Iterator[_Row]:
+    if report["hardware"]:
+        yield from _hardware_rows(report["hardware"])
+        yield "", ""
+    if report["plan"]:
+        yield from _plan_rows(report["plan"])
+    for name, uuids in report["worker_gpus"].items():
+        gpus = ", ".join(uuids) or "no GPU"
+        yield "worker", f"{name}: {gpus}"
+    for problem in report["problems"]:
+        yield "problem", problem
+
+
+def _hardware_rows(hardware: dict[str, Any]) -> Iterator[_Row]:
+    yield "CPU", f"{hardware['cpu_model']}, {hardware['cpu_cores']} usable cores"
+    yield "memory", _memory_text(hardware)
+    yield "torch", _torch_text(hardware)
+    for index, gpu in enumerate(hardware["gpus"]):
+        yield f"GPU {index}", _gpu_text(gpu)
+
+
+def _memory_text(hardware: dict[str, Any]) -> str:
+    text = f"{size(hardware['host_memory_available'])} available of {size(hardware['host_memory'])}"
+    if hardware["cgroup_memory_limit"]:
+        text += f", cgroup limit {size(hardware['cgroup_memory_limit'])}"
+    return text
+
+
+def _torch_text(hardware: dict[str, Any]) -> str:
+    version = hardware["torch_version"].partition("+")[0]
+    build = f"CUDA {hardware['torch_cuda']}" if hardware["torch_cuda"] else "CPU only"
+    text = f"{version}, {build}"
+    if hardware["driver_version"]:
+        text += f"; driver {hardware['driver_version']}"
+    return text
+
+
+def _gpu_text(gpu: dict[str, Any]) -> str:
+    free = gpu["memory_total"] if gpu["memory_free"] is None else gpu["memory_free"]
+    facts = f"capability {gpu['compute_capability']}, {size(free)} free of {size(gpu['memory_total'])}"
+    text = f"{gpu['name']}, {gpu['error'] or facts}"
+    if gpu["tenants"]:
+        text += f", {len(gpu['tenants'])} other processes"
+    return f"{text} ({gpu['uuid']})"
+
+
+def _plan_rows(plan: dict[str, Any]) -> Iterator[_Row]:
+    yield "model", f"{plan['model']} ({plan['family']}), context of {plan['max_context']:,} tokens"
+    if "bundles" in plan:
+        yield from _cluster_rows(plan)
+    else:
+        yield from _machine_rows(plan)
+    for note in plan["notes"]:
+        yield "note", note
+    for warning in plan["warnings"]:
+        yield "warning", warning
+
+
+def _cluster_rows(plan: dict[str, Any]) -> Iterator[_Row]:
+    for index, bundle in enumerate(plan["bundles"]):
+        resources = [f"{amount:g} {resource} from Ray" for resource, amount in bundle.items()]
+        yield f"replica {index}", ", ".join(resources)
+
+
+def _machine_rows(plan: dict[str, Any]) -> Iterator[_Row]:
+    """A replica's choices are left out where they are those of the replica above it."""
+    previous_choices = None
+    for index, replica in enumerate(plan["groups"]):
+        yield f"replica {index}", ", ".join(replica["devices"])
+        choices = list(_choice_rows(replica))
+        if choices != previous_choices:
+            yield from choices
+        previous_choices = choices
+    yield "threads", f"{plan['threads']} per shard, {plan['cpu_isa']}"
+
+
+def _choice_rows(replica: dict[str, Any]) -> Iterator[_Row]:
+    yield "  types", f"{replica['weight_dtype']} weights, {replica['compute_dtype']} arithmetic"
+    yield "  per shard", f"{size(replica['weight_bytes'])} of weights, up to {size(replica['cache_bytes'])} of cache"
+    yield "  cache", f"{replica['cache_tokens']:,} tokens"
+    yield "  back end", ", then ".join([replica["attention"], *replica["fallbacks"]])
+    for backend, reason in replica["rejected"].items():
+        yield "  not", f"{backend}: {reason}"
