@@ -18,13 +18,31 @@ class BuildApart(build_ext):
     """Gives each instruction set its own object folder, since all of them compile the same file."""
 
     def build_extension(self, ext: Extension) -> None:
-        shared, self.parallel = self.build_temp, None
-        self.build_temp = str(Path(shared, ext.name))
+        self.parallel = None  # Two builds at once would overwrite each other's `build_temp`.
+        shared_folder = self.build_temp
+        self.build_temp = str(Path(shared_folder, ext.name))
         try:
             super().build_extension(ext)
         finally:
-            self.build_temp = shared
+            self.build_temp = shared_folder
 
+
+def library(name: str, compiler_flags: tuple[str, ...]) -> Extension:
+    """The library for one instruction set. If it fails to build, the install goes on without it."""
+    source_hash = isa["source_hash"]()
+    return Extension(
+        f"shard_kernels.cpu._{name}",
+        sources=[str(CPU / "src/library.cpp")],
+        depends=[str(path) for path in sorted(CPU.glob("src/*.h"))],
+        define_macros=[("SOURCE_HASH", f'"{source_hash}"')],
+        extra_compile_args=[*FLAGS, *compiler_flags],
+        extra_link_args=["-fopenmp"],
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+instruction_sets = isa["for_machine"](platform.machine())
 
 setup(
     packages=[
@@ -41,18 +59,6 @@ setup(
     package_data={"": ["py.typed", "*.pyi", "*.proto"], "shard_kernels.cpu": ["src/*"]},
     include_package_data=False,
     cmdclass={"build_ext": BuildApart},
-    ext_modules=[
-        Extension(
-            f"shard_kernels.cpu._{each.name}",
-            sources=[str(CPU / "src/library.cpp")],
-            depends=[str(path) for path in sorted(CPU.glob("src/*.h"))],
-            define_macros=[("SOURCE_HASH", f'"{isa["source_hash"]()}"')],
-            extra_compile_args=[*FLAGS, *each.compiler_flags],
-            extra_link_args=["-fopenmp"],
-            py_limited_api=True,
-            optional=True,
-        )
-        for each in isa["for_machine"](platform.machine())
-    ],
+    ext_modules=[library(target.name, target.compiler_flags) for target in instruction_sets],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -45,13 +45,15 @@ class ConfigFile:
         first_lines: dict[tuple[str, ...], int] = {}
         table: tuple[str, ...] = ()
         for number, line in enumerate(self._lines, 1):
-            if header := _HEADER.match(line):
+            header = _HEADER.match(line)
+            assignment = _KEY.match(line)
+            if header:
                 table = _split(header[1])
                 keys = table
                 if tables_to_skip and table == section and table in first_lines:
                     first_lines.clear()
                     tables_to_skip -= 1
-            elif assignment := _KEY.match(line):
+            elif assignment:
                 keys = table + _split(assignment[1])
             else:
                 continue
@@ -78,7 +80,8 @@ class ConfigFile:
         number = int(parsed["line"] or len(self._lines))
         line = self._lines[number - 1].strip()
         explanation = f"{self.path}, line {number}: not valid TOML"
-        if assignment := _KEY.match(line):  # Only the key is repeated, because the value may be a secret.
+        assignment = _KEY.match(line)
+        if assignment:  # Only the key is repeated, because the value may be a secret.
             explanation += f" for {assignment[1].strip()}"
         explanation += f": {parsed['reason']}"
         for pattern, hint in _HINTS:

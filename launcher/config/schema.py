@@ -150,17 +150,25 @@ def _accepted_names(key: str, field: FieldInfo) -> list[str]:
     return [key]
 
 
-KEYS: dict[str, list[str]] = {
-    section: [name for key, field in table.model_fields.items() for name in _accepted_names(key, field)]
-    for section, table in SECTIONS.items()
-}
+def _keys(table: type[Section]) -> list[str]:
+    keys = []
+    for key, field in table.model_fields.items():
+        keys += _accepted_names(key, field)
+    return keys
+
+
+def _old_names() -> dict[tuple[str, str], str]:
+    old_names = {}
+    for section, table in SECTIONS.items():
+        for key, field in table.model_fields.items():
+            for name in _accepted_names(key, field):
+                if name != key:
+                    old_names[section, name] = key
+    return old_names
+
+
+KEYS = {section: _keys(table) for section, table in SECTIONS.items()}
 """Every key that a user may write in each section, old names included."""
 
-OLD_NAMES: dict[tuple[str, str], str] = {
-    (section, name): key
-    for section, table in SECTIONS.items()
-    for key, field in table.model_fields.items()
-    for name in _accepted_names(key, field)
-    if name != key
-}
+OLD_NAMES = _old_names()
 """Maps a section and the name under which a key was released to the name that the key has in the schema."""

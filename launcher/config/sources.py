@@ -168,7 +168,8 @@ class _RawConfig:
 
     def _where(self, keys: tuple[str, ...], table_index: int = 0) -> str:
         """The flag, variable or line that gave these keys. It is empty if there is none to name."""
-        if origin := self._origins.get(keys):
+        origin = self._origins.get(keys)
+        if origin:
             return origin
         return self._file.where(keys, table_index) if self._file else ""
 

@@ -127,7 +127,8 @@ class PrivateServer:
 def _command(model: str, settings: Mapping[str, Any]) -> list[str]:
     """Raises StartError for a mistake in the settings, so that no process starts for it."""
     given = {full_name(key): str(value) for key, value in settings.items() if value is not None}
-    if refused := sorted(given.keys() & _REFUSED_SETTINGS):
+    refused = sorted(given.keys() & _REFUSED_SETTINGS)
+    if refused:
         raise StartError(f"a pipeline's server is private, and sets {', '.join(refused)} itself")
     values = {**_DEFAULT_SETTINGS, **given, **_FIXED_SETTINGS, "model.id": model}
     load_config(None, [(name, value, "") for name, value in values.items()], environment={})

@@ -73,7 +73,8 @@ def main() -> None:
         return
     driver = rows[0][0]
     newest = max(cards)
-    if build := fitting(driver, cards) or fitting(driver, [newest]):
+    build = fitting(driver, cards) or fitting(driver, [newest])
+    if build:
         print("default" if build == BUILDS[0] else build.name)
 
 

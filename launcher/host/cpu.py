@@ -23,7 +23,8 @@ def describe() -> tuple[str, list[str]]:
 def usable_cores(cgroups: Cgroups) -> int:
     """Physical cores within the affinity mask and the quota. Threads beyond either only wait for each other."""
     cores = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
-    if quota := cgroups.cpu_quota():
+    quota = cgroups.cpu_quota()
+    if quota:
         cores = min(cores, int(quota))
     return max(1, cores)
 

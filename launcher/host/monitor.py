@@ -40,7 +40,8 @@ def _handles(plan: Plan) -> dict[str, Any]:
     uuids = {uuid for replica in plan.replicas for uuid in (*replica.devices, *replica.standby)}
     handles = {}
     for uuid in sorted(uuids):
-        if handle := nvml.optional(pynvml.nvmlDeviceGetHandleByUUID, uuid):
+        handle = nvml.optional(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+        if handle:
             handles[uuid] = handle
     return handles
 
@@ -89,9 +90,11 @@ def _sample(uuid: str, handle: Any) -> GpuSample:
         raise
     except pynvml.NVMLError:
         pass
-    if rates := nvml.optional(pynvml.nvmlDeviceGetUtilizationRates, handle):
+    rates = nvml.optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    if rates:
         sample.utilization = rates.gpu / 100
-    if milliwatts := nvml.optional(pynvml.nvmlDeviceGetPowerUsage, handle):
+    milliwatts = nvml.optional(pynvml.nvmlDeviceGetPowerUsage, handle)
+    if milliwatts:
         sample.power = milliwatts / 1000
     sample.occupancy = _describe_occupancy(handle)
     return sample

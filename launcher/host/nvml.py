@@ -13,7 +13,7 @@ from launcher.host.hardware import ComputeMode, Gpu, Tenant
 
 _PCI_VENDOR_NVIDIA = "0x10de"
 _PCI_CLASS_DISPLAY = "0x03"
-T = TypeVar("T")
+_Fact = TypeVar("_Fact")
 
 
 class DriverError(Exception):
@@ -50,7 +50,7 @@ def _nvidia_card_on_bus(error: Exception) -> bool:
     return False
 
 
-def optional(query: Callable[..., T], *arguments: object) -> T | None:
+def optional(query: Callable[..., _Fact], *arguments: object) -> _Fact | None:
     """Asks for a fact that some cards, drivers and containers do not give."""
     try:
         return query(*arguments)
@@ -95,7 +95,8 @@ def _devices_of(card: Any) -> Iterator[Any]:
         yield card
         return
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-        if instance := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index):
+        instance = optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index)
+        if instance:
             yield instance
 
 

@@ -14,7 +14,11 @@ def configure(config: LogConfig) -> Sink:
     for_people = os.isatty(STDERR) if config.format == "auto" else config.format == "console"
     sink = Sink(console=for_people)
     structlog.configure(
-        processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper(fmt="iso"), _as_sink_arguments],
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            _as_sink_arguments,
+        ],
         logger_factory=lambda *_: sink,
     )
     set_level(config)

@@ -39,7 +39,8 @@ def who(fields: Mapping[str, Any]) -> str:
     """Names the process that an event is about, such as "replica 0 rank 1" or "router"."""
     parts = [f"{key} {fields[key]}" for key in ("worker", "replica", "rank") if fields.get(key) is not None]
     name = " ".join(parts) or fields["process"]
-    if node := fields.get("node"):
+    node = fields.get("node")
+    if node:
         name += f" on {node}"
     return printable(name)
 

@@ -15,7 +15,8 @@ _LEFT_TO_THE_NODE = 0
 def plan_cluster(config: Config, spec: ModelSpec, nodes: Sequence[Mapping[str, float]]) -> Plan:
     """`nodes` has each node's resources. Unless the config says otherwise, a replica fills the smallest node."""
     shards = config.shards
-    if problems := impossible_settings(config, spec):
+    problems = impossible_settings(config, spec)
+    if problems:
         raise StartError(*problems)
 
     resource = _resource(config, nodes)

@@ -63,7 +63,8 @@ def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemo
     asked_for_16_bits = asked in ("float16", "bfloat16")
     if _uses_cpu_kernels(replica):
         if asked_for_16_bits:
-            builder.plan.notes.append(f"model.dtype = {asked} changes nothing: the cpu back end reads weights as stored")
+            note = f"model.dtype = {asked} changes nothing: the cpu back end reads weights as stored"
+            builder.plan.notes.append(note)
     elif asked_for_16_bits:
         replica.dtype = asked
         replica.compute_dtype = asked
@@ -93,7 +94,8 @@ def _size_cache(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory)
 
     full_batch = plan.max_context * plan.max_batch_size
     wanted = max(plan.max_context, min(_DEFAULT_CACHE_BYTES // token_bytes, full_batch))
-    # The footprint's workspace is the worst case, a full batch that samples. Half of what is left covers it in practice.
+    # The footprint's workspace is the worst case, a full batch that samples.
+    # In practice, half of what is left covers it.
     affordable = left_per_shard // 2 // token_bytes
     tokens = max(builder.least_cache_tokens, min(wanted, affordable))
     # Host memory is taken as pages are written, so keeping every finished request would fill the whole cache.

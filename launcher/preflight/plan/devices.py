@@ -30,7 +30,8 @@ def choose_devices(config: ShardsConfig, hardware: Hardware, taken: Collection[s
             hidden = "" if hardware.cuda_visible_devices is None else " (CUDA_VISIBLE_DEVICES is set)"
             raise StartError(f"shards.device is cuda, but no NVIDIA GPU is visible{hidden}; Docker needs --gpus all")
         return Devices([], [])
-    if problem := _torch_build_problem(hardware, gpus):
+    problem = _torch_build_problem(hardware, gpus)
+    if problem:
         raise StartError(f"{problem}. {_torch_build_advice(hardware, gpus)}. {_OR_CPU}")
     return _without_unusable_gpus(config, hardware, gpus)
 
@@ -41,7 +42,8 @@ def named_gpus(names: Sequence[str], hardware: Hardware, by: str) -> list[Gpu]:
     found: dict[str, Gpu] = {}
     unknown = []
     for name in dict.fromkeys(names):
-        if gpu := _find_gpu(name, visible):
+        gpu = _find_gpu(name, visible)
+        if gpu:
             found[gpu.uuid] = gpu
         else:
             unknown.append(name)
@@ -88,7 +90,8 @@ def _visible_gpus(hardware: Hardware) -> list[Gpu]:
 
 def _find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu | None:
     """`name` is an index, a UUID, or the start of just one UUID."""
-    if digits := re.match(r"\d+", name):
+    digits = re.match(r"\d+", name)
+    if digits:
         index = int(digits[0])
         return gpus[index] if index < len(gpus) else None
     matches = [gpu for gpu in gpus if gpu.uuid.lower() == name.lower()]
@@ -102,7 +105,8 @@ def _without_unusable_gpus(config: ShardsConfig, hardware: Hardware, gpus: Seque
     usable = []
     problems: dict[str, str] = {}
     for gpu in gpus:
-        if reason := _why_unusable(gpu, hardware):
+        reason = _why_unusable(gpu, hardware)
+        if reason:
             problems[gpu.uuid] = f"{gpu} {reason}"
         else:
             usable.append(gpu)
@@ -141,8 +145,10 @@ def _torch_build_problem(hardware: Hardware, gpus: Sequence[Gpu]) -> str | None:
 
 def _torch_build_advice(hardware: Hardware, gpus: Sequence[Gpu]) -> str:
     cards = [gpu.capability for gpu in gpus if not gpu.error]
-    if build := builds.fitting(hardware.driver_version, cards):
+    build = builds.fitting(hardware.driver_version, cards)
+    if build:
         return f"Install torch's {build.name} build (in a checkout: make run TORCH_BUILD={build.name})"
-    if build := builds.fitting(None, cards):
+    build = builds.fitting(None, cards)
+    if build:
         return f"Upgrade the driver to {build.min_driver} or newer and install torch's {build.name} build"
     return "No one build of torch supports these cards; choose among them with shards.gpus"

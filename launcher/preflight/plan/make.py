@@ -98,7 +98,7 @@ def _instruction_sets(config: Config, hardware: Hardware) -> list[str]:
 def _module_to_preload(spec: ModelSpec) -> str:
     """A spare imports this slow module while it waits."""
     if spec.via_transformers:
-        return "shard.via_transformers.model"
+        return "shard.via_transformers.loading"
     if spec.vision:
         return "shard.vision.tower"
     return ""
@@ -111,7 +111,9 @@ def _fit_context_to_cache(builder: PlanBuilder) -> None:
         return
     if plan.device == "cuda" and builder.config.shards.cache_tokens == "auto":
         context = max(builder.least_cache_tokens, int(context * _TRUSTED_SHARE_OF_AN_ESTIMATE))
-    plan.warnings.append(f"the context is {context} tokens, not the model's {plan.max_context}: the cache holds no more")
+    plan.warnings.append(
+        f"the context is {context} tokens, not the model's {plan.max_context}: the cache holds no more"
+    )
     plan.max_context = context
 
 
