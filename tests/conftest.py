@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -67,12 +68,11 @@ def smol():
 @pytest.fixture
 def launch(tiny, tmp_path_factory):
     """Starts real servers, on the tiny model unless told otherwise, and checks that they leave nothing behind."""
-    servers = []
 
     def start(settings=None, *, model=tiny, wait=True, **options):
-        servers.append(server := Server(model, tmp_path_factory.mktemp("server"), settings, **options))
+        server = Server(model, tmp_path_factory.mktemp("server"), settings, **options)
+        servers.enter_context(server)
         return server.wait_ready() if wait else server
 
-    yield start
-    for server in servers:
-        server.close()
+    with contextlib.ExitStack() as servers:
+        yield start

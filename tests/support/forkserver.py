@@ -26,8 +26,11 @@ from launcher.supervisor.processes.children import child_environment
 
 MARK = "SERVER_UNDER_TEST"  # the variable by which a test finds its server's processes
 _UNMARKED = "0" * 32  # as long as a real mark
-_SHARD_AND_ROUTER = ("shard.main:main", "launcher.router.main:main")
-_PREFLIGHT = "launcher.preflight.main:main"
+_ENTRIES = {
+    "shard": "shard.main:main",
+    "router": "launcher.router.main:main",
+    "preflight": "launcher.preflight.main:main",
+}
 _PRELOADED = (
     "shard.main",
     "launcher.router.main",
@@ -45,15 +48,17 @@ _starting = threading.Lock()  # the fork server takes one request at a time
 class ForkedLauncher:
     """A `launcher` command that is a child of this process, with the parts of `subprocess.Popen` that tests use."""
 
-    def __init__(self, arguments, environment, log_path, *, fork_preflight):
+    def __init__(self, arguments, environment, *, stdout=os.devnull, stderr, unforked=()):
+        """`stdout` and `stderr` are the paths of files that exist. `unforked` has roles that start as usual."""
         self.returncode = None
         self._reaping = threading.Lock()
         request = {
             "arguments": arguments,
-            "environment": environment,
+            "environment": {MARK: _UNMARKED, **environment},
             "folder": os.getcwd(),
-            "log": str(log_path),
-            "forked_entries": [*_SHARD_AND_ROUTER, _PREFLIGHT] if fork_preflight else _SHARD_AND_ROUTER,
+            "stdout": str(stdout),
+            "stderr": str(stderr),
+            "forked_entries": [entry for role, entry in _ENTRIES.items() if role not in unforked],
         }
         with _starting:
             forkserver = _forkserver()
@@ -150,8 +155,8 @@ def _run_launcher(request):
     os.setsid()
     os.chdir(request["folder"])
     _open_as(0, os.devnull, os.O_RDONLY)
-    _open_as(1, os.devnull, os.O_WRONLY)
-    _open_as(2, request["log"], os.O_WRONLY | os.O_APPEND)
+    _open_as(1, request["stdout"], os.O_WRONLY | os.O_APPEND)
+    _open_as(2, request["stderr"], os.O_WRONLY | os.O_APPEND | os.O_NOCTTY)
     _show_mark(request["environment"][MARK])
     _set_environment(request["environment"])
     os.posix_spawn = functools.partial(_spawn, request["forked_entries"])

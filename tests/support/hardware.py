@@ -1,7 +1,9 @@
 """Machines and models that are not here, as the planner sees them."""
 
+import platform
 from pathlib import Path
 
+from launcher.host import cpu
 from launcher.host.builds import BUILDS
 from launcher.host.hardware import Hardware
 from launcher.preflight.plan.make import make_plan
@@ -10,8 +12,10 @@ from shard.architecture.families import FAMILIES, read_spec
 from shard.architecture.tensors import stored_shapes
 from shard.checkpoint.stored import StoredTensor
 from shard.formats.choice import choose_format
+from shard_kernels.selection import supported_instruction_sets
 from tests.support.local import config
 
+ISAS = supported_instruction_sets(platform.machine(), cpu.describe()[1])  # of this machine, best first
 GIB = 1 << 30
 CARDS = {
     "P40": ("6.1", 24),

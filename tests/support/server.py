@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -22,6 +23,7 @@ from tests.support.forkserver import MARK, ForkedLauncher
 
 LAUNCHER = [str(Path(sys.executable).with_name("launcher"))]
 _DEFAULTS = {"server.http_port": 0, "supervisor.spares": 0, "shards.device": "cpu", "shards.threads": 1}
+_ORDINARY_STARTS = bool(os.environ.get("ORDINARY_STARTS"))
 
 
 def wait_until(condition, what=None, timeout=90):
@@ -38,6 +40,21 @@ def wait_until(condition, what=None, timeout=90):
 def command(*arguments, **options):
     options = {"capture_output": True, "text": True, "timeout": 200, **options}
     return subprocess.run([*LAUNCHER, *map(str, arguments)], check=False, **options)
+
+
+def forked_command(*arguments, env=None):
+    """Like `command`, but from the fork server, which is quicker. `Server` says what that cannot show."""
+    if _ORDINARY_STARTS:
+        return command(*arguments, env=env)
+    words = [*LAUNCHER, *map(str, arguments)]
+    unforked = ["preflight"] if env else []
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        process = ForkedLauncher(words, env or os.environ, stdout=stdout.name, stderr=stderr.name, unforked=unforked)
+        try:
+            process.wait()
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(words, process.returncode, stdout.read(), stderr.read())
 
 
 def free_port():
@@ -78,9 +95,10 @@ class Server:
     - reads the `arguments` or `variables` of `processes()`;
     - needs the launcher, the router or a shard to see a variable that is read at start-up, such as PYTHONPATH;
     - has a fault for the launcher itself, or one that uses `on_import`;
-    - passes `prefix` or options for `Popen`.
+    - passes `prefix`, or any option for `Popen` but a descriptor as `stderr`.
 
-    Workers and the GPU monitor always start in the ordinary way, and so does preflight if `env` is given.
+    If that concerns only some roles, name them, as in `forked=True, unforked=["shard"]`. Workers and the GPU monitor
+    always start in the ordinary way, and so does preflight if `env` is given.
     With ORDINARY_STARTS=1 in the environment of pytest, no server is forked.
     """
 
@@ -96,6 +114,7 @@ class Server:
         arguments=(),
         quiet=False,
         forked=False,
+        unforked=(),
         **popen,
     ):
         self.folder = folder
@@ -113,9 +132,12 @@ class Server:
             variables |= _fault_environment(fault, folder, variables)
         command = _run_command(model, settings, arguments)
         with self.log_path.open("wb") as log:
-            if forked and not os.environ.get("ORDINARY_STARTS"):
+            if forked and not _ORDINARY_STARTS:
+                stderr = f"/proc/{os.getpid()}/fd/{popen.pop('stderr', log.fileno())}"
                 assert not (prefix or popen), "these need a server that is not forked"
-                self.process = ForkedLauncher(command, variables, self.log_path, fork_preflight=not env)
+                if env:
+                    unforked = [*unforked, "preflight"]
+                self.process = ForkedLauncher(command, variables, stderr=stderr, unforked=unforked)
             else:
                 options = {"stderr": log, "stdin": subprocess.DEVNULL, "start_new_session": True, **popen}
                 self.process = subprocess.Popen([*prefix, *command], env=variables, **options)
@@ -191,6 +213,13 @@ class Server:
 
     def shard(self, replica=0, rank=0):
         return self.status()["replicas"][replica]["shards"][rank]
+
+    def incidents(self, *fields):
+        """Those in /status, oldest first. Given the names of fields, each is a tuple of their values."""
+        incidents = self.status()["incidents"]
+        if not fields:
+            return incidents
+        return [tuple(incident[field] for field in fields) for incident in incidents]
 
     def kill_shard(self, number=signal.SIGKILL, replica=0, rank=0):
         pid = self.shard(replica, rank)["pid"]

@@ -100,6 +100,12 @@ class Stream:
                     answer.usage = chunk["usage"]["prompt_tokens"], chunk["usage"]["completion_tokens"]
 
 
+def assert_answers(server):
+    """A request gets an answer of the full length."""
+    answer = Stream(server, "a").result()
+    assert answer.usage == (1, 60), answer
+
+
 def held_stream(server, prompt, protocol="grpc", **parameters):
     """A stream that has some tokens and gets no more until `release`. The server needs the GATE fault."""
     server.trigger("closed")

@@ -1,4 +1,4 @@
-"""Eight clients stream through seeded faults. `make soak` runs this with 200 of them."""
+"""Eight clients stream through seeded faults. `make soak` runs this with 200 of them, and with ordinary starts."""
 
 import os
 import random
@@ -6,15 +6,20 @@ import signal
 import threading
 import time
 from collections import Counter
+from typing import NamedTuple
 
 import psutil
 import pytest
 
-from tests.kernels.test_backends import ISAS
+from tests.support.hardware import ISAS
 from tests.support.server import wait_until
 from tests.support.streams import Stream
 
-FAULTS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGSTOP)
+CLIENTS = 8
+DISTINCT_REQUESTS = 16
+FAULTS_IN_A_BURST = 3
+SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGSTOP)
+STARTING_PHASES = ("importing", "self_test", "loading", "warming_up")
 # The tiny model passes through its phases, and through a request, too quickly to be hit.
 SLOWLY = """
 def slowly(seconds):
@@ -27,37 +32,60 @@ around("shard.models.decoder:Decoder.allocate")(slowly(0.06))
 """
 
 
-def requests(rng):
-    for index in range(16):
-        sampled = {"temperature": 1.2, "seed": index, "top_k": 50, "repetition_penalty": 1.2, "frequency_penalty": 0.2}
-        prompt = rng.choices(range(3, 1000), k=rng.randint(1, 300))
-        yield {
-            "prompt": prompt,
-            "protocol": ("grpc", "http")[index % 2],
+class Target(NamedTuple):
+    role: str
+    phase: str
+    pid: int
+
+
+class Usage(NamedTuple):
+    memory: int
+    descriptors: int  # without connections, which come and go
+
+
+def make_requests(rng):
+    requests = []
+    for index in range(DISTINCT_REQUESTS):
+        request = {
+            "prompt": rng.choices(range(3, 1000), k=rng.randint(1, 300)),
+            "protocol": "http" if index % 2 else "grpc",
             "stop": [" the "],
-            **(sampled if index % 3 else {}),
         }
+        if index % 3:
+            request |= {"temperature": 1.2, "seed": index, "top_k": 50}
+            request |= {"repetition_penalty": 1.2, "frequency_penalty": 0.2}
+        requests.append(request)
+    return requests
 
 
 class Clients:
+    """Each keeps sending one of the cases, which are pairs of a request and the answer that it must get."""
+
     def __init__(self, server, cases):
-        self.finished, self.wrong, self._stop = 0, [], threading.Event()
-        self._threads = [
-            threading.Thread(target=self._run, args=(server, cases, seed), daemon=True) for seed in range(8)
-        ]
+        self.finished = 0
+        self.wrong = []
+        self._server = server
+        self._cases = cases
+        self._stop = threading.Event()
+        self._threads = [threading.Thread(target=self._run, args=(seed,), daemon=True) for seed in range(CLIENTS)]
         for thread in self._threads:
             thread.start()
 
-    def _run(self, server, cases, seed):
+    def _run(self, seed):
         rng = random.Random(seed)
         while not self._stop.is_set():
-            asked, expected = rng.choice(cases)
+            asked, expected = rng.choice(self._cases)
             try:
-                answer = Stream(server, **asked).result()
+                answer = Stream(self._server, **asked).result()
             except AssertionError as hung:
                 answer = hung
-            self.wrong += [answer] * (answer != expected)
+            if answer != expected:
+                self.wrong.append(answer)
             self.finished += 1
+
+    def wait_for_more(self, count):
+        goal = self.finished + count
+        self._server.wait(lambda: self.finished >= goal, "requests to finish")
 
     def stop(self):
         self._stop.set()
@@ -66,42 +94,56 @@ class Clients:
 
 
 def settle(server):
-    """Waits until all is well, then returns memory and descriptors of the launcher and the router."""
+    """Waits until all is well, then returns what the launcher and the router use."""
     server.wait_healthy()
     server.wait_spares()
     status = server.status()
-    expected = 1 + 2 * (2 + len(status["replicas"]))  # each of router, spare and shards has a keeper
+    children = 2 + len(status["replicas"])  # the router, a spare and the shards
+    expected = 1 + 2 * children  # each child has a keeper
     wait_until(lambda: len(server.processes()) == expected and not server.zombies(), "no orphans and no zombies")
     watched = [psutil.Process(status[name]) for name in ("launcher_pid", "router_pid")]
-    return [(each.memory_info().rss, each.num_fds() - len(each.net_connections("tcp"))) for each in watched]
+    return [Usage(each.memory_info().rss, each.num_fds() - len(each.net_connections("tcp"))) for each in watched]
+
+
+def find_targets(server, status):
+    """A shard is listed three times, so that it is likelier to be hit than a spare."""
+    targets = [Target("spare", spare["phase"], spare["pid"]) for spare in status["spares"]]
+    for replica in status["replicas"]:
+        targets += [Target("shard", shard["phase"], shard["pid"]) for shard in replica["shards"]] * 3
+    doomed = {incident["pid"] for incident in server.events("incident")}  # the status can lag behind the log
+    return [target for target in targets if target.pid not in doomed]
+
+
+def choose_target(server, rng):
+    """In half of the cases, it looks for up to a second for a shard in a certain phase of its start."""
+    wants_starting = rng.random() < 0.5
+    phase = rng.choice(STARTING_PHASES)
+    deadline = time.monotonic() + 1
+    while True:
+        status = server.status()
+        targets = find_targets(server, status)
+        starting = [target for target in targets if target.role == "shard" and target.phase == phase]
+        if wants_starting and starting:
+            return rng.choice(starting)
+        keeps_looking = wants_starting and status["state"] != "ready" and time.monotonic() < deadline
+        if targets and not keeps_looking:
+            return rng.choice(targets)
+        time.sleep(0.005)
 
 
 def inject(server, rng):
-    """Hits a process, in half of the cases one that is starting if there is any. Returns what it hit."""
-    patience, wants_starting = time.monotonic() + 1, rng.random() < 0.5
-    phase = rng.choice(["importing", "self_test", "loading", "warming_up"])
-    while True:
-        status = server.status()
-        targets = [("spare", each) for each in status["spares"]]
-        targets += [("shard", each) for replica in status["replicas"] for each in replica["shards"]] * 3
-        doomed = {each["pid"] for each in server.events("incident")}  # the status can lag behind the log
-        targets = [(role, each) for role, each in targets if each["pid"] not in doomed]
-        starting = [(role, each) for role, each in targets if (role, each["phase"]) == ("shard", phase)]
-        if targets and (starting or not wants_starting or time.monotonic() > patience or status["state"] == "ready"):
-            break
-        time.sleep(0.005)
-    role, target = rng.choice(starting if wants_starting and starting else targets)
-    os.kill(target["pid"], number := rng.choice(FAULTS))
-    server.wait(lambda: any(each["pid"] == target["pid"] for each in server.events("incident")), "the fault's incident")
-    return role, target["phase"], number.name
+    """Returns the role and the phase of what it hit, and the name of the signal."""
+    target = choose_target(server, rng)
+    number = rng.choice(SIGNALS)
+    os.kill(target.pid, number)
+    server.wait(lambda: any(each["pid"] == target.pid for each in server.events("incident")), "the fault's incident")
+    return target.role, target.phase, number.name
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, replicas):
-    rng, count = (
-        random.Random(pytestconfig.getoption("chaos_seed") * 10 + replicas),
-        pytestconfig.getoption("faults") // 2,
-    )
+    rng = random.Random(pytestconfig.getoption("chaos_seed") * 10 + replicas)
+    faults = pytestconfig.getoption("faults") // 2
     settings = {
         "shards.replicas": replicas,
         "shards.attention": "cpu",
@@ -112,26 +154,32 @@ def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, replicas):
         "supervisor.startup_stall_timeout": 4,
     }
     server = launch(settings, fault=SLOWLY)
-    asked = list(requests(rng))
-    cases = [(each, stream.result()) for each, stream in [(each, Stream(server, **each)) for each in asked]]
-    assert not any(expected.error for _, expected in cases)
-    before, clients, hits = settle(server), Clients(server, cases), []
+    requests = make_requests(rng)
+    streams = [Stream(server, **request) for request in requests]
+    answers = [stream.result() for stream in streams]
+    assert not any(answer.error for answer in answers)
+    before = settle(server)
+
+    clients = Clients(server, list(zip(requests, answers, strict=True)))
+    hits = []
     try:
-        for index in range(count):
+        for count in range(1, faults + 1):
             hits.append(inject(server, rng))
-            if index % 3 == 2:  # faults come in bursts; between them a request ends, which resets the back-off
+            if count % FAULTS_IN_A_BURST == 0:
                 server.wait_healthy()
-                server.wait(lambda mark=clients.finished: clients.finished > mark + 2, "requests to finish")
+                clients.wait_for_more(3)  # a request that ends resets the back-off
                 if rng.random() < 0.7:
                     server.wait_spares()
     finally:
         clients.stop()
     after = settle(server)
-    print(f"\n{replicas} replicas: {count} faults, {clients.finished} requests, {len(clients.wrong)} failed or wrong")
-    print(f"(bytes, descriptors) of launcher and router: {before} before, {after} after")
-    print(*(dict(Counter(column)) for column in zip(*hits, strict=True)), sep="\n")
+
+    print(f"\n{replicas} replicas: {faults} faults, {clients.finished} requests, {len(clients.wrong)} failed or wrong")
+    print(f"launcher and router: {before} before, {after} after")
+    for column in zip(*hits, strict=True):
+        print(dict(Counter(column)))
     assert clients.wrong == []
-    assert server.metric("launcher_incidents_total") == count
-    for (memory, descriptors), (memory_after, descriptors_after) in zip(before, after, strict=True):
-        assert descriptors_after == descriptors
-        assert memory_after - memory < 12e6
+    assert server.metric("launcher_incidents_total") == faults
+    for usage_before, usage_after in zip(before, after, strict=True):
+        assert usage_after.descriptors == usage_before.descriptors
+        assert usage_after.memory - usage_before.memory < 12e6

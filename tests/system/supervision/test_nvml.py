@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.hardware import GIB, machine
-from tests.support.server import command
-from tests.support.streams import GATE, Stream, held_stream, release
+from tests.support.server import forked_command
+from tests.support.streams import GATE, Stream, assert_answers, held_stream, release
 
 AS_IF_ON_GPUS = """
 around("launcher.preflight.torch_build:versions")(lambda _: {"torch_version": "2.13.0", "torch_cuda": "12.6"})
@@ -28,7 +28,8 @@ ON_GPUS = {"shards.device": None, "shards.replicas": 1}
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).parents[2] / "support/fake_nvml.c"
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).parents[2] / "support/fake_nvml.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
     return folder
 
@@ -41,9 +42,10 @@ class Driver:
 
     def install(self, *cards):
         plain = {"total": GIB + GIB // 4, "free": GIB + GIB // 4, "mode": 0, "tenant": 0, "error": 0, "instances": 0}
-        lines = [
-            f"GPU-{index} P40 6 1 {' '.join(map(str, (plain | card).values()))}\n" for index, card in enumerate(cards)
-        ]
+        lines = []
+        for index, card in enumerate(cards):
+            figures = " ".join(map(str, (plain | card).values()))
+            lines.append(f"GPU-{index} P40 6 1 {figures}\n")
         self.write("gpus", "".join(lines))
 
     def write(self, name, text):
@@ -57,8 +59,13 @@ def driver(library, tmp_path):
 
 
 def check(tiny, driver, *arguments):
-    result = command("check", "--model", tiny, "--json", *arguments, env=driver.env)
+    result = forked_command("check", "--model", tiny, "--json", *arguments, env=driver.env)
     return result.returncode, json.loads(result.stdout)
+
+
+def wait_for_a_sample(server, gpu):
+    """Returns the card's temperature."""
+    return server.wait(lambda: server.metric("launcher_gpu_temperature_celsius", gpu=gpu), "the monitor's figures")
 
 
 def test_the_inventory(tiny, driver, tmp_path):
@@ -85,7 +92,7 @@ def test_the_inventory(tiny, driver, tmp_path):
 def test_a_broken_or_hanging_driver_is_refused(tiny, driver, fault, text, code, message):
     driver.install({})
     driver.write(fault, text)
-    returned, report = check(tiny, driver, "--set", "supervisor.stall_timeout=1")
+    returned, report = check(tiny, driver, "--set", "supervisor.stall_timeout=2")
     assert (returned, report["ok"], report["plan"]) == (code, False, None)
     assert message in report["problems"][0]
 
@@ -101,16 +108,16 @@ def test_check_plans_for_another_machine(tiny, driver, tmp_path):
         "tensor_parallel": 1,
         "replicas": [["GPU-0"]],
     }
-    assert (code, report["ok"], {key: report["plan"][key] for key in expected}) == (0, True, expected)
+    assert (code, report["ok"]) == (0, True)
+    assert {key: report["plan"][key] for key in expected} == expected
     assert report["plan"]["rejected"]["flash"] == "needs compute capability 8.0, found 6.1"
-    assert (
-        "float16 weights, float32 arithmetic"
-        in command("check", "--model", tiny, "--hardware", tmp_path / "p40.json").stdout
-    )
+    readable = forked_command("check", "--model", tiny, "--hardware", tmp_path / "p40.json").stdout
+    assert "float16 weights, float32 arithmetic" in readable
 
 
 def test_torchs_architectures_are_asked_for_once_and_a_build_without_the_cards_is_refused(tiny, driver, tmp_path):
-    (torch := tmp_path / "site/torch").mkdir(parents=True)
+    torch = tmp_path / "site/torch"
+    torch.mkdir(parents=True)
     (torch / "version.py").write_text("__version__, cuda = '2.13.0+cu130', '13.0'")
     (torch / "__init__.py").write_text("class _C: _cuda_getArchFlags = lambda: 'sm_75 sm_120 compute_120'")
     driver.env |= {"PYTHONPATH": str(torch.parent), "XDG_CACHE_HOME": str(tmp_path)}
@@ -126,14 +133,16 @@ def test_torchs_architectures_are_asked_for_once_and_a_build_without_the_cards_i
 def test_xids_restart_or_retire_and_a_free_gpu_takes_over(launch, driver):
     driver.install({"tenant": 99}, {}, {})
     server = launch(ON_GPUS, fault=AS_IF_ON_GPUS + GATE, env=driver.env)
-    server.wait(lambda: server.metric("launcher_gpu_temperature_celsius", gpu="GPU-1") == 61)
+    assert wait_for_a_sample(server, "GPU-1") == 61
     assert server.events("opened cuda:0 of GPU-1"), "the busy one is avoided"
-    expected, stream = Stream(server, "a").result(), held_stream(server, "a")
+    expected = Stream(server, "a").result()
+    stream = held_stream(server, "a")
     for restarts, xid, device in ((0, 63, "GPU-1"), (1, 31, "GPU-1"), (2, 48, "GPU-2")):
         driver.write("xid", f"1 {xid}")
         server.wait(lambda xid=xid: server.metric("launcher_gpu_xids_total", gpu="GPU-1", xid=str(xid)))
         server.wait_restarts(restarts)
-        assert (len(server.status()["incidents"]), server.shard()["device"]) == (restarts, device)
+        assert len(server.incidents()) == restarts
+        assert server.shard()["device"] == device
     release(server)
     assert stream.result() == expected
     status = server.status()
@@ -158,10 +167,11 @@ def misbehave(obey, *arguments):
 """
     driver.install({"tenant": 4321, "total": 2 * GIB, "free": 2 * GIB - GIB // 4})
     server = launch({**ON_GPUS, "supervisor.stall_timeout": 2}, fault=AS_IF_ON_GPUS + fault, env=driver.env)
+    wait_for_a_sample(server, "GPU-0")
     for trigger in ("hang", "oom"):
         server.trigger(trigger)
-        assert Stream(server, "a").result().usage == (1, 60)
-    stalled, starved = server.status()["incidents"]
+        assert_answers(server)
+    stalled, starved = server.incidents()
     assert "GPU-0: compute mode default, MPS off" in stalled["evidence"][-1]
     assert stalled["evidence"][-1].endswith("4321 (268 MB)")
     assert (starved["cause"], starved["action"]) == ("gpu_oom", "restarted with cache_scale = 0.8")
@@ -169,7 +179,8 @@ def misbehave(obey, *arguments):
 
     driver.write("hang", "")
     assert server.wait_event("incident", 3)["process"] == "monitor"
-    assert (server.get("/health").status_code, Stream(server, "a").result().usage) == (200, (1, 60))
+    assert server.get("/health").status_code == 200
+    assert_answers(server)
 
 
 def test_a_link_that_hangs_or_corrupts_is_retried_without_p2p_then_without_shared_memory(launch, driver):
@@ -183,25 +194,27 @@ def broken_link(all_reduce, tensor, *rest, **options):
         tensor[5] += 1
 """
     driver.install(*[{"total": 2 * GIB, "free": 2 * GIB}] * 4)
-    settings = {**ON_GPUS, "shards.tensor_parallel": 2, "supervisor.startup_stall_timeout": 5}
+    settings = {**ON_GPUS, "shards.tensor_parallel": 2, "supervisor.startup_stall_timeout": 3}
     server = launch(settings, fault=AS_IF_ON_GPUS + fault, env=driver.env)
-    assert [(each["cause"], each["phase"], each["action"]) for each in server.status()["incidents"]] == [
+    assert server.incidents("cause", "phase", "action") == [
         ("stalled", "connecting", "restarted with NCCL_P2P_DISABLE = 1"),
         ("collective_failed", "connecting", "restarted with NCCL_SHM_DISABLE = 1"),
     ]
     assert server.events("opened cuda:1 of GPU-0,GPU-2"), "the closest pair, each rank seeing both"
-    assert Stream(server, "a").result().usage == (1, 60)
+    assert_answers(server)
     server.kill_shard(signal.SIGKILL, rank=1)
     server.wait_restarts(3)
 
 
 def test_a_worker_is_pinned_by_uuid_and_its_stall_names_the_other_tenants(launch, driver, tmp_path):
     driver.install({}, {"tenant": 4242})
-    script = "echo $CUDA_VISIBLE_DEVICES; exec sleep 1000"
-    (file := tmp_path / "c.toml").write_text(
-        f'[[worker]]\nname = "w"\ncommand = ["sh", "-c", "{script}"]\ngpus = [1]\nready_log = "up"'
-    )
-    server = launch({"supervisor.startup_stall_timeout": 4}, model=None, arguments=[file], env=driver.env, wait=False)
+    works_until_told = "until [ -e stall ]; do echo step $((step += 1)); sleep 0.1; done"
+    script = f"{works_until_told}; echo $CUDA_VISIBLE_DEVICES; exec sleep 1000"
+    file = tmp_path / "c.toml"
+    file.write_text(f'[[worker]]\nname = "w"\ncommand = ["sh", "-c", "{script}"]\ngpus = [1]\nready_log = "up"')
+    server = launch({"supervisor.startup_stall_timeout": 3}, model=None, arguments=[file], env=driver.env, wait=False)
+    wait_for_a_sample(server, "GPU-1")
+    (tmp_path / "stall").touch()
     incident = server.wait_event("incident")
-    assert (incident["worker"], incident["log_tail"]) == ("w", ["GPU-1"])
+    assert (incident["worker"], incident["log_tail"][-1]) == ("w", "GPU-1")
     assert "4242" in incident["evidence"][-1]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import signal
 import socket
 import threading
@@ -34,7 +35,8 @@ def other(tmp_path_factory):
 @pytest.fixture
 def serve(launch, tiny, tmp_path):
     def start(settings=None, fault=""):
-        (file := tmp_path / "config.toml").write_text(f'[model]\nid = "{tiny}"')
+        file = tmp_path / "config.toml"
+        file.write_text(f'[model]\nid = "{tiny}"')
         server = launch(settings, model=None, arguments=[file], fault=GATE + fault)
         server.config = file
         return server
@@ -48,6 +50,7 @@ def reload(server, text):
 
 
 def ask(server):
+    """The first tokens of an answer as a tuple, or its error as a string."""
     answer = Stream(server, "a", max_tokens=4).result()
     return answer.error or tuple(answer.tokens)
 
@@ -55,10 +58,11 @@ def ask(server):
 @contextmanager
 def under_load(server):
     """Yields a list, which ends up with the distinct answers that one client got, in order."""
-    answers, done = [], threading.Event()
+    answers = []
+    done = threading.Event()
 
     def keep_asking():
-        while not done.is_set():
+        while not done.wait(0.005):
             answers.append(ask(server))
         answers.append(ask(server))
 
@@ -75,7 +79,8 @@ def under_load(server):
 
 def test_new_replicas_start_first_and_a_stream_keeps_its_model_even_through_a_crash(serve, other):
     server = serve()
-    before, old_pid = Stream(server, "a").result(), server.shard()["pid"]
+    before = Stream(server, "a").result()
+    old_pid = server.shard()["pid"]
     stream = held_stream(server, "a").wait_tokens(5)
     reload(server, f'[model]\nid = "{other}"')
     server.wait(lambda: server.status()["generation"] == 2)
@@ -83,13 +88,12 @@ def test_new_replicas_start_first_and_a_stream_keeps_its_model_even_through_a_cr
     assert ask(server) != tuple(before.tokens[:4])
     assert server.get("/v1/models").json()["data"][0]["id"] == str(other)
     (old,) = server.status()["reload"]["replicas"]
-    next(each for each in server.processes() if each.pid == old["shards"][0]["pid"]).kill()
+    assert old["shards"][0]["pid"] == old_pid
+    os.kill(old_pid, signal.SIGKILL)
     release(server)
     assert stream.result() == before
     server.wait_event("reloaded")
-    server.wait(
-        lambda: sum("shard.main:main" in each.arguments for each in server.processes()) == 2, "one shard and its keeper"
-    )
+    server.wait(lambda: len(server.processes()) == 5, "only the launcher, the router, a shard and their two keepers")
     server.wait(lambda: server.metric("launcher_reloads_total", outcome="done") == 1)
 
 
@@ -108,7 +112,8 @@ def test_no_request_fails(serve, other, fault, replicas):
 
 def test_without_room_the_old_replica_finishes_its_streams_first(serve, other):
     server = serve(fault=NO_ROOM)
-    before, old_pid = Stream(server, "a").result(), server.shard()["pid"]
+    before = Stream(server, "a").result()
+    old_pid = server.shard()["pid"]
     stream = held_stream(server, "a").wait_tokens(5)
     reload(server, f'[model]\nid = "{other}"')
     server.wait(lambda: "new requests wait" in (server.status()["reload"] or {}).get("detail", ""))
@@ -134,7 +139,8 @@ def test_a_bad_config_changes_nothing(serve, tiny, tmp_path):
             reload(server, text)
             assert reason in server.wait_event("reload failed; the old config stays", count)["reason"]
     assert [type(answer) for answer in answers] == [tuple]
-    assert (server.shard()["pid"], server.status()["reload"]["state"]) == (pid, "failed")
+    assert server.shard()["pid"] == pid
+    assert server.status()["reload"]["state"] == "failed"
 
 
 @pytest.mark.parametrize("fault", ["", NO_ROOM], ids=["room", "no room"])
@@ -158,13 +164,18 @@ def test_a_stop_during_a_reload_drains_as_usual(serve, other):
     server.process.terminate()
     server.wait(lambda: server.status()["state"] == "draining")
     release(server)
-    assert (stream.result().finish_reason, server.wait_exit()) == ("length", 0)
+    assert stream.result().finish_reason == "length"
+    assert server.wait_exit() == 0
 
 
 def test_a_client_that_stops_reading_holds_up_no_reload(serve, other):
     server = serve(fault=NO_ROOM)
-    body = json.dumps({"prompt": "a", "stream": True, "n": 8, "max_tokens": 2000, "logprobs": 20, "ignore_eos": True})
-    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as deaf:
+    body = json.dumps({"prompt": "a", "stream": True, "n": 8, "max_tokens": 400, "logprobs": 20, "ignore_eos": True})
+    with socket.socket() as deaf:
+        # With these, the kernel's buffers at both ends stay small, and the answer fills them many times over.
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        deaf.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        deaf.connect(("127.0.0.1", server.status()["http_port"]))
         deaf.sendall(f"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
         server.wait(lambda: server.metric("launcher_generated_tokens_total"))
         reload(server, f'[model]\nid = "{other}"')

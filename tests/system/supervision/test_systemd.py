@@ -11,6 +11,9 @@ import pytest
 from tests.support.server import wait_until
 
 LOADS_WHEN_TOLD = """
+if role in ("router", "shard"):
+    print("NOTIFY_SOCKET is", os.environ.get("NOTIFY_SOCKET"))
+
 @around("shard.startup:_open")
 def held(open_device, *arguments):
     while not triggered():
@@ -23,7 +26,8 @@ class Manager:
     """Reads all the time, as systemd does: the socket queues only a few datagrams."""
 
     def __init__(self, address):
-        self.address, self.messages = address, []
+        self.address = address
+        self.messages = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(address.replace("@", "\0", 1) if address.startswith("@") else address)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -36,14 +40,18 @@ class Manager:
     def expect(self, key, count=1):
         """Waits for so many more messages with this key, and returns them."""
         start = len(self.messages)
-        return wait_until(lambda: len(found := self.having(key, start)) >= count and found, key)
+        wait_until(lambda: len(self.having(key, start)) >= count, key)
+        return self.having(key, start)
 
     def having(self, key, start=0):
         return [each for each in self.messages[start:] if key in each]
 
     @property
     def changes(self):
-        return [key for each in self.messages for key in ("READY", "RELOADING", "STOPPING") if each.get(key) == "1"]
+        changes = []
+        for message in self.messages:
+            changes += [key for key in ("READY", "RELOADING", "STOPPING") if message.get(key) == "1"]
+        return changes
 
     def wait_changes(self, *expected):
         wait_until(lambda: len(self.changes) >= len(expected), expected[-1])
@@ -64,21 +72,22 @@ def manager(request, tmp_path_factory):
 
 
 def test_systemd_hears_of_the_start_of_reloads_good_and_bad_and_of_the_stop(launch, manager, tmp_path):
-    (config := tmp_path / "config.toml").write_text("[supervisor]\nstartup_stall_timeout = 500\n")
+    config = tmp_path / "config.toml"
+    config.write_text("[supervisor]\nstartup_stall_timeout = 500\n")
     environment = {"NOTIFY_SOCKET": manager.address, "WATCHDOG_USEC": "200000"}
     server = launch(fault=LOADS_WHEN_TOLD, env=environment, arguments=[config], wait=False)
 
     server.wait(lambda: any(each["STATUS"].startswith("starting: replica 0") for each in manager.messages), "a phase")
     waiting = manager.expect("EXTEND_TIMEOUT_USEC", 3)
     assert all(int(each["EXTEND_TIMEOUT_USEC"]) > 500e6 for each in waiting)  # the launcher diagnoses a stall first
-    assert (manager.changes, server.get("/health").status_code) == ([], 503)
+    assert manager.changes == []
+    assert server.get("/health").status_code == 503
 
     server.trigger()
     manager.wait_changes("READY")
     assert server.post("/v1/completions", prompt="a", max_tokens=1).status_code == 200
     assert manager.expect("WATCHDOG", 3)[-1] == {"WATCHDOG": "1", "STATUS": "ready"}
-    heard_by = [each.pid for each in server.processes() if "NOTIFY_SOCKET" in each.variables]
-    assert heard_by == [server.process.pid]
+    assert len(server.events("NOTIFY_SOCKET is None")) == 2, "only the launcher may speak to systemd"
 
     before = time.monotonic()
     server.process.send_signal(signal.SIGHUP)

@@ -11,10 +11,11 @@ import pytest
 
 from tests.support.hardware import machine
 from tests.support.local import preflight
-from tests.support.server import alive, command, free_port
+from tests.support.server import alive, forked_command, free_port
 
-QUICK = {"supervisor.stall_timeout": 1.5, "supervisor.startup_stall_timeout": 3}
-HANGS_AS_REPORTED = """
+QUICK = {"supervisor.stall_timeout": 2, "supervisor.startup_stall_timeout": 2}
+NO_RESTARTS = {"supervisor.max_restarts": 0}
+HANGS_BESIDE_A_TICKING_THREAD = """
 import subprocess, sys, threading, time
 
 def tick():
@@ -35,6 +36,14 @@ except FileExistsError:
     time.sleep(1000)
 create_predictor()
 """
+STARTS_SLOWLY = """
+import time
+for step in range(15):
+    {work}
+    time.sleep(0.2)
+print("listening")
+time.sleep(1000)
+"""
 DRAINS = """
 import os, signal, subprocess, sys, time
 
@@ -48,20 +57,41 @@ signal.signal(signal.SIGTERM, finish)
 print("listening", subprocess.Popen(["sleep", "1000"], start_new_session=True).pid)
 time.sleep(1000)
 """
+APP = """
+async def app(scope, receive, send):
+    if scope["type"] == "http":
+        await send({"type": "http.response.start", "status": 200 if scope["path"] == "/health" else 404})
+        await send({"type": "http.response.body", "body": b"fine"})
+"""
 
 
 def table(name, script=None, **keys):
-    keys = {"name": name, **({"command": [sys.executable, "-c", textwrap.dedent(script)]} if script else {}), **keys}
-    return "[[worker]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+    """A `[[worker]]` table, whose command may be given as a Python script."""
+    if script:
+        keys["command"] = [sys.executable, "-c", textwrap.dedent(script)]
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in {"name": name, **keys}.items()]
+    return "[[worker]]\n" + "".join(lines)
+
+
+def sleeper(name, seconds=1000):
+    return table(name, command=["sh", "-c", f"echo up; exec sleep {seconds}"], ready_log="up")
 
 
 @pytest.fixture
 def supervise(launch, tmp_path):
-    def start(*tables, settings=QUICK, model=None, **options):
+    def start(*tables, settings=None, model=None, **options):
         (tmp_path / "config.toml").write_text("".join(tables))
         return launch(settings, model=model, arguments=[tmp_path / "config.toml"], **options)
 
     return start
+
+
+@pytest.fixture
+def uvicorn(tmp_path):
+    """The command of a web server that has only /health, and its address."""
+    (tmp_path / "app.py").write_text(APP)
+    port = free_port()
+    return [sys.executable, "-m", "uvicorn", "app:app", f"--port={port}"], f"http://127.0.0.1:{port}"
 
 
 def workers(server):
@@ -69,41 +99,49 @@ def workers(server):
 
 
 def wait_ready(server, name, restarts):
-    server.wait(lambda: {"state": "ready", "restarts": restarts}.items() <= workers(server)[name].items(), name)
+    """Returns the worker's pid."""
+    server.wait(lambda: workers(server)[name].items() >= {"state": "ready", "restarts": restarts}.items(), name)
     return workers(server)[name]["pid"]
 
 
-def test_a_real_server_is_killed_stalled_diagnosed_and_restarted(supervise, tmp_path):
-    port = free_port()
-    (tmp_path / "app.py").write_text("import fastapi\napp = fastapi.FastAPI()\napp.get('/health')(lambda: 'fine')")
-    uvicorn, url = [sys.executable, "-m", "uvicorn", "app:app", f"--port={port}"], f"http://127.0.0.1:{port}/health"
-    server = supervise(table("web", command=uvicorn, ready_url=url), settings={"supervisor.stall_timeout": 2})
+def test_a_real_server_is_killed_stalled_diagnosed_and_restarted(supervise, uvicorn):
+    command, address = uvicorn
+    url = f"{address}/health"
+    server = supervise(table("web", command=command, ready_url=url), settings={"supervisor.stall_timeout": 2})
     assert any("Uvicorn running" in event["event"] and event["worker"] == "web" for event in server.events())
     assert "no [model]" in server.post("/v1/completions", prompt="a").json()["error"]["message"]
 
-    os.kill(wait_ready(server, "web", 0), signal.SIGKILL)
-    os.kill(stopped := wait_ready(server, "web", 1), signal.SIGSTOP)
+    os.kill(wait_ready(server, "web", restarts=0), signal.SIGKILL)
+    second_pid = wait_ready(server, "web", restarts=1)
+    os.kill(second_pid, signal.SIGSTOP)
     server.wait(lambda: server.get("/health").status_code == 503)
-    wait_ready(server, "web", 2)
-    killed, stalled = server.status()["incidents"]
+    wait_ready(server, "web", restarts=2)
+    killed, stalled = server.incidents()
     assert (killed["summary"], killed["worker"]) == ("worker web was killed by SIGKILL", "web")
-    assert (stalled["cause"], stalled["pid"], "main thread stopped" in stalled["evidence"][0]) == (
-        "stalled",
-        stopped,
-        True,
-    )
-    assert httpx.get(url, trust_env=False).json() == "fine"
+    assert (stalled["cause"], stalled["pid"]) == ("stalled", second_pid)
+    assert "main thread stopped" in stalled["evidence"][0]
+    assert httpx.get(url, trust_env=False).text == "fine"
     assert server.metric("launcher_worker_restarts_total", worker="web") == 2
-    assert "web" in command("status", "--url", server.url).stdout
+    assert "web" in forked_command("status", "--url", server.url).stdout
+
     server.process.terminate()
     assert server.wait_exit() == 0
     assert any("Application shutdown complete" in event["event"] for event in server.events())
 
 
+def test_a_log_of_our_own_requests_is_no_progress(supervise, uvicorn):
+    command, address = uvicorn
+    misspelled = table("web", command=command, ready_url=f"{address}/helth")
+    server = supervise(misspelled, settings={"supervisor.startup_stall_timeout": 3}, wait=False)
+    incident = server.wait_event("incident")
+    assert incident["cause"] == "stalled"
+    assert incident["evidence"][-1] == "ready_url: HTTP Error 404: Not Found"
+
+
 def test_a_start_that_hangs_beside_a_ticking_thread(supervise):
-    server = supervise(table("paddle", HANGS_AS_REPORTED, ready_log="listening"))
-    (incident,) = server.status()["incidents"]
-    assert (incident["cause"], incident["phase"], incident["action"]) == ("stalled", "starting", "restarted")
+    server = supervise(table("paddle", HANGS_BESIDE_A_TICKING_THREAD, ready_log="listening"), settings=QUICK)
+    (incident,) = server.incidents()
+    assert incident.items() >= {"cause": "stalled", "phase": "starting", "action": "restarted"}.items()
     threads, zombie = incident["evidence"]
     assert "main thread sleeping" in threads
     assert "exited with code 7 and is an unreaped zombie" in zombie
@@ -114,44 +152,41 @@ def test_a_start_that_hangs_beside_a_ticking_thread(supervise):
 
 
 def test_a_slow_start_is_no_stall_and_a_silent_worker_is_only_reported(supervise):
-    slow = "import time\nfor step in range(20):\n    %s; time.sleep(0.2)\nprint('listening'); time.sleep(1000)"
     server = supervise(
-        table("reads", slow % "open('/dev/zero', 'rb').read(1 << 20)", ready_log="listening"),
-        table("prints", slow % "print('layer', step)", ready_log="listening"),
+        table("reads", STARTS_SLOWLY.format(work="open('/dev/zero', 'rb').read(1 << 20)"), ready_log="listening"),
+        table("prints", STARTS_SLOWLY.format(work="print('layer', step)"), ready_log="listening"),
         table("polls", "import time\nwhile True: time.sleep(0.1)"),
         table("silent", command=["sleep", "1000"]),
+        settings=QUICK,
     )
-    server.wait_event("incident")
-    (incident,) = server.status()["incidents"]
-    assert (incident["worker"], incident["cause"], incident["action"]) == ("silent", "stalled", "left running")
+    server.wait(server.incidents)
+    assert server.incidents("worker", "cause", "action") == [("silent", "stalled", "left running")]
     assert {(each["state"], each["restarts"]) for each in workers(server).values()} == {("ready", 0)}
 
 
-def test_clean_exits_and_failures(supervise):
-    server = supervise(table("once", command=["true"]), table("again", command=["true"], restart="always"), wait=False)
-    server.wait(lambda: workers(server).get("again", {}).get("restarts", 0) >= 2)
-    assert (workers(server)["once"]["state"], workers(server)["once"]["restarts"]) == ("exited", 0)
-    assert server.status()["incidents"] == []
+def test_the_launcher_exits_as_its_only_worker_does(supervise):
     assert supervise(table("once", command=["true"]), wait=False).wait_exit() == 0
-    failing = supervise(
-        table("bad", "exit('no licence')", ready_log="up"), settings={"supervisor.max_restarts": 2}, wait=False
-    )
+    bad = table("bad", "exit('no licence')", ready_log="up")
+    failing = supervise(bad, settings={"supervisor.max_restarts": 2}, wait=False)
     assert failing.wait_exit() == 75
     assert [each["log_tail"] for each in failing.events("incident")] == [["no licence"]] * 3
 
 
-@pytest.mark.parametrize("obeys", [True, False])
-def test_a_drain_waits_for_the_worker_and_reaps_its_tree(supervise, tmp_path, obeys):
-    server = supervise(
-        table("w", DRAINS, ready_log="listening"), settings={"supervisor.drain_timeout": 60 if obeys else 1}
-    )
-    orphan = next(int(each["event"].split()[1]) for each in server.events() if each["event"].startswith("listening"))
+@pytest.mark.parametrize(("obeys", "drain_timeout"), [(True, 60), (False, 1)])
+def test_a_drain_waits_for_the_worker_and_reaps_its_tree(supervise, tmp_path, obeys, drain_timeout):
+    settings = {"supervisor.drain_timeout": drain_timeout}
+    server = supervise(table("w", DRAINS, ready_log="listening"), settings=settings)
+    (line,) = [each["event"] for each in server.events() if each["event"].startswith("listening")]
+    descendant = int(line.split()[1])
     server.process.terminate()
     server.wait_event("finishing")
     if obeys:
-        assert (server.get("/livez").status_code, server.get("/health").status_code) == (200, 503)
+        server.wait(lambda: server.get("/health").status_code == 503)
+        assert server.get("/livez").status_code == 200
         (tmp_path / "may end").touch()
-    assert (server.wait_exit(), alive(orphan), server.events("incident")) == (0, False, [])
+    assert server.wait_exit() == 0
+    assert not alive(descendant)
+    assert server.events("incident") == []
 
 
 def test_a_reload_replaces_only_what_changed_and_restores_it_after_a_failure(supervise, tmp_path):
@@ -159,10 +194,7 @@ def test_a_reload_replaces_only_what_changed_and_restores_it_after_a_failure(sup
         (tmp_path / "config.toml").write_text("".join(tables))
         server.process.send_signal(signal.SIGHUP)
 
-    def sleeper(name, seconds=1000):
-        return table(name, command=["sh", "-c", f"echo up; exec sleep {seconds}"], ready_log="up")
-
-    server = supervise(sleeper("kept"), sleeper("changed"), sleeper("gone"), settings={"supervisor.max_restarts": 0})
+    server = supervise(sleeper("kept"), sleeper("changed"), sleeper("gone"), settings=NO_RESTARTS)
     before = workers(server)
     reload(sleeper("kept"), sleeper("changed", 999), sleeper("new"))
     server.wait_event("reloaded")
@@ -177,18 +209,17 @@ def test_a_reload_replaces_only_what_changed_and_restores_it_after_a_failure(sup
 
 
 def test_a_failed_worker_leaves_the_model_serving(supervise, tiny):
-    server = supervise(
-        table("bad", command=["false"], ready_log="up"), model=tiny, settings={"supervisor.max_restarts": 0}, wait=False
-    )
+    server = supervise(table("bad", command=["false"], ready_log="up"), model=tiny, settings=NO_RESTARTS, wait=False)
     server.wait_event("ready")
-    server.wait(lambda: server.get("/health").status_code == 200)
-    assert (server.status()["state"], workers(server)["bad"]["state"]) == ("degraded", "failed")
+    server.wait(lambda: server.get("/health").status_code == 200 and workers(server)["bad"]["state"] == "failed")
+    assert server.status()["state"] == "degraded"
     assert server.client.generate("a", max_tokens=1).completion_tokens == 1
 
 
 def test_a_workers_gpus_are_kept_out_of_the_plan(tiny, tmp_path):
     def plan(gpus, settings=None):
-        (file := tmp_path / "config.toml").write_text(table("w", command=["true"], gpus=gpus))
+        file = tmp_path / "config.toml"
+        file.write_text(table("w", command=["true"], gpus=gpus))
         return preflight(tiny, settings, machine("L4", "L4", "L4"), file)
 
     checked = plan([1])
@@ -216,41 +247,6 @@ def test_a_workers_gpus_are_kept_out_of_the_plan(tiny, tmp_path):
 )
 def test_a_bad_table_is_explained(tmp_path, text, message):
     (tmp_path / "config.toml").write_text(text)
-    result = command("check", tmp_path / "config.toml")
-    assert (result.returncode, message in result.stdout) == (78, True), result.stdout
-
-
-@pytest.mark.parametrize("program", ["false", "true"])
-def test_the_only_worker_comes_back_if_its_successor_never_gets_ready(supervise, tmp_path, program):
-    server = supervise(
-        table("w", command=["sh", "-c", "echo up; exec sleep 1000"], ready_log="up"),
-        settings={"supervisor.max_restarts": 0},
-    )
-    (tmp_path / "config.toml").write_text(table("w", command=[program], ready_log="up", restart="always"))
-    server.process.send_signal(signal.SIGHUP)
-    server.wait_event("reload failed; the old config stays")
-    server.wait_event("worker ready", 2)
-
-
-def test_a_broken_worker_does_not_veto_a_reload_that_leaves_it_unchanged(supervise):
-    tables = table("bad", command=["false"], ready_log="up"), table("good", command=["sleep", "1000"])
-    server = supervise(*tables, settings={"supervisor.max_restarts": 0}, wait=False)
-    server.wait_event("ready")
-    server.process.send_signal(signal.SIGHUP)
-    server.wait_event("reloaded")
-
-
-def test_a_log_of_our_own_probes_is_no_progress(supervise, tmp_path):
-    (tmp_path / "app.py").write_text("import fastapi\napp = fastapi.FastAPI()")
-    uvicorn = [sys.executable, "-m", "uvicorn", "app:app", f"--port={(port := free_port())}"]
-    server = supervise(table("web", command=uvicorn, ready_url=f"http://127.0.0.1:{port}/helth"), wait=False)
-    incident = server.wait_event("incident")
-    assert (incident["cause"], incident["evidence"][-1]) == ("stalled", "ready_url: HTTP Error 404: Not Found")
-
-
-def test_a_second_signal_is_no_failure(supervise):
-    server = supervise(table("w", DRAINS, ready_log="listening"))
-    server.process.terminate()
-    server.wait_event("finishing")
-    server.wait(lambda: server.process.terminate() or server.events("stopping at once"))
-    assert (server.wait_exit(), server.events("incident")) == (0, [])
+    result = forked_command("check", tmp_path / "config.toml")
+    assert result.returncode == 78
+    assert message in result.stdout

@@ -1,11 +1,13 @@
 """The restart policy on a fake clock."""
 
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+import random
+
+import pytest
 
 from launcher.supervisor.recovery import restart_policy
 
+WALKS = 150  # for each limit
+STEPS = 60
 FAILURES = {
     "plain": restart_policy.Failed(),
     "suspected": restart_policy.Failed(requests_suspected=True),
@@ -14,11 +16,10 @@ FAILURES = {
 }
 
 
-class Supervision(RuleBasedStateMachine):
+class Supervision:
     """Keeps its own account of what runs, and of the failures that should count."""
 
-    @initialize(limit=st.none() | st.integers(0, 4))
-    def create(self, limit):
+    def __init__(self, limit):
         self.limit = limit
         self.state = restart_policy.State()
         self.now = 0.0
@@ -33,7 +34,6 @@ class Supervision(RuleBasedStateMachine):
         assert not (self.gave_up and action), "giving up is final"
         return action
 
-    @rule(seconds=st.sampled_from([0, 0.1, 1, 29, 61]))
     def tick(self, seconds):
         self.now += seconds
         if self.tell(restart_policy.Tick()) == restart_policy.Start():
@@ -43,25 +43,19 @@ class Supervision(RuleBasedStateMachine):
             assert self.counted > 1, "the first restart is immediate"
             assert self.now - self.down_at < 30, "back-off is bounded"
 
-    @precondition(lambda self: self.running and self.ready_at is None)
-    @rule()
     def become_ready(self):
         assert self.tell(restart_policy.BecameReady()) is None
         self.ready_at = self.now
 
-    @rule()
     def finish_request(self):
         assert self.tell(restart_policy.FinishedRequest()) is None
         if self.ready_at is not None:  # word of an earlier start's request proves nothing about this one
             self.counted = 0
 
-    @rule()
     def blame_request(self):
         assert self.tell(restart_policy.RequestAtFault()) is None
         self.counted = max(0, self.counted - 1)
 
-    @precondition(lambda self: self.running)
-    @rule(kind=st.sampled_from(["plain", "plain", "plain", "suspected", "remedied", "hopeless"]))
     def fail(self, kind):
         if self.ready_at is not None and self.now - self.ready_at >= 60:
             self.counted = 0
@@ -83,8 +77,7 @@ class Supervision(RuleBasedStateMachine):
         self.down_at = self.now
         self.gave_up = bool(action)
 
-    @invariant()
-    def stage_matches(self):
+    def check_stage(self):
         if self.gave_up:
             expected = "failed"
         elif not self.running:
@@ -96,8 +89,29 @@ class Supervision(RuleBasedStateMachine):
         assert self.state.stage == expected
 
 
-TestSupervision = Supervision.TestCase
-TestSupervision.settings = settings(max_examples=300, stateful_step_count=60)
+def walk(limit, rng):
+    """Each walk favours some events and lacks others, so that long runs of one kind of failure come about."""
+    events = ["tick", "ready", "finish", "blame", *FAILURES]
+    weights = [8] + [rng.choice([0, 1, 8]) for _ in events[1:]]
+    supervision = Supervision(limit)
+    for event in rng.choices(events, weights, k=STEPS):
+        if event == "tick":
+            supervision.tick(rng.choice([0, 0.1, 1, 29, 61]))
+        elif event == "finish":
+            supervision.finish_request()
+        elif event == "blame":
+            supervision.blame_request()
+        elif event == "ready" and supervision.running and supervision.ready_at is None:
+            supervision.become_ready()
+        elif event in FAILURES and supervision.running:
+            supervision.fail(event)
+        supervision.check_stage()
+
+
+@pytest.mark.parametrize("limit", [None, 0, 1, 2, 3, 4])
+def test_any_order_of_events_agrees_with_a_separate_account(limit):
+    for seed in range(WALKS):
+        walk(limit, random.Random(f"{limit} {seed}"))
 
 
 def test_back_off_doubles_up_to_its_limit():
