@@ -4,12 +4,33 @@
 #include "attention.h"
 #include "linear.h"
 
-static uint32_t state = 1;
-static uint32_t next() { return (state = state * 1664525 + 1013904223) >> 8; }
+// Both leave a remainder for every size of vector, panel and task, and the inputs take more than one block.
+constexpr int kInputs = 1061;
+constexpr int kOutputs = 37;
 
-static std::vector<float> reals(size_t count) {
+static uint64_t progress = 0;
+static const ThreadPool thread_pool{/*threads=*/2, &progress};
+
+// A linear congruential generator, which gives the same numbers with every compiler and library.
+static uint32_t random_bits() {
+  static uint32_t state = 1;
+  state = state * 1664525 + 1013904223;
+  return state >> 8;
+}
+
+// Numbers from -1 to 1.
+static std::vector<float> random_floats(size_t count) {
   std::vector<float> values(count);
-  for (float& value : values) value = (int(next() % 2001) - 1000) / 1000.0f;
+  for (float& value : values) value = (int(random_bits() % 2001) - 1000) / 1000.0f;
+  return values;
+}
+
+// These have a fixed exponent, so they are small numbers whether they are read as bfloat16 or as float16.
+static std::vector<uint16_t> random_halves(size_t count) {
+  constexpr uint16_t kSignAndMantissa = 0x83ff;
+  constexpr uint16_t kExponent = 0x3800;
+  std::vector<uint16_t> values(count);
+  for (uint16_t& bits : values) bits = (random_bits() & kSignAndMantissa) | kExponent;
   return values;
 }
 
@@ -17,34 +38,75 @@ static void print(const std::vector<float>& values) {
   for (float value : values) std::printf("%.7g\n", value);
 }
 
-int main() {
-  uint64_t work = 0;
-  const Team team{2, &work};
-  const int inputs = 1061, outputs = 37;
-  const auto floats = reals(outputs * inputs), bias = reals(outputs), scales = reals(outputs);
-  std::vector<uint16_t> halves(floats.size());  // small numbers, whether read as bf16 or as fp16
-  for (uint16_t& bits : halves) bits = (next() & 0x83ff) | 0x3800;
+static void print_linear() {
+  const auto floats = random_floats(kOutputs * kInputs);
+  const auto halves = random_halves(kOutputs * kInputs);
+  const auto bias = random_floats(kOutputs);
+  const auto scales = random_floats(kOutputs);
   for (int64_t type : {kFloat32, kBfloat16, kFloat16, kInt8}) {
+    Matrix matrix{halves.data(), bias.data(), /*scales=*/nullptr, type, kOutputs, /*stride=*/kInputs};
+    if (type == kFloat32) matrix.data = floats.data();
+    if (type == kInt8) matrix.scales = scales.data();
+    const int64_t activation = type % 2 == 0 ? kSilu : kGeluTanh;
+    const Linear op{&thread_pool, {matrix, matrix}, /*part_count=*/2, kInputs, kOutputs, activation, /*gated=*/1};
+
+    // This keeps the outputs small, although int8 weights reach 127.
+    const float input_scale = type == kInt8 ? 0.002f : 0.1f;
     for (int rows : {1, 3, 7, 23}) {
-      const Matrix matrix{type == kFloat32 ? (const void*)floats.data() : halves.data(), bias.data(),
-                          type == kInt8 ? scales.data() : nullptr, type, outputs, inputs};
-      auto x = reals(rows * inputs), out = reals(rows * outputs);
-      for (float& value : x) value *= type == kInt8 ? 0.002f : 0.1f;
-      linear({&team, {matrix, matrix}, 2, inputs, outputs, rows % 2 + type % 2, 1}, x.data(), out.data(), rows);
+      auto x = random_floats(rows * kInputs);
+      for (float& value : x) value *= input_scale;
+      auto out = random_floats(rows * kOutputs);
+      linear(op, x.data(), out.data(), rows);
       print(out);
     }
   }
+}
 
-  auto x = reals(9 * outputs), delta = reals(9 * outputs), out = reals(9 * outputs);
-  add_and_normalize({&team, scales.data(), bias.data(), outputs, 1, 1e-5}, x.data(), delta.data(), out.data(), 9);
+static void print_norm() {
+  constexpr int kRows = kMinParallelNormRows + 1;
+  constexpr int kWidth = kOutputs;
+  const auto weight = random_floats(kWidth);
+  const auto bias = random_floats(kWidth);
+  const Norm op{&thread_pool, weight.data(), bias.data(), kWidth, /*centered=*/1, /*eps=*/1e-5};
+
+  auto x = random_floats(kRows * kWidth);
+  const auto delta = random_floats(kRows * kWidth);
+  auto out = random_floats(kRows * kWidth);
+  add_and_normalize(op, x.data(), delta.data(), out.data(), kRows);
   print(out);
+}
 
-  auto cache = reals(6 * 2 * kPage * 56), rotary = reals(96 * 16);
-  const Attention op{&team, cache.data(), nullptr, nullptr, rotary.data(), 16, 6, 2, 24, 70, 0.2, 3.0};
-  const int32_t pages[] = {4, 1, 5, 0, 3, 2};
-  for (const Span span : {Span{0, 83, 0, 0}, Span{0, 1, 83, 0}}) {
-    auto qkv = reals(span.length * op.row_width()), attended = reals(span.length * 6 * 24);
-    attention(op, {&span, pages, 1}, qkv.data(), attended.data());
-    print(attended);
+static void print_attention() {
+  constexpr int kPages = 6;
+  const int32_t page_table[kPages] = {4, 1, 5, 0, 3, 2};
+
+  Attention op{};
+  op.thread_pool = &thread_pool;
+  op.rotary_dim = 16;
+  op.heads = 6;
+  op.kv_heads = 2;
+  op.head_dim = 24;
+  op.window = 70;
+  op.scale = 0.2;
+  op.softcap = 3.0;
+  auto cache = random_floats(kPages * op.kv_heads * kPage * (op.head_dim + op.padded_dim()));
+  const auto rotary = random_floats(kPages * kPage * op.rotary_dim);
+  op.cache = cache.data();
+  op.rotary = rotary.data();
+
+  const Span prefill{/*first_row=*/0, /*length=*/83, /*first_position=*/0, /*first_page=*/0};
+  const Span decode{/*first_row=*/0, /*length=*/1, /*first_position=*/83, /*first_page=*/0};
+  for (const Span& span : {prefill, decode}) {
+    const Step step{&span, page_table, /*span_count=*/1};
+    auto qkv = random_floats(span.length * op.row_width());
+    auto out = random_floats(span.length * op.heads * op.head_dim);
+    attention(op, step, qkv.data(), out.data());
+    print(out);
   }
+}
+
+int main() {
+  print_linear();
+  print_norm();
+  print_attention();
 }

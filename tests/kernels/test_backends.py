@@ -95,8 +95,8 @@ from array import array
 from ctypes import addressof, c_uint64
 from shard_kernels.cpu import native
 weights, x, out, work = array("H", [0x3F80] * 640), array("f", [0.5] * 320), array("f", [0] * 50), c_uint64()
-team = native.Team(2, addressof(work))
-op = native.Linear(team=addressof(team), part_count=1, inputs=64, outputs=10, activation=1)
+thread_pool = native.ThreadPool(2, addressof(work))
+op = native.Linear(thread_pool=addressof(thread_pool), part_count=1, inputs=64, outputs=10, activation=1)
 op.parts[0] = native.Matrix(data=weights.buffer_info()[0], type=1, rows=10, stride=64)
 native.load(sys.argv[1]).sk_linear(addressof(op), x.buffer_info()[0], out.buffer_info()[0], 5)
 print(set(out))

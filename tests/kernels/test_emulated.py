@@ -11,40 +11,15 @@ import torch
 from shard_kernels.cpu import isa
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86")
-SOURCE = Path(__file__).with_name("sample_outputs.cpp")
 
+SAMPLE_PROGRAM = Path(__file__).with_name("sample_outputs.cpp")
+KERNEL_SOURCES = Path(isa.__file__).with_name("src")
+COMMON_FLAGS = ["-std=c++17", "-O1", "-fopenmp", "-ffp-contract=off", "-w", "-Wno-psabi", f"-I{KERNEL_SOURCES}"]
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+ARM_EMULATOR = "qemu-aarch64"
 
-def outputs(folder, compiler, flags, emulator=()):
-    common = [
-        "-std=c++17",
-        "-O1",
-        "-fopenmp",
-        "-ffp-contract=off",
-        "-w",
-        "-Wno-psabi",
-        f"-I{Path(isa.__file__).with_name('src')}",
-    ]
-    subprocess.run([compiler, *common, *flags, SOURCE, "-o", folder / "program"], check=True)
-    return torch.tensor(list(map(float, subprocess.check_output([*emulator, folder / "program"]).split())))
-
-
-@pytest.fixture(scope="module")
-def baseline(tmp_path_factory):
-    return outputs(tmp_path_factory.mktemp("baseline"), "g++", ["-DPORTABLE"])
-
-
-@pytest.mark.skipif(
-    not all(map(shutil.which, ("aarch64-linux-gnu-g++", "qemu-aarch64"))), reason="needs qemu-user and g++ for aarch64"
-)
-def test_neon_under_qemu(tmp_path, baseline):
-    found = outputs(tmp_path, "aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"])
-    torch.testing.assert_close(found, baseline, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="needs SIMDe (libsimde-dev)")
-def test_avx512_through_simde(tmp_path, baseline):
-    """qemu has no AVX-512. SIMDe implements its intrinsics, but for the few that are spelt out here."""
-    (tmp_path / "immintrin.h").write_text("""
+# This stands in for <immintrin.h>. SIMDe implements the intrinsics in plain C, except for the few that are spelt out.
+SIMDE_HEADER = """
 #pragma once
 #undef __AVX512F__
 #define SIMDE_NO_NATIVE
@@ -66,6 +41,33 @@ typedef int Ints __attribute__((vector_size(64)));
 #define _mm512_cvtph_ps(v) [](__m256i x) { return lanes<__m512, _Float16>(&x); }(v)
 #define _mm512_extractf32x8_ps(v, half) lanes<__m256, float>(&v, 8 * half)
 #define asm(...)
-""")
-    found = outputs(tmp_path, "g++", ["-D__AVX512F__", f"-I{tmp_path}"])
+"""
+
+
+def sample_outputs(folder, compiler, flags, emulator=()):
+    """Builds and runs the sample program, and returns the numbers that it prints."""
+    program = folder / "program"
+    subprocess.run([compiler, *COMMON_FLAGS, *flags, SAMPLE_PROGRAM, "-o", program], check=True)
+    printed = subprocess.check_output([*emulator, program])
+    return torch.tensor([float(number) for number in printed.split()])
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    return sample_outputs(tmp_path_factory.mktemp("baseline"), "g++", ["-DPORTABLE"])
+
+
+@pytest.mark.skipif(
+    not (shutil.which(ARM_COMPILER) and shutil.which(ARM_EMULATOR)), reason="needs qemu-user and g++ for aarch64"
+)
+def test_neon_under_qemu(tmp_path, baseline):
+    found = sample_outputs(tmp_path, ARM_COMPILER, ["-static"], [ARM_EMULATOR])
+    torch.testing.assert_close(found, baseline, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="needs SIMDe (libsimde-dev)")
+def test_avx512_through_simde(tmp_path, baseline):
+    """qemu has no AVX-512, so the intrinsics are replaced when the program is compiled."""
+    (tmp_path / "immintrin.h").write_text(SIMDE_HEADER)
+    found = sample_outputs(tmp_path, "g++", ["-D__AVX512F__", f"-I{tmp_path}"])
     torch.testing.assert_close(found, baseline, rtol=1e-4, atol=1e-4)

@@ -121,4 +121,4 @@ def test_the_kernels_compile_within_shared_memory(monkeypatch, capability):
             assert "mma" in compiled.asm["ptx"] or kernel.__name__ not in ("paged_attention", "int8_product"), (
                 "it should use the tensor cores"
             )
-    assert names == {"paged_attention", "merge_splits", "add_and_normalize", "admit", "gate", "int8_product"}
+    assert names == {"paged_attention", "merge_splits", "add_and_normalize", "rotate_and_cache", "gate", "int8_product"}

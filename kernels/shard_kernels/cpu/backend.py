@@ -48,7 +48,7 @@ class CpuBackend(Backend):
         self._buffers: dict[tuple[str, int], _OutputBuffer] = {}
         self._unwatched_progress = c_uint64()
         progress = settings.progress_address or addressof(self._unwatched_progress)
-        self.team = self.hold_structure(native.Team(torch.get_num_threads(), progress))
+        self.thread_pool = self.hold_structure(native.ThreadPool(torch.get_num_threads(), progress))
 
     def buffer(self, kind: str, width: int) -> _OutputBuffer:
         """Operations of one kind share a buffer, so one's result must never be the input of another."""
@@ -73,7 +73,7 @@ class CpuBackend(Backend):
         if spec is None:
             return None
         norm = native.Norm(
-            team=self.team,
+            thread_pool=self.thread_pool,
             weight=self.hold_floats(spec.weight),
             bias=self.hold_floats(spec.bias),
             width=len(spec.weight),
@@ -105,7 +105,7 @@ class CpuBackend(Backend):
         row_counts = [len(weight.values) for weight in spec.weights]
         outputs = row_counts[0] if spec.gated else sum(row_counts)
         described = native.Linear(
-            team=self.team,
+            thread_pool=self.thread_pool,
             part_count=len(spec.weights),
             inputs=spec.weights[0].values.shape[1],
             outputs=outputs,
@@ -176,7 +176,7 @@ class _CpuAttention(AttentionOp):
         self._spec = spec
         self._out = backend.buffer("attention", spec.heads * spec.head_dim)
         self._structure = native.Attention(
-            team=backend.team,
+            thread_pool=backend.thread_pool,
             query_norm=backend.hold_norm(spec.query_norm),
             key_norm=backend.hold_norm(spec.key_norm),
             rotary=backend.hold_floats(spec.rotary),

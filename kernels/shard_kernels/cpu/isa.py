@@ -1,4 +1,7 @@
-"""The instruction sets that the C++ kernels are built for. setup.py runs this file too: standard library only."""
+"""The instruction sets that the C++ kernels are built for.
+
+setup.py runs this file before anything is installed, so it may import only the standard library.
+"""
 
 import hashlib
 from collections.abc import Collection
@@ -10,8 +13,8 @@ _HERE = Path(__file__).parent
 
 class InstructionSet(NamedTuple):
     name: str
-    machine: str | None
-    cpu_flags: tuple[str, ...]
+    machine: str | None  # as platform.machine() gives it, or None for any machine
+    cpu_flags: tuple[str, ...]  # what the processor must have, as /proc/cpuinfo spells it
     compiler_flags: tuple[str, ...]
 
     @property
@@ -22,36 +25,43 @@ class InstructionSet(NamedTuple):
         return [flag for flag in self.cpu_flags if flag not in cpu_flags]
 
 
-_AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+def _x86(name: str, cpu_flags: tuple[str, ...]) -> InstructionSet:
+    """On x86, the compiler's option for a feature is the processor's flag with -m before it."""
+    compiler_flags = tuple(f"-m{flag}" for flag in cpu_flags)
+    return InstructionSet(name, "x86_64", cpu_flags, compiler_flags)
 
-# Fastest first.
-INSTRUCTION_SETS = {
-    each.name: each
-    for each in (
-        InstructionSet("avx512", "x86_64", _AVX512, tuple(f"-m{flag}" for flag in _AVX512)),
-        InstructionSet("avx2", "x86_64", _AVX2, tuple(f"-m{flag}" for flag in _AVX2)),
-        InstructionSet("neon", "aarch64", ("asimd",), ()),
-        InstructionSet("baseline", None, (), ("-DPORTABLE",)),
-    )
-}
+
+_AVX2_FLAGS = ("avx2", "fma", "f16c")
+_AVX512_FLAGS = (*_AVX2_FLAGS, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+_FASTEST_FIRST = (
+    _x86("avx512", _AVX512_FLAGS),
+    _x86("avx2", _AVX2_FLAGS),
+    InstructionSet("neon", machine="aarch64", cpu_flags=("asimd",), compiler_flags=()),
+    InstructionSet("baseline", machine=None, cpu_flags=(), compiler_flags=("-DPORTABLE",)),
+)
+INSTRUCTION_SETS = {each.name: each for each in _FASTEST_FIRST}
 
 
 def for_machine(machine: str) -> list[InstructionSet]:
+    """The instruction sets that are built on this kind of machine, fastest first."""
     return [each for each in INSTRUCTION_SETS.values() if each.machine in (machine, None)]
 
 
 def source_hash() -> str:
-    """Identifies the C++ source. Each library embeds it, because a failed optional build keeps the old one."""
+    """Identifies the C++ source. Each library embeds it, because a failed build leaves the old library in place."""
+    sources = [*_HERE.glob("src/*.h"), *_HERE.glob("src/*.cpp")]
     digest = hashlib.sha256()
-    for path in sorted([*_HERE.glob("src/*.h"), *_HERE.glob("src/*.cpp")]):
+    for path in sorted(sources):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 def current_builds() -> list[str]:
-    """The instruction sets whose library is present and built from this source. Loads none of them."""
-    wanted = source_hash().encode()
-    return [
-        name for name, each in INSTRUCTION_SETS.items() if each.library.exists() and wanted in each.library.read_bytes()
-    ]
+    """The instruction sets whose library is present and built from this source.
+
+    It searches each file for the hash, because loading a library may run instructions that this processor lacks.
+    """
+    current_hash = source_hash().encode()
+    present = [each for each in INSTRUCTION_SETS.values() if each.library.exists()]
+    return [each.name for each in present if current_hash in each.library.read_bytes()]

@@ -1,56 +1,104 @@
-"""Loads one build of the C++ kernels. The structures mirror those in src/, field for field."""
+"""Loads one build of the C++ kernels. The structures mirror those in src/ field for field, and are explained there."""
 
 import ctypes
-from ctypes import Structure, c_double, c_int, c_int64, c_void_p
+from ctypes import Structure, c_char_p, c_double, c_int, c_int64, c_void_p
 
 from shard_kernels.cpu.isa import INSTRUCTION_SETS, source_hash
 
+# The tokens in a page of the KV cache. It must equal kPage in src/attention.h.
 PAGE = 16
+# In the order of the enum Activation in src/activation.h.
 ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu")
 
 
-def _fields(pointers: str, integers: str, reals: str = "") -> list[tuple[str, type]]:
-    kinds = ((pointers, c_void_p), (integers, c_int64), (reals, c_double))
-    return [(name, kind) for names, kind in kinds for name in names.split()]
-
-
-class Team(Structure):
-    _fields_ = (("threads", c_int64), ("progress", c_void_p))
+class ThreadPool(Structure):
+    _fields_ = (
+        ("threads", c_int64),
+        ("progress", c_void_p),
+    )
 
 
 class Norm(Structure):
-    _fields_ = _fields("team weight bias", "width centered", "eps")
+    _fields_ = (
+        ("thread_pool", c_void_p),
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("width", c_int64),
+        ("centered", c_int64),
+        ("eps", c_double),
+    )
 
 
 class Matrix(Structure):
-    _fields_ = _fields("data bias scales", "type rows stride")
+    _fields_ = (
+        ("data", c_void_p),
+        ("bias", c_void_p),
+        ("scales", c_void_p),
+        ("type", c_int64),
+        ("rows", c_int64),
+        ("stride", c_int64),
+    )
 
 
 class Linear(Structure):
-    _fields_ = (("team", c_void_p), ("parts", Matrix * 3), *_fields("", "part_count inputs outputs activation gated"))
+    _fields_ = (
+        ("thread_pool", c_void_p),
+        ("parts", Matrix * 3),
+        ("part_count", c_int64),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("activation", c_int64),
+        ("gated", c_int64),
+    )
 
 
 class Attention(Structure):
-    _fields_ = _fields(
-        "team cache query_norm key_norm rotary", "rotary_dim heads kv_heads head_dim window", "scale softcap"
+    _fields_ = (
+        ("thread_pool", c_void_p),
+        ("cache", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("rotary", c_void_p),
+        ("rotary_dim", c_int64),
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("head_dim", c_int64),
+        ("window", c_int64),
+        ("scale", c_double),
+        ("softcap", c_double),
     )
 
 
 class Step(Structure):
-    _fields_ = _fields("spans pages", "span_count")
+    _fields_ = (
+        ("spans", c_void_p),
+        ("pages", c_void_p),
+        ("span_count", c_int64),
+    )
+
+
+# The kernels that src/library.cpp exports. None of them returns a value.
+_ARGUMENT_TYPES = {
+    "sk_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, delta, out, rows
+    "sk_linear": (c_void_p, c_void_p, c_void_p, c_int),  # op, x, out, rows
+    "sk_attention": (c_void_p, c_void_p, c_void_p, c_void_p),  # op, step, qkv, out
+}
 
 
 def load(isa: str) -> ctypes.CDLL:
-    """Call after importing torch, so that both share one OpenMP pool. Calls release the GIL."""
+    """Loads the library for an instruction set. Calls into it release the GIL.
+
+    Import torch first, so that both share one pool of OpenMP threads.
+    """
     path = INSTRUCTION_SETS[isa].library
     library = ctypes.CDLL(str(path))
-    library.sk_source_hash.restype = ctypes.c_char_p
+
+    library.sk_source_hash.restype = c_char_p
     if library.sk_source_hash().decode() != source_hash():
         raise ImportError(f"{path} was built from other sources; reinstall shardkeeper")
-    for function, arguments in (
-        (library.sk_norm, [c_void_p] * 4 + [c_int]),
-        (library.sk_linear, [c_void_p] * 3 + [c_int]),
-        (library.sk_attention, [c_void_p] * 4),
-    ):
-        function.argtypes, function.restype = arguments, None
+
+    for name, argument_types in _ARGUMENT_TYPES.items():
+        kernel = getattr(library, name)
+        kernel.argtypes = argument_types
+        kernel.restype = None
     return library

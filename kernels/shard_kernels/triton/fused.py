@@ -77,7 +77,7 @@ class FusedOps(TorchOps):
         key_norm = spec.key_norm
         queries = qkv.new_empty(len(qkv), spec.heads, spec.head_dim)
         grid = (len(qkv), spec.heads + spec.kv_heads)
-        kernels.admit[grid](
+        kernels.rotate_and_cache[grid](
             qkv,
             queries,
             key_cache,

@@ -1,17 +1,26 @@
 // The C interface that native.py calls. It takes plain buffers and needs neither Python's headers nor torch's.
+//
+// native.py mirrors every structure that crosses this interface, field for field: change both together.
+// Activations are contiguous float32 with one row for each token. Nothing here checks a shape.
+//
+// Every kernel is batch-invariant: a token's result has the same bits in any batch and with any number of threads.
+// That is what makes a resumed stream exact. Each header states the order of summation that it must keep.
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+// setup.py defines SOURCE_HASH, by which native.py refuses a library that was built from other sources.
 EXPORT const char* sk_source_hash() { return SOURCE_HASH; }
 
 EXPORT void sk_norm(const Norm* op, float* x, const float* delta, float* out, int rows) {
   add_and_normalize(*op, x, delta, out, rows);
 }
 
-EXPORT void sk_linear(const Linear* op, const float* x, float* out, int rows) { linear(*op, x, out, rows); }
+EXPORT void sk_linear(const Linear* op, const float* x, float* out, int rows) {
+  linear(*op, x, out, rows);
+}
 
 EXPORT void sk_attention(const Attention* op, const Step* step, float* qkv, float* out) {
   attention(*op, *step, qkv, out);
