@@ -2,18 +2,29 @@
 
 import random
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from itertools import pairwise
-from pathlib import Path
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing
+from functools import partial
 from statistics import median
+from typing import NamedTuple
 
+from benchmarks.pairs import Pairs, take_turns
+from benchmarks.serving import DEFAULT_MODEL, longest_gap, serving
 from launcher.bench.load import Target, Workload
-from tests.support.checkpoints import SMOL
 from tests.support.server import Server
+
+
+class _Task(NamedTuple):
+    request: str
+    temperature: float
+
+
+class _TimedAnswer(NamedTuple):
+    seconds: float
+    tokens: list[int]
+
 
 _CODE = """def summarize(orders):
     totals = {}
@@ -29,76 +40,118 @@ _CODE = """def summarize(orders):
     return "\\n".join(lines)
 """
 _TASKS = {
-    "copy and edit": {"content": f"Rename the function to report. Reply with the whole code.\n\n```python\n{_CODE}```"},
-    "essay, greedy": {"content": "Explain how the tides work."},
-    "story, sampled": {"content": "Write a story about a lighthouse.", "temperature": 0.8},
+    "copy and edit": _Task(f"Rename the function to report. Reply with the whole code.\n\n```python\n{_CODE}```", 0),
+    "essay, greedy": _Task("Explain how the tides work.", 0),
+    "story, sampled": _Task("Write a story about a lighthouse.", 0.8),
 }
+_TASK_ROUNDS = 8
+_TASK_TOKENS = 160
+
+_PREFIX_ROUNDS = 5
+_HISTORY_TOKENS = 1000
+_QUESTION_TOKENS = 20
+
+_CLIENT_COUNTS = (16, 160)
+_CLIENT_TOKENS = 32
+_LONG_PROMPT_TOKENS = (1000, 8000)
+_BYSTANDER_TOKENS = 4000  # enough to outlast the longest prompt
+
+_ORDINARY_TOKEN_IDS = range(300, 1000)
 
 
-@contextmanager
-def _serving(settings: dict[str, object]) -> Iterator[Server]:
-    settings = {"shards.threads": None, **settings}
-    with tempfile.TemporaryDirectory() as folder, closing(Server(SMOL, Path(folder), settings, quiet=True)) as server:
-        yield server.wait_ready()
+def _serving(settings: Mapping[str, object]) -> AbstractContextManager[Server]:
+    """It has no spare, whose imports would take a core from the first measurements."""
+    return serving(DEFAULT_MODEL, {"shards.device": "cpu", "supervisor.spares": 0, **settings})
 
 
-def _timed(server: Server, prompt: object, **parameters: object) -> tuple[float, list[int]]:
+def _random_tokens(count: int) -> list[int]:
+    return random.choices(_ORDINARY_TOKEN_IDS, k=count)
+
+
+def _timed_answer(server: Server, prompt: object, **parameters: object) -> _TimedAnswer:
     began = time.perf_counter()
     tokens = server.client.generate(prompt, **parameters).token_ids
-    return time.perf_counter() - began, tokens
+    return _TimedAnswer(time.perf_counter() - began, tokens)
 
 
 def prefix() -> None:
-    pairs = []
+    """How much sooner a conversation's second turn begins, since the first is in the prefix cache."""
+    first_turns = []
+    second_turns = []
     with _serving({}) as server:
-        for _ in range(5):
-            history, question = random.choices(range(300, 1000), k=1000), random.choices(range(300, 1000), k=20)
-            cold, answer = _timed(server, history, max_tokens=1)
-            pairs.append((cold, _timed(server, history + answer + question, max_tokens=1)[0]))
-    cold, warm = map(median, zip(*pairs, strict=True))
-    print(f"first token after 1,000 tokens: {cold:.2f} s; in the next turn {warm:.3f} s, {cold / warm:.0f}x sooner")
+        for _ in range(_PREFIX_ROUNDS):
+            history = _random_tokens(_HISTORY_TOKENS)
+            first = _timed_answer(server, history, max_tokens=1)
+            conversation = history + first.tokens + _random_tokens(_QUESTION_TOKENS)
+            second = _timed_answer(server, conversation, max_tokens=1)
+            first_turns.append(first.seconds)
+            second_turns.append(second.seconds)
+    cold = median(first_turns)
+    warm = median(second_turns)
+    print(
+        f"first token after {_HISTORY_TOKENS:,} tokens: {cold:.2f} s; "
+        f"in the next turn {warm:.3f} s, {cold / warm:.0f}x sooner"
+    )
 
 
 def speculation() -> None:
+    """How much faster each task is with drafts than without."""
     uncached = {"shards.prefix_cache_tokens": 0}
     with _serving({**uncached, "shards.speculate": 0}) as plain, _serving(uncached) as drafting:
         for name, task in _TASKS.items():
-            ratios = []
-            for index in range(8):
-                asked = {"max_tokens": 160, "temperature": task.get("temperature", 0), "seed": index}
-                order = (plain, drafting)[:: -1 if index % 2 else 1]
-                results = {
-                    each: _timed(each, [{"role": "user", "content": task["content"]}], **asked) for each in order
-                }
-                if results[plain][1] != results[drafting][1]:
-                    raise SystemExit("speculation changed the output")
-                ratios.append(results[plain][0] / results[drafting][0])
-            print(f"{name}: {median(ratios):.2f}x as fast, prefill included ({min(ratios):.2f} to {max(ratios):.2f})")
+            seconds = _time_task(task, plain, drafting)
+            print(f"{name}: {seconds.median_ratio():.2f}x as fast, prefill included ({seconds.ratio_range()})")
+
+
+def _time_task(task: _Task, plain: Server, drafting: Server) -> Pairs:
+    messages = [{"role": "user", "content": task.request}]
+    seconds = Pairs()
+    for index in range(_TASK_ROUNDS):
+        ask = partial(_timed_answer, prompt=messages, max_tokens=_TASK_TOKENS, temperature=task.temperature, seed=index)
+        without_drafts, with_drafts = take_turns(index, partial(ask, plain), partial(ask, drafting))
+        if without_drafts.tokens != with_drafts.tokens:
+            sys.exit("speculation changed the output")
+        seconds.add(without_drafts.seconds, with_drafts.seconds)
+    return seconds
 
 
 def scaling() -> None:
+    """Whether throughput holds with many clients, and whether a stream goes on beside a long prompt."""
     with _serving({"shards.speculate": 0}) as server:
-        target = Target(server.url, None, None)
-        for clients in (16, 160):
-            workload = Workload(clients, clients, 32, 32)
-            rate = target.run(workload, workload.prompts(random.Random())).output_tokens_per_second
-            print(f"{clients} clients, 32 tokens in and 32 out: {rate:.0f} tokens/s")
-        for length in (1000, 8000):
-            stream, arrivals = server.client.stream("Once", max_tokens=4000, ignore_eos=True), []
-            next(stream)
-            prompt, began = random.choices(range(300, 1000), k=length), time.perf_counter()
-            (long := threading.Thread(target=server.client.generate, args=[prompt], kwargs={"max_tokens": 1})).start()
-            while long.is_alive():
-                next(stream)
-                arrivals.append(time.perf_counter())
-            stream.close()
-            gap = max(later - earlier for earlier, later in pairwise(arrivals))
-            print(
-                f"a prompt of {length} tokens: {arrivals[-1] - began:.1f} s; another stream's longest gap: {gap:.2f} s"
-            )
+        for clients in _CLIENT_COUNTS:
+            _measure_clients(server, clients)
+        for length in _LONG_PROMPT_TOKENS:
+            _measure_long_prompt(server, length)
+
+
+def _measure_clients(server: Server, clients: int) -> None:
+    workload = Workload(clients, requests=clients, input_tokens=_CLIENT_TOKENS, output_tokens=_CLIENT_TOKENS)
+    figures = Target(server.url, None, None).run(workload, workload.prompts(random.Random()))
+    rate = figures.output_tokens_per_second
+    print(f"{clients} clients, {_CLIENT_TOKENS} tokens in and {_CLIENT_TOKENS} out: {rate:.0f} tokens/s")
+
+
+def _measure_long_prompt(server: Server, length: int) -> None:
+    bystander = server.client.stream("Once", max_tokens=_BYSTANDER_TOKENS, ignore_eos=True)
+    arrivals = []
+    with closing(bystander), ThreadPoolExecutor(1) as thread:
+        next(bystander)
+        long_request = thread.submit(_timed_answer, server, _random_tokens(length), max_tokens=1)
+        while not long_request.done():
+            next(bystander)
+            arrivals.append(time.perf_counter())
+    seconds = long_request.result().seconds
+    print(f"a prompt of {length} tokens: {seconds:.1f} s; another stream's longest gap: {longest_gap(arrivals):.2f} s")
+
+
+def main(names: list[str]) -> None:
+    sections = {"prefix": prefix, "speculation": speculation, "scaling": scaling}
+    for name in names:
+        if name not in sections:
+            sys.exit(f"there is no section {name}; the sections are {', '.join(sections)}")
+    for name in names or sections:
+        sections[name]()
 
 
 if __name__ == "__main__":
-    for section in (prefix, speculation, scaling):
-        if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            section()
+    main(sys.argv[1:])

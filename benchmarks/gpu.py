@@ -4,75 +4,106 @@ The limits are measured on the same card: the rate at which it reads a large ten
 """
 
 import random
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks import random_model
-from benchmarks.supervision import DEFAULTS, pause_after_kill
+from benchmarks.serving import recover_from_kill, serving
 from launcher.bench.load import Target, Workload
-from tests.support.server import Server
 
-_PREFILL = 4096
+_DECODE = Workload(concurrency=1, requests=1, input_tokens=16, output_tokens=256)
+_PREFILL = Workload(concurrency=1, requests=1, input_tokens=4096, output_tokens=1)
+_ROUNDS = 3
 
+_WARM_UP_REPEATS = 3
+_TIMED_REPEATS = 20
+_LARGE_TENSOR_FLOATS = 1 << 29
+_MATRIX_SIZE = 8192
+_FIRST_WITH_TENSOR_CORES = (7, 0)  # a compute capability
+_FREE_BYTES_FOR_8B = 21e9  # with less, the shapes are those of a 1B Llama
 
-def _seconds(work: Callable[[], object]) -> float:
-    for repeats in (3, 20):  # the first pass warms up
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
-    return (time.perf_counter() - began) / repeats
-
-
-def limits() -> tuple[float, float]:
-    """Bytes and floating-point operations a second."""
-    block = torch.ones(1 << 29, device="cuda")
-    dtype = torch.float16 if torch.cuda.get_device_capability() >= (7, 0) else torch.float32
-    matrix = torch.randn(8192, 8192, device="cuda", dtype=dtype)
-    return block.nbytes / _seconds(block.sum), 2 * 8192**3 / _seconds(lambda: matrix @ matrix)
+_BYTES_PER_WEIGHT = 2
+_FLOPS_PER_MULTIPLY_ADD = 2
 
 
-def measure(settings: dict[str, object], folder: Path, bandwidth: float, matrix_rate: float, device: str) -> None:
-    parameters = random_model.write(settings, folder / "model")
-    table = int(str(settings["vocab_size"])) * int(str(settings["hidden_size"]))
-    in_layers = parameters - table * (1 if settings.get("tie_word_embeddings") else 2)
-    options = {**DEFAULTS, "shards.device": device, "shards.replicas": 1, "shards.tensor_parallel": 1}
-    options["shards.speculate"] = 0  # random weights repeat themselves
-    with closing(Server(folder / "model", folder, options, quiet=True)) as server:
-        target, rng = Target(server.wait_ready().url, None, None), random.Random(0)
+class Limits(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def _seconds_per_call(work: Callable[[], object]) -> float:
+    for _ in range(_WARM_UP_REPEATS):
+        work()
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(_TIMED_REPEATS):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / _TIMED_REPEATS
+
+
+def measure_limits() -> Limits:
+    large_tensor = torch.ones(_LARGE_TENSOR_FLOATS, device="cuda")
+    bytes_per_second = large_tensor.nbytes / _seconds_per_call(large_tensor.sum)
+
+    has_tensor_cores = torch.cuda.get_device_capability() >= _FIRST_WITH_TENSOR_CORES
+    dtype = torch.float16 if has_tensor_cores else torch.float32
+    matrix = torch.randn(_MATRIX_SIZE, _MATRIX_SIZE, device="cuda", dtype=dtype)
+    flops = _FLOPS_PER_MULTIPLY_ADD * _MATRIX_SIZE**3
+    return Limits(bytes_per_second, flops / _seconds_per_call(lambda: matrix @ matrix))
+
+
+def measure(model_config: dict[str, Any], folder: Path, limits: Limits, device: str) -> None:
+    """Writes a model into `folder`, serves it, and prints its speeds as shares of the limits."""
+    parameters = random_model.write(model_config, folder)
+    head_parameters = model_config["vocab_size"] * model_config["hidden_size"]
+    embedding_parameters = 0 if model_config.get("tie_word_embeddings") else head_parameters
+    layer_parameters = parameters - head_parameters - embedding_parameters
+    # A decode step reads all but the embeddings. In a prefill, the head computes only the last token.
+    bytes_per_decoded_token = _BYTES_PER_WEIGHT * (layer_parameters + head_parameters)
+    flops_per_prefilled_token = _FLOPS_PER_MULTIPLY_ADD * layer_parameters
+
+    settings = {
+        "shards.device": device,
+        "shards.replicas": 1,
+        "shards.tensor_parallel": 1,
+        "shards.speculate": 0,  # random weights repeat themselves
+    }
+    with serving(folder, settings) as server:
         server.wait_spares()
-        decode, prefill = (
-            [target.run(work, work.prompts(rng)) for _ in range(3)]
-            for work in (Workload(1, 1, 16, 256), Workload(1, 1, _PREFILL, 1))
-        )
-        decoded = 1000 / median(each.itl_ms_p50 or 0 for each in decode)
-        prefilled = median(each.input_tokens_per_second for each in prefill)
-        read, computed = decoded * 2 * (in_layers + table) / bandwidth, prefilled * 2 * in_layers / matrix_rate
-        print(f"limits: {bandwidth / 1e9:.0f} GB/s, {matrix_rate / 1e12:.1f} TFLOP/s")
+        target = Target(server.url, None, None)
+        rng = random.Random(0)
+        decodes = [target.run(_DECODE, _DECODE.prompts(rng)) for _ in range(_ROUNDS)]
+        prefills = [target.run(_PREFILL, _PREFILL.prompts(rng)) for _ in range(_ROUNDS)]
+
+        decode_rate = 1000 / median(figures.itl_ms_p50 or 0 for figures in decodes)
+        prefill_rate = median(figures.input_tokens_per_second for figures in prefills)
+        bandwidth_share = decode_rate * bytes_per_decoded_token / limits.bytes_per_second
+        matrix_share = prefill_rate * flops_per_prefilled_token / limits.flops_per_second
+        print(f"limits: {limits.bytes_per_second / 1e9:.0f} GB/s, {limits.flops_per_second / 1e12:.1f} TFLOP/s")
         print(f"back end: {server.shard()['attention']}")
-        print(f"decode: {decoded:.0f} tokens/s, {read:.0%} of the bandwidth (target 80%)")
-        print(f"prefill: {prefilled:.0f} tokens/s, {computed:.0%} of the matrix rate (target 60%)")
-        print(f"recovery from a SIGKILL: {pause_after_kill(server):.1f} s")
+        print(f"decode: {decode_rate:.0f} tokens/s, {bandwidth_share:.0%} of the bandwidth (target 80%)")
+        print(f"prefill: {prefill_rate:.0f} tokens/s, {matrix_share:.0%} of the matrix rate (target 60%)")
+        print(f"recovery from a SIGKILL: {recover_from_kill(server).pause:.1f} s")
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         print("GPU benchmark skipped: it needs an NVIDIA GPU and a CUDA build of torch")
-        sys.exit(0)
-    bandwidth, matrix_rate = limits()
+        return
+    limits = measure_limits()
     torch.cuda.empty_cache()
-    size = "8b" if torch.cuda.mem_get_info()[0] > 21e9 else "1b"
+    free_bytes, _ = torch.cuda.mem_get_info()
+    size = "8b" if free_bytes > _FREE_BYTES_FOR_8B else "1b"
     print(f"{torch.cuda.get_device_name()}, shapes of a {size.upper()} Llama")
     with tempfile.TemporaryDirectory() as folder:
-        measure(random_model.SHAPES[size], Path(folder), bandwidth, matrix_rate, "cuda")
+        measure(random_model.SHAPES[size], Path(folder), limits, "cuda")
 
 
 if __name__ == "__main__":

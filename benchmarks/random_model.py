@@ -1,8 +1,8 @@
 """Writes a checkpoint of random weights in the shapes of a real model: python -m benchmarks.random_model 1b DIR"""
 
 import json
+import math
 import sys
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +12,39 @@ from safetensors.torch import save_file
 from tests.support import checkpoints, hardware
 
 SHAPES = {"1b": hardware.LLAMA_1B, "8b": hardware.LLAMA_8B}
-_PER_FILE = 16
+_TENSORS_PER_FILE = 16  # only one file's tensors are in memory at a time
+_LARGEST_WEIGHT = 0.03
 
 
-def write(settings: dict[str, Any], folder: Path) -> int:
+def _random_tensor(shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=torch.bfloat16).uniform_(-_LARGEST_WEIGHT, _LARGEST_WEIGHT)
+    is_norm_weight = len(shape) == 1
+    if is_norm_weight:
+        tensor += 1
+    return tensor
+
+
+def write(model_config: dict[str, Any], folder: Path) -> int:
     """Returns the number of parameters."""
     folder.mkdir(parents=True, exist_ok=True)
-    shapes = list(hardware.tensor_shapes(settings).items())
-    files = -(-len(shapes) // _PER_FILE)
-    for number, start in zip(count(1), range(0, len(shapes), _PER_FILE)):
-        tensors = {
-            name: torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03) + (len(shape) == 1)
-            for name, shape in shapes[start : start + _PER_FILE]
-        }
-        save_file(tensors, folder / f"model-{number:05}-of-{files:05}.safetensors")
-    (folder / "config.json").write_text(
-        json.dumps({**settings, "architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5})
-    )
+    shapes: dict[str, tuple[int, ...]] = hardware.tensor_shapes(model_config)
+    names = list(shapes)
+    file_count = math.ceil(len(names) / _TENSORS_PER_FILE)
+    for index in range(file_count):
+        start = index * _TENSORS_PER_FILE
+        tensors = {name: _random_tensor(shapes[name]) for name in names[start : start + _TENSORS_PER_FILE]}
+        save_file(tensors, folder / f"model-{index + 1:05}-of-{file_count:05}.safetensors")
+
+    config_json = {**model_config, "architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5}
+    (folder / "config.json").write_text(json.dumps(config_json))
     checkpoints.write_tokenizer(folder)
-    return sum(torch.Size(shape).numel() for _, shape in shapes)
+    return sum(math.prod(shape) for shape in shapes.values())
+
+
+def main(size: str, folder: str) -> None:
+    parameters = write(SHAPES[size], Path(folder))
+    print(f"{parameters:,} parameters")
 
 
 if __name__ == "__main__":
-    print(f"{write(SHAPES[sys.argv[1]], Path(sys.argv[2])):,} parameters")
+    main(*sys.argv[1:])

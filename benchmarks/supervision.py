@@ -1,76 +1,86 @@
 """What supervision costs and how quickly it recovers: python -m benchmarks.supervision [MODEL]"""
 
-import os
-import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import closing
-from itertools import pairwise
-from pathlib import Path
+from collections.abc import Iterable
 from statistics import median
 
 import psutil
 
-from tests.support.server import Server
+from benchmarks.pairs import Pairs
+from benchmarks.serving import DEFAULT_MODEL, recover_from_kill, serving, tree_megabytes
+from tests.support.server import LAUNCHER, Server
 
-DEFAULTS = dict.fromkeys(("supervisor.spares", "shards.device", "shards.threads"))
 _ROUNDS = 7
 _IDLE_SECONDS = 20
 
 
-def import_seconds() -> float:
+def _seconds_to_import_torch() -> float:
+    """The yardstick for the other times, since a start cannot avoid this import and a spare has already done it."""
     began = time.perf_counter()
     subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
     return time.perf_counter() - began
 
 
-def pause_after_kill(server: Server) -> float:
-    """The longest wait between two tokens of a short stream whose shard is killed."""
-    server.wait_spares()
-    pid, arrivals = server.shard()["pid"], []
-    for _ in server.client.stream("Once upon a time", max_tokens=24, ignore_eos=True):
-        arrivals.append(time.perf_counter())
-        if len(arrivals) == 4:
-            os.kill(pid, signal.SIGKILL)
-    return max(later - earlier for earlier, later in pairwise(arrivals))
+def _seconds_to_first_token(model: str) -> float:
+    began = time.perf_counter()
+    with serving(model) as server:
+        server.post("/v1/completions", prompt="Hello", max_tokens=1).raise_for_status()
+        return time.perf_counter() - began
 
 
-def start_to_first_token(model: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        began = time.perf_counter()
-        with closing(Server(model, Path(folder), DEFAULTS, quiet=True)) as server:
-            server.wait_event("ready")
-            server.post("/v1/completions", prompt="Hello", max_tokens=1).raise_for_status()
-            return time.perf_counter() - began
+def _cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    all_times = [process.cpu_times() for process in processes]
+    return sum(times.user + times.system for times in all_times)
 
 
-def _paired(name: str, pairs: list[tuple[float, float]]) -> None:
-    own, bare = zip(*pairs, strict=True)
-    ratio = median(mine / theirs for mine, theirs in pairs)
-    print(f"{name}: {median(own):.2f} s, {ratio:.2f} of a bare import of torch ({median(bare):.2f} s)")
+def _print_beside_import(name: str, pairs: Pairs) -> None:
+    print(
+        f"{name}: {median(pairs.ours):.2f} s, "
+        f"{pairs.median_ratio():.2f} of a bare import of torch ({median(pairs.theirs):.2f} s)"
+    )
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    _paired("start to first token", [(start_to_first_token(model), import_seconds()) for _ in range(_ROUNDS)])
-    with tempfile.TemporaryDirectory() as folder, closing(Server(model, Path(folder), DEFAULTS, quiet=True)) as server:
-        server.wait_ready().wait_spares()
-        subprocess.run(
-            [sys.executable, "-m", "launcher", "bench", "--url", server.url, "--concurrency=16", "--rounds=1"],
-            check=True,
-            capture_output=True,
-        )
-        tree = server.processes()
-        memory = sum(each.memory_full_info().pss for each in tree)
-        print(f"memory of the tree after 16 streams (PSS): {memory / 1e6:.0f} MB")
-        print(f"memory of the supervisor (RSS): {psutil.Process(server.process.pid).memory_info().rss / 1e6:.0f} MB")
-        before = sum(sum(each.cpu_times()[:2]) for each in tree)
-        time.sleep(_IDLE_SECONDS)
-        used = sum(sum(each.cpu_times()[:2]) for each in tree) - before
-        print(f"idle, the tree uses {used / _IDLE_SECONDS:.2%} of a core")
-        pauses = [(pause_after_kill(server), (server.wait_spares(), import_seconds())[1]) for _ in range(_ROUNDS)]
-        _paired("pause after a SIGKILL", pauses)
+def _measure_start(model: str) -> None:
+    pairs = Pairs()
+    for _ in range(_ROUNDS):
+        pairs.add(_seconds_to_first_token(model), _seconds_to_import_torch())
+    _print_beside_import("start to first token", pairs)
+
+
+def _measure_memory(server: Server) -> None:
+    load = [*LAUNCHER, "bench", "--url", server.url, "--concurrency=16", "--rounds=1"]
+    subprocess.run(load, check=True, capture_output=True)
+    print(f"memory of the tree after 16 streams (PSS): {tree_megabytes(server):.0f} MB")
+    supervisor = psutil.Process(server.process.pid)
+    print(f"memory of the supervisor (RSS): {supervisor.memory_info().rss / 1e6:.0f} MB")
+
+
+def _measure_idling(server: Server) -> None:
+    tree = server.processes()
+    before = _cpu_seconds(tree)
+    time.sleep(_IDLE_SECONDS)
+    used = _cpu_seconds(tree) - before
+    print(f"idle, the tree uses {used / _IDLE_SECONDS:.2%} of a core")
+
+
+def _measure_recovery(server: Server) -> None:
+    pairs = Pairs()
+    for _ in range(_ROUNDS):
+        pause = recover_from_kill(server).pause
+        server.wait_spares()  # or the new spare's import would slow the bare one
+        pairs.add(pause, _seconds_to_import_torch())
+    _print_beside_import("pause after a SIGKILL", pairs)
+
+
+def main(model: str = DEFAULT_MODEL) -> None:
+    _measure_start(model)
+    with serving(model) as server:
+        server.wait_spares()
+        _measure_memory(server)
+        _measure_idling(server)
+        _measure_recovery(server)
 
 
 if __name__ == "__main__":
