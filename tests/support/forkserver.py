@@ -48,7 +48,7 @@ _starting = threading.Lock()  # the fork server takes one request at a time
 class ForkedLauncher:
     """A `launcher` command that is a child of this process, with the parts of `subprocess.Popen` that tests use."""
 
-    def __init__(self, arguments, environment, *, stdout=os.devnull, stderr, unforked=()):
+    def __init__(self, arguments, environment, *, stdout=os.devnull, stderr, unforked=(), preload=()):
         """`stdout` and `stderr` are the paths of files that exist. `unforked` has roles that start as usual."""
         self.returncode = None
         self._reaping = threading.Lock()
@@ -61,7 +61,7 @@ class ForkedLauncher:
             "forked_entries": [entry for role, entry in _ENTRIES.items() if role not in unforked],
         }
         with _starting:
-            forkserver = _forkserver()
+            forkserver = _forkserver(*preload)
             with _adopting_orphans():
                 print(json.dumps(request), file=forkserver.stdin, flush=True)
                 self.pid = int(forkserver.stdout.readline())
@@ -105,8 +105,9 @@ def _adopting_orphans():
 
 
 @functools.cache
-def _forkserver():
-    command = [sys.executable, "-P", __file__]
+def _forkserver(*more_modules):
+    """Each list of modules gets its own, so that no test depends on what another has imported."""
+    command = [sys.executable, "-P", __file__, *more_modules]
     environment = child_environment({MARK: _UNMARKED})
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
     atexit.register(process.communicate)  # it ends with its input
@@ -118,7 +119,7 @@ def _forkserver():
 
 
 def _serve():
-    for module in _PRELOADED:
+    for module in (*_PRELOADED, *sys.argv[1:]):
         importlib.import_module(module)
     print("ready", flush=True)
     for line in sys.stdin:

@@ -99,6 +99,7 @@ class Server:
 
     If that concerns only some roles, name them, as in `forked=True, unforked=["shard"]`. Workers and the GPU monitor
     always start in the ordinary way, and so does preflight if `env` is given.
+    `preload` names more modules to import before the fork.
     With ORDINARY_STARTS=1 in the environment of pytest, no server is forked.
     """
 
@@ -115,6 +116,7 @@ class Server:
         quiet=False,
         forked=False,
         unforked=(),
+        preload=(),
         **popen,
     ):
         self.folder = folder
@@ -137,7 +139,7 @@ class Server:
                 assert not (prefix or popen), "these need a server that is not forked"
                 if env:
                     unforked = [*unforked, "preflight"]
-                self.process = ForkedLauncher(command, variables, stderr=stderr, unforked=unforked)
+                self.process = ForkedLauncher(command, variables, stderr=stderr, unforked=unforked, preload=preload)
             else:
                 options = {"stderr": log, "stdin": subprocess.DEVNULL, "start_new_session": True, **popen}
                 self.process = subprocess.Popen([*prefix, *command], env=variables, **options)

@@ -7,7 +7,8 @@ from tests.support.streams import GATE
 
 @pytest.fixture(scope="session")
 def _plain(tiny, tmp_path_factory):
-    with Server(tiny, tmp_path_factory.mktemp("plain"), {"model.served_name": "tiny"}, fault=GATE) as server:
+    settings = {"model.served_name": "tiny"}
+    with Server(tiny, tmp_path_factory.mktemp("plain"), settings, fault=GATE, forked=True) as server:
         yield server.wait_ready()
 
 

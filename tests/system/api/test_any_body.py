@@ -9,140 +9,178 @@ from hypothesis import strategies as st
 
 from shard_proto.v1 import inference_pb2 as api
 from shard_proto.v1.inference_pb2_grpc import InferenceStub
+from tests.support.checkpoints import VOCAB
 
-TEXT = st.text(st.characters(), max_size=12) | st.sampled_from(
-    ["<|im_end|>", "\x00", "\x1b[2J", "{{ x }}", "(a|b)*", "."]
-)
-NUMBERS = (
-    st.integers(-2, 25) | st.floats(0, 2) | st.sampled_from([1030, 1031, 2**31, 2**64, 1e-300, 1e-45]) | st.floats()
-)
-KEYS = (
-    st.sampled_from(["type", "text", "value", "name", "function", "schema", "$ref", "enum", "properties", "5"]) | TEXT
-)
-ANY = st.recursive(
-    st.none() | st.booleans() | NUMBERS | TEXT,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
-    max_leaves=6,
-)
+EXAMPLES = 300
 
 
-def mostly(likely):
-    return st.integers(0, 11).flatmap(lambda draw: ANY if draw == 11 else likely)
-
-
-def record(required, **optional):
-    """With few of the optional fields at a time, so that many bodies get past validation."""
-    few = st.lists(st.sampled_from(list(optional)), max_size=4) if optional else st.just([])
-    return few.flatmap(
-        lambda names: st.fixed_dictionaries(
-            {name: mostly(each) for name, each in (required | {name: optional[name] for name in names}).items()}
-        )
-    )
-
-
-def one_of(*values):
+def choice(*values):
     return st.sampled_from(values)
 
 
-FLAG, SMALL, WORDS = st.booleans(), st.integers(0, 4), st.lists(TEXT, max_size=2)
-SCHEMA = st.recursive(
-    record({}, type=one_of("string", "integer", "null", "array", "object"), pattern=TEXT, minimum=NUMBERS, const=ANY),
-    lambda inner: record(
-        {}, items=inner, anyOf=st.lists(inner, max_size=2), properties=st.dictionaries(TEXT, inner, max_size=2)
-    ),
-    max_leaves=3,
-)
+def alike(strategy, *names):
+    return dict.fromkeys(names, strategy)
+
+
+def containers_of(values):
+    return st.lists(values, max_size=3) | st.dictionaries(KEY, values, max_size=3)
+
+
+FLAG = st.booleans()
+SMALL = st.integers(0, 4)
+FEW_TOKENS = st.integers(1, 4)
+TOKEN_ID = st.integers(-1, VOCAB + 1)
+TEXT = st.text(st.characters(), max_size=12) | choice("<|im_end|>", "\x00", "\x1b[2J", "{{ x }}", "(a|b)*", ".")
+TEXTS = st.lists(TEXT, max_size=2)
+NUMBER = st.integers(-2, 25) | st.floats(0, 2) | choice(VOCAB - 1, VOCAB, 2**31, 2**64, 1e-300, 1e-45) | st.floats()
+KEY = choice("type", "text", "value", "name", "function", "schema", "$ref", "enum", "properties", "5") | TEXT
+ANY_JSON = st.recursive(st.none() | FLAG | NUMBER | TEXT, containers_of, max_leaves=6)
+RARELY = st.integers(0, 11).map(lambda number: number == 11)
+
+
+def few_names(fields, at_most):
+    """Only a few optional fields are sent at a time, so that many bodies get past validation."""
+    if not fields:
+        return st.just([])
+    return st.lists(choice(*fields), max_size=at_most)
+
+
+def record(required, **optional):
+    """A JSON object. Now and then a field has any JSON in place of its own kind of value."""
+    fields = required | optional
+    optional_names = few_names(optional, at_most=4)
+
+    # Every strategy is built beforehand. Building them for each example takes longer than the server does to answer.
+    @st.composite
+    def records(draw):
+        body = {}
+        for name in [*required, *draw(optional_names)]:
+            values = ANY_JSON if draw(RARELY) else fields[name]
+            body[name] = draw(values)
+        return body
+
+    return records()
+
+
+def schemas_around(inner):
+    properties = st.dictionaries(TEXT, inner, max_size=2)
+    return record({}, items=inner, anyOf=st.lists(inner, max_size=2), properties=properties)
+
+
+SCHEMA_TYPE = choice("string", "integer", "null", "array", "object")
+FLAT_SCHEMA = record({}, type=SCHEMA_TYPE, pattern=TEXT, minimum=NUMBER, const=ANY_JSON)
+SCHEMA = st.recursive(FLAT_SCHEMA, schemas_around, max_leaves=3)
 GRAMMAR = record({"type": st.just("json"), "value": SCHEMA}) | record({"type": st.just("regex"), "value": TEXT})
-SAMPLING = dict.fromkeys(["temperature", "top_p", "top_k", "seed", "repetition_penalty", "frequency_penalty"], NUMBERS)
-COMMON = SAMPLING | {
-    "stop": WORDS,
+SAMPLING = alike(NUMBER, "temperature", "top_p", "top_k", "seed", "repetition_penalty", "frequency_penalty")
+
+OPENAI_OPTIONS = {
+    **SAMPLING,
+    "stop": TEXTS,
     "n": SMALL,
     "stream": FLAG,
-    "min_p": NUMBERS,
+    "min_p": NUMBER,
     "min_tokens": SMALL,
     "ignore_eos": FLAG,
-    "logit_bias": st.dictionaries(st.integers(-1, 1032).map(str), NUMBERS, max_size=2),
+    "logit_bias": st.dictionaries(TOKEN_ID.map(str), NUMBER, max_size=2),
     "stream_options": record({}, include_usage=FLAG),
     "response_format": GRAMMAR,
 }
-FUNCTION = record({"name": one_of("f", "g")}, parameters=SCHEMA, arguments=TEXT)
-CALLS = st.lists(record({"type": st.just("function"), "function": FUNCTION}), max_size=2)
-CONTENT = TEXT | st.lists(
-    record({"type": one_of("text", "image_url"), "text": TEXT}, image_url=record({"url": TEXT})), max_size=2
+PROMPT = TEXT | TEXTS | st.lists(TOKEN_ID, max_size=4)
+COMPLETION_BODY = record({"prompt": PROMPT, "max_tokens": SMALL}, **OPENAI_OPTIONS, echo=FLAG, logprobs=SMALL)
+
+FUNCTION = record({"name": choice("f", "g")}, parameters=SCHEMA, arguments=TEXT)
+TOOLS_OR_CALLS = st.lists(record({"type": st.just("function"), "function": FUNCTION}), max_size=2)
+PART = record({"type": choice("text", "image_url"), "text": TEXT}, image_url=record({"url": TEXT}))
+CONTENT = TEXT | st.lists(PART, max_size=2)
+ROLE = choice("user", "assistant", "tool", "system")
+MESSAGE = record({"role": ROLE, "content": CONTENT}, tool_calls=TOOLS_OR_CALLS)
+CHAT_BODY = record(
+    {"messages": st.lists(MESSAGE, min_size=1, max_size=2), "max_tokens": FEW_TOKENS},
+    **OPENAI_OPTIONS,
+    logprobs=FLAG,
+    top_logprobs=SMALL,
+    tools=TOOLS_OR_CALLS,
+    tool_choice=choice("auto", "none", "required", "f"),
 )
-MESSAGE = record({"role": one_of("user", "assistant", "tool", "system"), "content": CONTENT}, tool_calls=CALLS)
-PROMPT = TEXT | WORDS | st.lists(st.integers(-1, 1032), max_size=4)
-TGI = record(
-    {
-        "inputs": TEXT,
-        "parameters": record(
-            {"max_new_tokens": st.integers(1, 4)},
-            **SAMPLING,
-            **dict.fromkeys(["details", "do_sample", "decoder_input_details", "return_full_text"], FLAG),
-            stop=WORDS,
-            truncate=SMALL,
-            top_n_tokens=SMALL,
-            grammar=GRAMMAR,
-        ),
-    },
-    stream=FLAG,
+
+TGI_PARAMETERS = record(
+    {"max_new_tokens": FEW_TOKENS},
+    **SAMPLING,
+    **alike(FLAG, "details", "do_sample", "decoder_input_details", "return_full_text"),
+    stop=TEXTS,
+    truncate=SMALL,
+    top_n_tokens=SMALL,
+    grammar=GRAMMAR,
 )
-BODIES = {
-    "/v1/completions": record({"prompt": PROMPT, "max_tokens": SMALL}, **COMMON, echo=FLAG, logprobs=SMALL),
-    "/v1/chat/completions": record(
-        {"messages": st.lists(MESSAGE, min_size=1, max_size=2), "max_tokens": st.integers(1, 4)},
-        **COMMON,
-        logprobs=FLAG,
-        top_logprobs=SMALL,
-        tools=CALLS,
-        tool_choice=one_of("auto", "none", "required", "f"),
-    ),
-    "/": TGI,
-    "/tokenize": TGI,
-}
+TGI_BODY = record({"inputs": TEXT, "parameters": TGI_PARAMETERS}, stream=FLAG)
 
 
-@pytest.mark.parametrize("route", BODIES)
-def test_over_http(plain, route):
+@pytest.mark.parametrize(
+    ("route", "bodies", "refusal"),
+    [
+        pytest.param("/v1/completions", COMPLETION_BODY, 400, id="completions"),
+        pytest.param("/v1/chat/completions", CHAT_BODY, 400, id="chat"),
+        pytest.param("/", TGI_BODY, 422, id="generate"),
+        pytest.param("/tokenize", TGI_BODY, 422, id="tokenize"),
+    ],
+)
+def test_over_http(plain, route, bodies, refusal):
+    url = plain.url + route
     statuses = set()
 
-    @settings(max_examples=300)
-    @given(BODIES[route])
+    @settings(max_examples=EXAMPLES)
+    @given(bodies)
     def send(body):
-        response = plain.http.post(plain.url + route, content=json.dumps(body))
+        response = plain.http.post(url, content=json.dumps(body))
         statuses.add(response.status_code)
-        assert response.status_code in (200, 400, 422), response.text
+        assert response.status_code in (200, refusal), response.text
+        # A stream has the status 200 even if it ends with an error.
         assert "server_error" not in response.text
         assert '"error_type":"generation"' not in response.text
 
     send()
-    assert len(statuses) == 2
+    assert statuses == {200, refusal}
+
+
+def is_utf8(text):
+    """Protobuf cannot carry a lone surrogate."""
+    return text.encode(errors="replace").decode() == text
+
+
+GRPC_TEXT = TEXT.filter(is_utf8)
+GRPC_FLOAT = st.floats(0, 1) | st.floats()
+GRPC_TOKEN_ID = st.integers(0, VOCAB + 1)
+GRPC_OPTIONS = {
+    **alike(GRPC_FLOAT, "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
+    **alike(SMALL | st.integers(0, 2**31 - 1), "top_k", "logprobs", "min_tokens"),
+    **alike(GRPC_TEXT, "regex", "json_schema", "model"),
+    "token_ids": st.lists(GRPC_TOKEN_ID, max_size=2),
+    "messages": st.lists(st.builds(dict, role=GRPC_TEXT, content=GRPC_TEXT), max_size=2),
+    "stop": st.lists(GRPC_TEXT, max_size=2),
+    "logit_bias": st.dictionaries(GRPC_TOKEN_ID, GRPC_FLOAT, max_size=2),
+}
+GRPC_OPTION_NAMES = few_names(GRPC_OPTIONS, at_most=3)
+
+
+@st.composite
+def grpc_requests(draw):
+    options = {name: draw(GRPC_OPTIONS[name]) for name in draw(GRPC_OPTION_NAMES)}
+    return api.GenerateRequest(prompt=draw(GRPC_TEXT), max_tokens=draw(SMALL), **options)
 
 
 def test_over_grpc(plain):
-    text, real = TEXT.filter(lambda each: each.encode(errors="replace").decode() == each), st.floats(0, 1) | st.floats()
-    fields = dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"], real) | {
-        "token_ids": st.lists(st.integers(0, 1032), max_size=2),
-        "messages": st.lists(st.builds(dict, role=text, content=text), max_size=2),
-        "stop": st.lists(text, max_size=2),
-        "logit_bias": st.dictionaries(st.integers(0, 1032), real, max_size=2),
-        **dict.fromkeys(["top_k", "logprobs", "min_tokens"], SMALL | st.integers(0, 2**31 - 1)),
-        **dict.fromkeys(["regex", "json_schema", "model"], text),
-    }
-    few = st.lists(st.sampled_from(list(fields)), max_size=3).flatmap(
-        lambda names: st.fixed_dictionaries({name: fields[name] for name in names})
-    )
     codes = set()
 
-    @settings(max_examples=300)
-    @given(text, SMALL, few)
-    def send(prompt, max_tokens, more):
+    @settings(max_examples=EXAMPLES)
+    @given(grpc_requests())
+    def send(request):
         try:
-            stub.Generate(api.GenerateRequest(prompt=prompt, max_tokens=max_tokens, **more), timeout=60)
-            codes.add("OK")
+            stub.Generate(request, timeout=60)
+            code = "OK"
         except grpc.RpcError as error:
-            codes.add(error.code().name)
-        assert codes <= {"OK", "INVALID_ARGUMENT", "NOT_FOUND"}
+            code = error.code().name
+        codes.add(code)
+        assert code in ("OK", "INVALID_ARGUMENT", "NOT_FOUND")
 
     with grpc.insecure_channel(plain.grpc) as channel:
         stub = InferenceStub(channel)

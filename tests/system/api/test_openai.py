@@ -1,5 +1,7 @@
 """OpenAI's options, through OpenAI's client."""
 
+import functools
+import itertools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -32,22 +34,22 @@ TOOLS = [
 
 
 def test_n_and_prompt_lists_give_what_single_requests_give(sdk):
-    asked = {"model": "tiny", "max_tokens": 6, "extra_body": ENDLESS}
-    whole = sdk.completions.create(prompt=["one", "two words"], n=2, seed=5, **asked)
-    singles = [
-        sdk.completions.create(prompt=text, seed=seed, **asked) for text in ("one", "two words") for seed in (5, 6)
-    ]
-    assert [(each.index, each.text) for each in whole.choices] == [
-        (i, each.choices[0].text) for i, each in enumerate(singles)
-    ]
-    assert len({each.text for each in whole.choices}) == 4
+    complete = functools.partial(sdk.completions.create, model="tiny", max_tokens=6, extra_body=ENDLESS)
+    prompts = ["one", "two words"]
+    singles = [complete(prompt=prompt, seed=seed) for prompt, seed in itertools.product(prompts, (5, 6))]
+    texts = [single.choices[0].text for single in singles]
+    assert len(set(texts)) == 4
+
+    whole = complete(prompt=prompts, n=2, seed=5)
+    assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(texts))
     assert whole.usage.completion_tokens == 24
     assert whole.usage.prompt_tokens == singles[0].usage.prompt_tokens + singles[2].usage.prompt_tokens
 
-    texts = [""] * 4
-    for chunk in sdk.completions.create(prompt=["one", "two words"], n=2, seed=5, stream=True, **asked):
-        texts[chunk.choices[0].index] += chunk.choices[0].text
-    assert texts == [each.text for each in whole.choices]
+    streamed_texts = [""] * 4
+    for chunk in complete(prompt=prompts, n=2, seed=5, stream=True):
+        (choice,) = chunk.choices
+        streamed_texts[choice.index] += choice.text
+    assert streamed_texts == texts
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
@@ -59,19 +61,19 @@ def test_echo_scores_the_prompt_as_transformers_does(sdk, tiny, max_tokens):
             model="tiny", prompt=prompt, echo=True, logprobs=2, max_tokens=max_tokens, extra_body=ENDLESS
         )
         scores = answer.choices[0].logprobs
-        assert (len(scores.tokens), scores.token_logprobs[0]) == (300 + max_tokens, None)
+        assert len(scores.tokens) == 300 + max_tokens
+        assert scores.token_logprobs[0] is None
         assert scores.token_logprobs[1:300] == pytest.approx(expected.tolist(), abs=oracle.LOGPROB_TOLERANCE)
         assert answer.usage.completion_tokens == max_tokens
 
 
 def test_echo_repeats_the_text_as_given(sdk):
-    asked = {"model": "tiny", "prompt": "naïve 你好 ", "temperature": 0}
-    bare, echoed = (sdk.completions.create(echo=echo, **asked).choices[0].text for echo in (False, True))
-    assert echoed == "naïve 你好 " + bare
-    assert (
-        "".join(each.choices[0].text for each in sdk.completions.create(echo=True, logprobs=1, stream=True, **asked))
-        == echoed
-    )
+    prompt = "naïve 你好 "
+    complete = functools.partial(sdk.completions.create, model="tiny", prompt=prompt, temperature=0)
+    expected = prompt + complete(echo=False).choices[0].text
+    assert complete(echo=True).choices[0].text == expected
+    chunks = complete(echo=True, logprobs=1, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
 
 
 def test_the_sdk_parses_a_structured_answer(sdk):
@@ -87,35 +89,33 @@ def test_the_sdk_parses_a_structured_answer(sdk):
     "pattern", [r"\d{3}-[a-c]{2}", r"https?://[a-z]{3}/x\/y", "a\nb|你好", r"(?i)yes|no", r" \w{2}\\"]
 )
 def test_a_regex_is_obeyed(sdk, pattern):
-    wanted = {"response_format": {"type": "regex", "regex": pattern}}
-    for choice in sdk.completions.create(
-        model="tiny", prompt="a", n=4, seed=0, max_tokens=60, extra_body=wanted
-    ).choices:
+    constraint = {"response_format": {"type": "regex", "regex": pattern}}
+    answer = sdk.completions.create(model="tiny", prompt="a", n=4, seed=0, max_tokens=60, extra_body=constraint)
+    for choice in answer.choices:
         assert re.fullmatch(pattern, choice.text)
         assert choice.finish_reason == "stop"
 
 
+def calls_in(choice):
+    return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+
+
 def test_a_tool_call_is_the_same_whole_and_streamed(sdk):
-    asked = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "tool_choice": "required", "max_tokens": 2000}
-    asked["temperature"] = 100  # so that this model picks both tools
-    schemas, names = {"weather": PLACE, "time": {"const": {}}}, set()
+    options = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "tool_choice": "required", "max_tokens": 2000}
+    options["temperature"] = 100  # so that this model picks both tools
+    schemas = {"weather": PLACE, "time": {"const": {}}}
+    called = set()
     for seed in range(6):
-        (whole,) = sdk.chat.completions.create(seed=seed, **asked).choices
-        with sdk.chat.completions.stream(seed=seed, **asked) as stream:
+        (whole,) = sdk.chat.completions.create(seed=seed, **options).choices
+        with sdk.chat.completions.stream(seed=seed, **options) as stream:
             (streamed,) = stream.get_final_completion().choices
-        assert (whole.finish_reason, streamed.finish_reason, whole.message.content) == (
-            "tool_calls",
-            "tool_calls",
-            None,
-        )
-        calls = [
-            [(c.function.name, c.function.arguments) for c in each.message.tool_calls] for each in (whole, streamed)
-        ]
-        assert calls[0] == calls[1]
-        for name, arguments in calls[0]:
+        assert whole.finish_reason == streamed.finish_reason == "tool_calls"
+        assert whole.message.content is None
+        assert calls_in(whole) == calls_in(streamed)
+        for name, arguments in calls_in(whole):
             jsonschema.validate(json.loads(arguments), schemas[name])
-            names.add(name)
-    assert names == {"weather", "time"}
+            called.add(name)
+    assert called == {"weather", "time"}
 
 
 def test_a_named_tool_is_called_once_and_its_result_goes_back(sdk):
@@ -157,14 +157,14 @@ def test_what_cannot_be_done_is_refused(sdk, change, message):
     "link", ['{"$ref": "#/$defs/%d"}', '{"items": {"$ref": "#/$defs/%d"}}', '{"allOf": [{"$ref": "#/$defs/%d"}]}']
 )
 def test_the_longest_chain_of_references_crashes_nothing(plain, link):
-    count = 95_000 // (len(link) + 12)
-    definitions = {str(index): json.loads(link % (index + 1)) for index in range(count)} | {
-        str(count): {"type": "null"}
-    }
-    wanted = {"type": "json", "value": {"$defs": definitions, "$ref": "#/$defs/0"}}
-    response = plain.post("/v1/completions", prompt="a", response_format=wanted)
-    assert response.status_code == 200 or "characters" not in response.json()["error"]["message"]
+    count = 95_000 // (len(link) + 12)  # just under the limit on a grammar's characters
+    definitions = {str(index): json.loads(link % (index + 1)) for index in range(count)}
+    definitions[str(count)] = {"type": "null"}
+    schema = {"$defs": definitions, "$ref": "#/$defs/0"}
+    response = plain.post("/v1/completions", prompt="a", response_format={"type": "json", "value": schema})
     assert response.status_code in (200, 400)
+    if response.status_code == 400:
+        assert "characters" not in response.json()["error"]["message"], "it should have reached the compiler"
 
 
 def test_a_long_compilation_holds_up_nobody(launch):
@@ -178,7 +178,8 @@ def test_a_long_compilation_holds_up_nobody(launch):
 
         around("launcher.text.grammar:check")(slowly)
         around("shard.engine.grammar:Compiler._compile")(slowly)
-        """
+        """,
+        forked=True,
     )
     with ThreadPoolExecutor() as pool:
         constrained = pool.submit(server.client.generate, "a", regex="yes")
@@ -191,7 +192,7 @@ def test_a_long_compilation_holds_up_nobody(launch):
 
 
 def test_constrained_output_survives_a_crash(launch):
-    server = launch(fault=GATE)
+    server = launch(fault=GATE, forked=True)
     asked = {"json_schema": PLACE, "ignore_eos": False, "temperature": 1, "seed": 3, "max_tokens": 200}
     expected = server.client.generate("a", **asked)
     stream = held_stream(server, "a", **asked).wait_tokens(5)
