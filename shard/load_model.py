@@ -1,11 +1,10 @@
-"""Proves the back end, and builds this rank's part of the model on it."""
+"""Self-tests the back end, and builds this rank's part of the model on it."""
 
 import json
 from typing import TYPE_CHECKING, NamedTuple
 
 from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
-from shard.architecture.layers.mlp import MlpSpec
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.formats.choice import choose_format
@@ -47,7 +46,7 @@ def load_model(
     progress.enter(Phase.IMPORTING)
     from shard.via_transformers.loading import load_via_transformers  # importing transformers takes seconds
 
-    model = load_via_transformers(config, files, backend, progress, lambda used: _prove(assignment, settings, used))
+    model = load_via_transformers(config, files, backend, progress, lambda used: _self_test(assignment, settings, used))
     return LoadedModel(backend, model)
 
 
@@ -56,9 +55,9 @@ def _load_native(
 ) -> LoadedModel:
     plan = assignment.plan
     spec = catalog.spec
-    weight_format = choose_format(plan.quantize)
+    weight_format = choose_format(spec.stored_format, plan.quantize)
     share = RankShare(assignment.rank, group.size, weight_format.cut_unit)
-    _prove(assignment, backend.settings, _kernels_used(spec, share, weight_format.form))
+    _self_test(assignment, backend.settings, _kernels_used(spec, share, weight_format.form))
 
     if spec.vision:
         progress.enter(Phase.IMPORTING)
@@ -76,12 +75,11 @@ def _kernels_used(spec: ModelSpec, share: RankShare, weight_form: str) -> Kernel
     for attention in spec.attentions:
         rotary = make_rotary_table(attention.rope, 1) if attention.rope else None  # the self-test reads only its width
         attentions.append(attention_kernel(attention, share, rotary))
-    feed_forwards = (layer.feed_forward for layer in spec.layers)
-    activations = {part.activation for part in feed_forwards if isinstance(part, MlpSpec)}
+    activations = {layer.feed_forward.activation for layer in spec.layers}
     return KernelsUsed(attentions, activations, weight_form)
 
 
-def _prove(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:
+def _self_test(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:
     try:
         self_test.self_test(assignment.backend, settings, used)
     except self_test.SelfTestError as error:

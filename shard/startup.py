@@ -36,7 +36,7 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     settings = _open(assignment, progress)
     group = _connect(assignment, settings.device, progress)
     backend, model, tower = load_model(assignment, settings, group, files, progress)
-    group.least(0)  # a barrier, at which the supervisor sees who waits for whom, as it cannot inside a GPU's queue
+    group.barrier()  # here the supervisor sees which rank is late, which it cannot for collectives queued on a GPU
 
     progress.enter(Phase.WARMING_UP)
     if settings.device.type == "cuda":
@@ -58,7 +58,7 @@ def build_engine(assignment: Assignment, runner: Runner, run: Callable[[Batch], 
     cache = CacheManager(runner.pages, runner.backend.settings.page_size, prefix_cache_tokens)
     max_tiles = _IMAGE_TILES_PER_STEP[plan.device]
     scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles)
-    return Engine(scheduler, run, runner.pacer, Compiler(plan.model))
+    return Engine(scheduler, run, runner.reporter, Compiler(plan.model))
 
 
 def _open(assignment: Assignment, progress: Progress) -> BackendSettings:

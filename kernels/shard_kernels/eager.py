@@ -31,7 +31,7 @@ from shard_kernels.weights import FloatWeight, Int8Weight, Weight
 _FUSED_OPS = "shard_kernels.triton.fused:FusedOps"  # by name, since Triton may not be installed
 
 
-class EagerStep:
+class EagerMetadata:
     """A step's attention metadata, on the device. A slot is a token's place in the cache."""
 
     def __init__(self, spans: Sequence[Span], settings: BackendSettings) -> None:
@@ -90,7 +90,7 @@ class EagerBackend(Backend):
         return lambda x: finish(product(x))
 
     def begin(self, spans: Sequence[Span], max_keys: int = 0) -> Any:
-        return EagerStep(spans, self.settings)
+        return EagerMetadata(spans, self.settings)
 
     def _product(self, weight: Weight, bias: Tensor | None) -> LinearOp:
         """Chooses the product for the weight's form."""

@@ -7,7 +7,7 @@ from torch.nn.attention import varlen
 
 from shard_kernels.eager import EagerAttention, EagerBackend
 from shard_kernels.interface import Attention, AttentionOp, Span
-from shard_kernels.paged import PagedStep
+from shard_kernels.paged import PagedMetadata
 
 
 class FlashBackend(EagerBackend):
@@ -16,12 +16,12 @@ class FlashBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _FlashAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> PagedStep:
-        return PagedStep(spans, self.settings, max_keys)
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> PagedMetadata:
+        return PagedMetadata(spans, self.settings, max_keys)
 
 
 class _FlashAttention(EagerAttention):
-    def attend(self, queries: Tensor, step: PagedStep) -> Tensor:
+    def attend(self, queries: Tensor, step: PagedMetadata) -> Tensor:
         spec = self.spec
         max_queries = max(step.lengths)
         if self.settings.triton and max_queries == 1:

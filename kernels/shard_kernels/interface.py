@@ -64,7 +64,7 @@ class Attention:
 
     @property
     def qkv_width(self) -> int:
-        """Of its input, in which a token's queries, keys and values stand side by side."""
+        """The width of its input, in which a token's queries, keys and values stand side by side."""
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
@@ -98,7 +98,8 @@ class AttentionOp(ABC):
 
 
 class Backend(ABC):
-    # Whether what `begin` returns has a method `refill`, so that a CUDA graph can replay a step with other spans.
+    # Whether `begin` returns a `PagedMetadata`, which can be refilled so that a CUDA graph replays a step with other
+    # spans. Such a back end also gets the fused Triton operations, which read that metadata.
     replayable = False
 
     def __init__(self, settings: BackendSettings) -> None:
@@ -106,7 +107,7 @@ class Backend(ABC):
 
     @abstractmethod
     def place(self, weight: Tensor) -> Tensor:
-        """A two-dimensional tensor of a checkpoint, on the device and in the type that the products want."""
+        """A two-dimensional tensor of a checkpoint, on the device. Floats get the type that the products want."""
 
     @abstractmethod
     def norm(self, spec: Norm) -> NormOp: ...

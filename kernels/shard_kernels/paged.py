@@ -11,7 +11,7 @@ from torch import Tensor
 from shard_kernels.interface import BackendSettings, Span, upload
 
 
-class PagedStep:
+class PagedMetadata:
     """All its tensors are int32 on the device, and `refill` overwrites them in place, where a graph will read them.
 
     With `max_keys`, it has room for any later spans of the same lengths that end at or before that position.
@@ -43,18 +43,18 @@ class PagedStep:
         self._fill_vectors(spans)
         self._fill_page_table(spans)
 
-    def tiles(self, group: int, size: int) -> Tensor:
+    def tiles(self, queries_per_kv_head: int, size: int) -> Tensor:
         """Cuts each sequence's queries into tiles of that size, as [tile, (sequence, first query)].
 
-        A KV head has `group` queries for each token. They are numbered token by token, and within one head by head.
+        A KV head has `queries_per_kv_head` queries for each token. They are numbered token by token, and within one head by head.
         """
-        if (group, size) not in self._tiles:
+        if (queries_per_kv_head, size) not in self._tiles:
             tiles = []
             for sequence, length in enumerate(self.lengths):
-                for first_query in range(0, length * group, size):
+                for first_query in range(0, length * queries_per_kv_head, size):
                     tiles.append((sequence, first_query))
-            self._tiles[group, size] = upload(tiles, torch.int32, self._device)
-        return self._tiles[group, size]
+            self._tiles[queries_per_kv_head, size] = upload(tiles, torch.int32, self._device)
+        return self._tiles[queries_per_kv_head, size]
 
     def _fill_vectors(self, spans: Sequence[Span]) -> None:
         page_size = self._page_size

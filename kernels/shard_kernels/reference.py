@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shard_kernels.eager import EagerAttention, EagerBackend, EagerStep, visible
+from shard_kernels.eager import EagerAttention, EagerBackend, EagerMetadata, visible
 from shard_kernels.interface import Attention, AttentionOp
 
 
@@ -13,14 +13,14 @@ class ReferenceBackend(EagerBackend):
 
 
 class _ReferenceAttention(EagerAttention):
-    def attend(self, queries: Tensor, step: EagerStep) -> Tensor:
+    def attend(self, queries: Tensor, step: EagerMetadata) -> Tensor:
         results = []
         for index in range(len(step.spans)):
             own_queries = queries[step.first_rows[index] : step.first_rows[index + 1]]
             results.append(self._attend_sequence(own_queries.float(), step, index))
         return torch.cat(results).to(queries.dtype)
 
-    def _attend_sequence(self, queries: Tensor, step: EagerStep, index: int) -> Tensor:
+    def _attend_sequence(self, queries: Tensor, step: EagerMetadata, index: int) -> Tensor:
         spec = self.spec
         span = step.spans[index]
         key_positions = torch.arange(span.start + span.length, device=queries.device)

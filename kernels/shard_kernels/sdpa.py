@@ -3,7 +3,7 @@
 Three things keep SDPA right and on its fused kernels:
 
 - The query heads of a KV head are folded into the query axis. `enable_gqa` with a mask takes the quadratic path.
-- The mask is explicit. `is_causal` aligns to the first key, which is wrong behind a cache.
+- The mask is explicit. `is_causal` aligns to the first key, which is wrong when earlier keys are cached.
 - Padding repeats one of the sequence's own slots. A mask does not hide a NaN that another sequence left behind.
 """
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from shard_kernels.eager import EagerAttention, EagerBackend, EagerStep, visible
+from shard_kernels.eager import EagerAttention, EagerBackend, EagerMetadata, visible
 from shard_kernels.interface import Attention, AttentionOp, BackendSettings, Span
 
 _MAX_GATHERED_KEYS = 1 << 16  # cached tokens that are copied out for one call
@@ -48,17 +48,17 @@ class _SdpaCall:
     slots: Tensor  # [blocks, keys]
     allowed: Tensor  # [blocks, queries, keys]
 
-    def mask(self, group: int, dtype: torch.dtype) -> Tensor:
-        """What is added to the scores, as [blocks, 1, queries * group, keys].
+    def mask(self, queries_per_kv_head: int, dtype: torch.dtype) -> Tensor:
+        """What is added to the scores, as [blocks, 1, queries * queries_per_kv_head, keys].
 
         It is made anew for each layer, since all of a step's masks at once can take gigabytes.
         """
         mask = torch.full_like(self.allowed, -torch.inf, dtype=dtype).masked_fill_(self.allowed, 0)
-        for_each_head = mask[:, None, :, None].expand(-1, -1, -1, group, -1)
+        for_each_head = mask[:, None, :, None].expand(-1, -1, -1, queries_per_kv_head, -1)
         return for_each_head.flatten(2, 3).contiguous()
 
 
-class _SdpaStep(EagerStep):
+class _SdpaMetadata(EagerMetadata):
     def __init__(self, spans: Sequence[Span], settings: BackendSettings) -> None:
         super().__init__(spans, settings)
         self._calls_by_window: dict[int, list[_SdpaCall]] = {}
@@ -115,31 +115,31 @@ class SdpaBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _SdpaAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> _SdpaStep:
-        return _SdpaStep(spans, self.settings)
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> _SdpaMetadata:
+        return _SdpaMetadata(spans, self.settings)
 
 
 class _SdpaAttention(EagerAttention):
-    def attend(self, queries: Tensor, step: _SdpaStep) -> Tensor:
+    def attend(self, queries: Tensor, step: _SdpaMetadata) -> Tensor:
         spec = self.spec
-        group = spec.heads // spec.kv_heads
+        queries_per_kv_head = spec.heads // spec.kv_heads
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for call in step.calls(spec.window):
-            mask = call.mask(group, queries.dtype)
-            folded = _swap_queries_and_heads(queries[call.rows], group)
+            mask = call.mask(queries_per_kv_head, queries.dtype)
+            folded = _swap_queries_and_heads(queries[call.rows], queries_per_kv_head)
             keys = self.keys[call.slots].transpose(1, 2)
             values = self.values[call.slots].transpose(1, 2)
             if spec.softcap:
                 result = _softcapped_attention(folded, keys, values, mask, spec)
             else:
                 result = scaled_dot_product_attention(folded, keys, values, mask, scale=spec.scale)
-            out[call.rows] = _swap_queries_and_heads(result, group)
+            out[call.rows] = _swap_queries_and_heads(result, queries_per_kv_head)
         return out
 
 
-def _swap_queries_and_heads(x: Tensor, group: int) -> Tensor:
-    """From [blocks, queries, kv_heads * group, head_dim] to [blocks, kv_heads, queries * group, head_dim], or back."""
-    return torch.unflatten(x, 2, (-1, group)).transpose(1, 2).flatten(2, 3)
+def _swap_queries_and_heads(x: Tensor, queries_per_kv_head: int) -> Tensor:
+    """From [blocks, queries, kv_heads * queries_per_kv_head, head_dim] to [blocks, kv_heads, queries * queries_per_kv_head, head_dim], or back."""
+    return torch.unflatten(x, 2, (-1, queries_per_kv_head)).transpose(1, 2).flatten(2, 3)
 
 
 def _softcapped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: Attention) -> Tensor:

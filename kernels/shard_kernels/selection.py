@@ -70,7 +70,8 @@ def _triton(target: Target) -> str | None:
 
 _MODERN_GPU = (_device("cuda"), _ampere, _sixteen_bits, _head_size)
 
-# Every back end, fastest first. A new one is entered here, and in the choices of the config key shards.backend.
+# Every back end, fastest first. A new one is entered here, and in the choices of shards.backend in
+# launcher/config/schema.py.
 # FlashAttention 2 takes only pages of 256 tokens.
 BACKENDS = {
     "flash": BackendEntry("shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _no_softcap, _paged_varlen)),

@@ -1,4 +1,4 @@
-"""Creates a back end, and proves it against the reference before it is trusted with a request."""
+"""Creates a back end, and tests it against the reference before it is trusted with a request."""
 
 import pkgutil
 from collections.abc import Collection, Sequence
@@ -44,8 +44,8 @@ def create_backend(name: str, settings: BackendSettings) -> Backend:
 def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
     """Runs each operation on random data, with the model's own head layouts. Raises if a result is wrong."""
     exact = replace(settings, dtype=torch.float32, weight_dtype=torch.float32)
-    expected = _Trial(ReferenceBackend(exact)).run(used)
-    computed = _Trial(create_backend(name, settings)).run(used)
+    expected = _TestRun(ReferenceBackend(exact)).run(used)
+    computed = _TestRun(create_backend(name, settings)).run(used)
     tolerance = _TOLERANCE[settings.dtype]
     for (operation, result), (_, reference) in zip(computed, expected, strict=True):
         error = float((result - reference).abs().max() / reference.abs().max())
@@ -56,14 +56,14 @@ def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
             )
 
 
-class _TrialSpan(NamedTuple):
+class _Span(NamedTuple):
     start: int
     length: int
     pages: Sequence[int]
 
 
-class _Trial:
-    """Runs the operations on one back end. Every trial draws the same numbers."""
+class _TestRun:
+    """Runs the operations on one back end. Every run draws the same numbers."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -111,9 +111,9 @@ class _Trial:
         long_pages = [3, 1]
         short_pages = [2]
         steps = {
-            "prefill": [_TrialSpan(0, page + 3, long_pages), _TrialSpan(0, 2, short_pages)],
-            "mixed": [_TrialSpan(page + 3, 1, long_pages), _TrialSpan(2, 5, short_pages)],
-            "decode": [_TrialSpan(page + 4, 1, long_pages), _TrialSpan(7, 1, short_pages)],
+            "prefill": [_Span(0, page + 3, long_pages), _Span(0, 2, short_pages)],
+            "mixed": [_Span(page + 3, 1, long_pages), _Span(2, 5, short_pages)],
+            "decode": [_Span(page + 4, 1, long_pages), _Span(7, 1, short_pages)],
         }
         for name, spans in steps.items():
             qkv = self._random(sum(span.length for span in spans), spec.qkv_width)

@@ -1,7 +1,9 @@
 """The forms in which a matrix reaches the kernels. Every back end has a product for each form.
 
-A loaded matrix is final: its named tensors are what the product reads. Each of them has a row, or a number, for
-each output, so matrices of one form can be stacked.
+A loaded matrix is final: its fields are the tensors that the product reads. Every field has a row, or a number, for
+each output, so matrices of one form can be stacked. Every form has `from_floats`, with which tests make a matrix.
+
+The products are chosen in `EagerBackend._product`, in eager.py, and in `CpuBackend._matrix`, in cpu/backend.py.
 """
 
 from dataclasses import dataclass

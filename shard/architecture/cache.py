@@ -17,5 +17,5 @@ class KvCacheSpec:
 
 
 def cache_bytes_per_token(caches: Iterable[KvCacheSpec], item_size: int) -> int:
-    """Of all these layers together."""
+    """The bytes that one token takes in the caches of all these layers together."""
     return sum(cache.elements_per_token for cache in caches) * item_size

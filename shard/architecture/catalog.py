@@ -14,7 +14,6 @@ from shard.checkpoint.mismatch import abridged, mismatches
 from shard.checkpoint.renaming import find_renames, unwrapped
 from shard.checkpoint.safetensors_file import read_header
 from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
-from shard.formats.choice import choose_format
 
 # How the names of tensors end that training code saves although they are no weights.
 _BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
@@ -56,7 +55,7 @@ def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
     embedding = f"{spec.names.embedding}.weight"
     head = f"{spec.names.head}.weight"
     untied = replace(spec, tied=False)
-    expected = stored_shapes(untied, choose_format())
+    expected = stored_shapes(untied, spec.stored_format)
     sources, notes = _find_sources(spec, expected, head, found)
     unused = found.keys() - sources.values()
 

@@ -133,7 +133,7 @@ def read_rope(config: ConfigJson, head_dim: int, max_positions: int) -> Rope:
 
 
 def _rope_parameters(config: ConfigJson, max_positions: int) -> ConfigJson:
-    """The nested parameters, over those at the top of the config, over the model's length."""
+    """A nested RoPE key overrides one at the top of the config, and a missing length is the model's own."""
     nested = config.get("rope_scaling") or config.get("rope_parameters", {})
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
         raise CheckpointError(f"config.json has RoPE parameters that this family does not take: {nested}")

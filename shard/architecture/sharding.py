@@ -23,11 +23,11 @@ class RankShare:
         return self.rank == self.ranks - 1
 
     def items(self, count: int) -> range:
-        """This rank's among things that can be divided anywhere, such as the layers of a vision tower."""
+        """This rank's range of things that can be divided anywhere, such as the layers of a vision tower."""
         return divide(range(count), self.ranks)[self.rank]
 
     def features(self, count: int) -> range:
-        """This rank's among the outputs or inputs of a matrix."""
+        """This rank's range of the outputs or inputs of a matrix."""
         preferred = lcm(_TENSOR_CORE_UNIT, self.cut_unit)
         unit = preferred if count >= self.ranks * preferred else self.cut_unit
         return divide(range(count), self.ranks, unit)[self.rank]

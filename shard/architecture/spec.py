@@ -8,6 +8,8 @@ from shard.architecture.layers.attention import AttentionSpec
 from shard.architecture.layers.base import LayerSpec
 from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
+from shard.formats.base import WeightFormat
+from shard.formats.choice import FLOATS
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class ModelSpec:
     norm: NormSpec
     tied: bool  # whether the head is the embedding
     names: ModelNames = ModelNames()
+    stored_format: WeightFormat = FLOATS  # of the matrices in the checkpoint
     embedding_scale: float = 1.0
     logit_softcap: float = 0.0  # 0 is none
     float16_safe: bool = True  # False if its activations are known to overflow float16
@@ -83,8 +86,8 @@ class ModelSpec:
     via_transformers: bool = False  # then only the sizes here have a meaning, and only the planner reads them
 
     @property
-    def heads(self) -> int:
-        """Of the layer with the fewest, which is the most ranks that the model can have."""
+    def max_ranks(self) -> int:
+        """The largest tensor-parallel size, which is the number of heads in the layer with the fewest."""
         return min(layer.mixer.max_ranks for layer in self.layers)
 
     @property
@@ -95,7 +98,7 @@ class ModelSpec:
 
     @property
     def head_dim(self) -> int:
-        """The largest that a back end must support."""
+        """The largest head size that a back end must support."""
         return max(attention.head_dim for attention in self.attentions)
 
     @property

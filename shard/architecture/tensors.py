@@ -1,6 +1,6 @@
 """The table of a model's parameters. It tells preflight what to expect, the planner how large, the loader where."""
 
-from shard.architecture.layers.base import LayerSite
+from shard.architecture.layers.base import LayerContext
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.architecture.vision_tensors import vision_slices
@@ -9,7 +9,7 @@ from shard.formats.slices import MatrixSlice, ParameterTable, TensorSlice
 
 
 def parameter_table(spec: ModelSpec, share: RankShare) -> ParameterTable:
-    """One rank's, by names such as "3.mixer.query". The embedding comes first, and a tied head has no entry."""
+    """One rank's parameters, by names such as "3.mixer.query". The embedding comes first, and a tied head has no entry."""
     names = spec.names
     width = spec.hidden_size
     vocabulary = share.features(spec.vocab_size)
@@ -47,7 +47,7 @@ def stored_slices(table: ParameterTable, weight_format: WeightFormat) -> list[Te
 
 
 def stored_shapes(spec: ModelSpec, weight_format: WeightFormat) -> dict[str, tuple[int, ...]]:
-    """Of every tensor that a complete checkpoint holds, by its name there."""
+    """The shape of every tensor that a complete checkpoint holds, by its name there."""
     table = parameter_table(spec, RankShare(rank=0, ranks=1))
     return {each.tensor: each.shape for each in stored_slices(table, weight_format)}
 
@@ -72,8 +72,8 @@ def _lookup_table(module: str, rows: int, own: range, width: int) -> TensorSlice
 
 
 def _layer_parameters(spec: ModelSpec, index: int, share: RankShare) -> ParameterTable:
-    site = LayerSite(spec.names.layer.format(index), spec.hidden_size, spec.norm, share, spec.names.transposed)
-    table = spec.layers[index].parameters(site)
+    context = LayerContext(spec.names.layer.format(index), spec.hidden_size, spec.norm, share, spec.names.transposed)
+    table = spec.layers[index].parameters(context)
     if spec.adapter_rank:
         for key, entry in list(table.items()):
             if isinstance(entry, MatrixSlice):

@@ -24,7 +24,7 @@ class CacheManager:
         self._pool = PagePool(pages, max_idle=prefix_cache_tokens // page_size)
         # A sequence is in here from `admit` to `release`, which is as long as the scheduler has it running.
         self._tables: dict[SequenceState, _PageTable] = {}
-        # The hashes of a sequence's first pages. They outlast a refusal, since it asks again in every step.
+        # The hashes of a sequence's first pages. They outlast a refusal or a pre-emption, until `forget`.
         self._hashes: dict[SequenceState, list[bytes]] = {}
 
     @property
@@ -73,11 +73,14 @@ class CacheManager:
             table.published += 1
 
     def release(self, sequence: SequenceState) -> None:
-        """Forgets a sequence, running or not. What it has cached stays in the prefix cache, as far as that has room."""
+        """Takes back a sequence's pages, if it has any. They stay in the prefix cache, as far as that has room."""
         if sequence in self._tables:
             self.publish(sequence)
             table = self._tables.pop(sequence)
             self._pool.release(table.pages)
+
+    def forget(self, sequence: SequenceState) -> None:
+        """For a released sequence that will not be admitted again."""
         self._hashes.pop(sequence, None)
 
     def span(self, sequence: SequenceState, start: int, length: int) -> Span:

@@ -16,6 +16,7 @@ from shard.engine.sequence import SequenceState
 from shard.grammar_compiler import first_line
 from shard.runner.progress import ProgressReporter
 from shard.sampling.logprobs import DeviceLogprobs, score_prompt
+from shard.sampling.penalties import has_penalties
 from shard.sampling.row import SamplingRow
 from shard.sampling.sampler import DeviceTokens, SampledToken, sample
 from shard.sampling.transfer import HostTransfer, HostValues
@@ -90,8 +91,9 @@ class Engine:
         return self.collect(self.launch())
 
     def launch(self) -> LaunchedStep:
-        """Schedules a step, and queues the model and the sampling on the device. It never waits for the device.
+        """Schedules a step, and queues the model and the sampling on the device.
 
+        It waits for the device only if a row has penalties or a grammar, which are uploaded from the host.
         The sequences lack the step's tokens until it is collected, so that must be the next call on the engine.
         """
         launched = LaunchedStep(StepOutput())
@@ -106,8 +108,14 @@ class Engine:
         layout = build_batch(schedule.chunks, self.scheduler.cache)
         logits = self._run(layout.batch)
         launched.layers_launched = self._reporter.layers_launched
-        if logits is not None:
-            _launch_sampling(launched, layout, logits)
+        if logits is None:
+            return launched
+
+        rows = _sampling_rows(layout.sampled)
+        if any(map(has_penalties, rows)):
+            # An upload from pageable memory can block until the model has run, and would report no progress meanwhile.
+            self._reporter.follow(launched.layers_launched)
+        _launch_sampling(launched, layout, rows, logits)
         return launched
 
     def collect(self, launched: LaunchedStep) -> StepOutput:
@@ -132,7 +140,7 @@ class Engine:
             if error := constraint.exception():
                 message = _add_token(output, sequence)
                 message.error = f"{_UNFIT_TOKENIZER}: {first_line(str(error))}"
-                message.error_is_the_requests = True
+                message.is_client_error = True
             else:
                 sequence.constraint = constraint.result()
                 self.scheduler.add(sequence)
@@ -147,8 +155,7 @@ class Engine:
             start = end
 
 
-def _launch_sampling(launched: LaunchedStep, layout: BatchLayout, logits: Tensor) -> None:
-    rows = _sampling_rows(layout.sampled)
+def _launch_sampling(launched: LaunchedStep, layout: BatchLayout, rows: Sequence[SamplingRow], logits: Tensor) -> None:
     tensors = []
     if layout.scored:
         launched.scores = _launch_scoring(layout.scored, logits[len(rows) :])
@@ -163,7 +170,7 @@ def _launch_sampling(launched: LaunchedStep, layout: BatchLayout, logits: Tensor
 
 
 def _sampling_rows(chunks: Sequence[Chunk]) -> list[SamplingRow]:
-    """A row in a draft is sampled as it would be if the draft before it were the text, so no draft changes a token."""
+    """Each drafted position is sampled as if the draft before it had been accepted, so no draft changes a token."""
     rows = []
     for chunk in chunks:
         sequence = chunk.sequence
@@ -202,7 +209,7 @@ def _extend_sequence(chunk: Chunk, tokens: Sequence[SampledToken], output: StepO
         message = _add_token(output, sequence)
         if sequence.constraint and sequence.constraint.failed:
             message.error = _DEAD_END
-            message.error_is_the_requests = True
+            message.is_client_error = True
             break
         if token.id is None:
             message.error = _NOT_FINITE
@@ -224,4 +231,4 @@ def _extend_sequence(chunk: Chunk, tokens: Sequence[SampledToken], output: StepO
 
 def _add_token(output: StepOutput, sequence: SequenceState) -> Token:
     """Adds an empty message for the sequence's next token."""
-    return output.tokens.add(request=sequence.request, attempt=sequence.attempt, position=sequence.generated)
+    return output.tokens.add(request=sequence.request, attempt=sequence.attempt, position=sequence.generated_count)

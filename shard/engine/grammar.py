@@ -44,7 +44,7 @@ class Compiler:
         self._tokenizer_lock = threading.Lock()  # so that only one thread builds the tokenizer
 
     def compile(self, grammar: str, generated: Sequence[int]) -> Future[Constraint]:
-        """The constraint will stand behind the tokens that an earlier attempt has generated."""
+        """The constraint starts out advanced past the tokens that an earlier attempt has generated."""
         return self._pool.submit(self._compile, grammar, generated)
 
     @cached_property

@@ -56,6 +56,7 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
         self._release(sequence)
+        self.cache.forget(sequence)
 
     def clear(self) -> None:
         for request in list(self._by_request):
@@ -173,9 +174,9 @@ class Scheduler:
         min_chance = rows / (rows + _STEP_COST_IN_ROWS) + _DRAFT_MARGIN
         for chunk in chunks:
             sequence = chunk.sequence
-            if sequence.uncached or sequence.constraint or not sequence.generated:
+            if sequence.uncached or sequence.constraint or not sequence.generated_count:
                 continue
-            tokens_after_next = sequence.sampling.max_tokens - sequence.generated - 1
+            tokens_after_next = sequence.sampling.max_tokens - sequence.generated_count - 1
             limit = min(self._max_draft, self._tokens_left, tokens_after_next)
             if limit <= 0:
                 continue

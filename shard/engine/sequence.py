@@ -36,7 +36,7 @@ class SequenceState:
         return True
 
     @property
-    def generated(self) -> int:
+    def generated_count(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
@@ -46,13 +46,13 @@ class SequenceState:
     @property
     def scoring(self) -> bool:
         """Whether the logits of its prompt's rows are needed, so that none of them may come from the prefix cache."""
-        return self.sampling.score_prompt and not self.generated
+        return self.sampling.score_prompt and not self.generated_count
 
     @property
     def finish_reason(self) -> str:
         """Why the token that was just appended is the last one, or "" if it is not."""
         if self.tokens[-1] in self._stop_tokens:
             return "stop"
-        if self.generated >= self.sampling.max_tokens:
+        if self.generated_count >= self.sampling.max_tokens:
             return "length"
         return ""

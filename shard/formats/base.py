@@ -8,7 +8,8 @@ from shard.formats.slices import MatrixSlice, TensorSlice
 class WeightFormat(ABC):
     # What a loaded matrix is to the kernels: a key of `shard_kernels.weights.FORMS`. Formats may share a form.
     form: str
-    # Ranks may divide a matrix only at multiples of this many outputs or inputs.
+    # Ranks may divide a matrix only at multiples of this many outputs or inputs. Attention is always divided by
+    # whole heads, so this must divide the head size.
     cut_unit: int = 1
 
     @abstractmethod

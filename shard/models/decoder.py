@@ -50,14 +50,16 @@ class Decoder(Model):
         delta = None
         for layer in earlier_layers:
             mixed = layer.mix(residual, delta, step)
+            del delta  # it is in the residual now, and would add to the peak of memory
             delta = layer.finish(residual, mixed, step)
         mixed = last_layer.mix(residual, delta, step)
+        del delta
 
         # Every row is in the cache by now, so only those that need logits go on.
         rows = step.logit_rows
         if rows is not None:
             if not len(rows):
-                self._group.confirm(all_reduces)
+                self._group.check_all_reduce_count(all_reduces)
                 return None
             residual = residual[rows]
             mixed = mixed[rows]
@@ -65,7 +67,7 @@ class Decoder(Model):
                 step = replace(step, adapter_mask=step.adapter_mask[rows])
 
         delta = last_layer.finish(residual, mixed, step)
-        self._group.confirm(all_reduces + ALL_REDUCES_PER_LAYER)
+        self._group.check_all_reduce_count(all_reduces + ALL_REDUCES_PER_LAYER)
         return self._logits(self._final_norm(residual, delta))
 
     def _embed(self, step: Step) -> Tensor:
@@ -85,8 +87,8 @@ class Decoder(Model):
         local = tokens - self._first_own_token
         clamped = local.clamp(0, len(self._embedding) - 1)
         x = self._embedding.index_select(0, clamped).to(self._dtype)
-        is_anothers = clamped != local
-        return self._group.all_reduce(x.masked_fill_(is_anothers[:, None], 0))
+        on_other_rank = clamped != local
+        return self._group.all_reduce(x.masked_fill_(on_other_rank[:, None], 0))
 
     def _logits(self, hidden: Tensor) -> Tensor | None:
         logits = self._group.gather_columns(self._head(hidden), self._logit_widths)

@@ -45,7 +45,7 @@ class Loader:
         return weight
 
     def bias(self, key: str) -> Tensor | None:
-        """Of the matrix of this name."""
+        """The bias of the matrix of this name, if it has one."""
         bias = self._matrices[key].bias
         return self._read(bias) if bias else None
 

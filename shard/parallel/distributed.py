@@ -45,7 +45,7 @@ class DistributedGroup(RankGroup):
             self._issue(distributed.broadcast, tensor, source)
         self._confirmed += 1
 
-    def confirm(self, reductions: int) -> None:
+    def check_all_reduce_count(self, reductions: int) -> None:
         # Collectives pair up by order alone: after a skipped one the sums are wrong, and then the others hang.
         made = self._count_issued() - self._confirmed
         if made != reductions:
@@ -63,7 +63,7 @@ class DistributedGroup(RankGroup):
             return None
         return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], dim=1)
 
-    def least(self, value: int) -> int:
+    def minimum(self, value: int) -> int:
         tensor = torch.tensor(value, device=self._device)
         with self._collective():
             self._issue(distributed.all_reduce, tensor, distributed.ReduceOp.MIN)

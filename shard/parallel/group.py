@@ -17,13 +17,17 @@ class RankGroup:
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrites the tensor with the source rank's. Within a step, call it only before the all-reduces."""
 
-    def confirm(self, reductions: int) -> None:
+    def check_all_reduce_count(self, reductions: int) -> None:
         """Raises unless this rank has made that many all-reduces in this step."""
 
     def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor | None:
         """Joins the ranks' columns side by side on rank 0. The other ranks get None."""
         return part
 
-    def least(self, value: int) -> int:
+    def minimum(self, value: int) -> int:
         """Waits for all ranks, and returns the least of their values."""
         return value
+
+    def barrier(self) -> None:
+        """Waits for all ranks."""
+        self.minimum(0)

@@ -63,7 +63,7 @@ def _size_cache(group: RankGroup, assignment: Assignment, room: int, reserve: in
     """How many tokens the cache is to hold, which is the same on all ranks. `reserve` is what should stay free."""
 
     def tokens_that_fit(left_free: int) -> int:
-        return group.least(max(0, room - left_free) // bytes_per_token)
+        return group.minimum(max(0, room - left_free) // bytes_per_token)
 
     plan = assignment.plan
     replica = plan.replicas[assignment.replica]
@@ -73,7 +73,7 @@ def _size_cache(group: RankGroup, assignment: Assignment, room: int, reserve: in
     else:
         tokens = max(plan.max_context, int(affordable * assignment.cache_scale))
 
-    # The plan promised this context on an estimate. Keeping the promise is worth three quarters of the reserve.
+    # The plan promised this context on an estimate. Up to three quarters of the reserve may be used to fit it.
     at_most = tokens_that_fit(reserve // 4)
     if at_most < tokens:
         raise Fault(
@@ -108,9 +108,10 @@ def _run_with_most_logits(runner: Runner, plan: Plan, spans: list[Span]) -> None
     logit_rows = range(min(rows, 2 * sampled_rows))
     images = [runner.tower.blank()] if runner.tower else []
     logits = runner.run(Batch([0] * rows, spans, logit_rows, images))
+    runner.reporter.wait()  # first, because sampling may block on the device without reporting progress
     if logits is not None:
         sample(logits[:sampled_rows], [_COSTLIEST_ROW] * sampled_rows)
-    runner.pacer.wait()
+    runner.reporter.wait()
 
 
 def _capture_graphs(runner: Runner, group: RankGroup, plan: Plan) -> DecodeGraphs | None:
@@ -125,7 +126,7 @@ def _capture_graphs(runner: Runner, group: RankGroup, plan: Plan) -> DecodeGraph
         except (RuntimeError, Fault) as error:
             captured = False
             log.warning("CUDA graph capture failed; decoding will be slower", extra={"error": str(error)})
-        if not group.least(int(captured)):
+        if not group.minimum(int(captured)):
             return None
-        runner.pacer.wait()
+        runner.reporter.wait()
     return graphs

@@ -59,7 +59,7 @@ class Follower:
             if message.step != progress.step:
                 raise Fault(Cause.DESYNCHRONIZED, f"it has run {progress.step} steps, but rank 0 {message.step}")
             self._runner.run(_from_message(message))
-            self._runner.pacer.wait()
+            self._runner.reporter.wait()
 
 
 def _endpoint(rendezvous: str, rank: int) -> str:

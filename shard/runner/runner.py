@@ -28,7 +28,7 @@ class Runner:
     ) -> None:
         self.model = model
         self.backend = backend
-        self.pacer = reporter
+        self.reporter = reporter
         self.tower = tower
         self.graphs: DecodeGraphs | None = None
         self.pages = 0  # that sequences may use; the model's cache has the scratch page after them
@@ -56,7 +56,7 @@ class Runner:
     def _prepare_step(self, batch: Batch) -> Step:
         """Puts the batch on the device, and runs its images through the vision tower."""
         device = self.backend.settings.device
-        layer_done = self.pacer.layer_done
+        layer_done = self.reporter.layer_done
         host_positions: list[int] = []
         for span in batch.spans:
             host_positions += range(span.start, span.start + span.length)

@@ -9,6 +9,19 @@ from shard.sampling.row import SamplingRow
 from shard_kernels.interface import upload
 
 
+def has_penalties(row: SamplingRow) -> bool:
+    """Whether `apply_penalties` has anything to do for this row."""
+    sampling = row.sampling
+    return bool(
+        sampling.repetition_penalty != 1
+        or row.forbidden is not None
+        or sampling.logit_bias
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or row.position < sampling.min_tokens
+    )
+
+
 def apply_penalties(logits: Tensor, index: int, row: SamplingRow) -> None:
     """Changes `logits[index]` in place. A row that asks for nothing costs no work on the device."""
     if row.sampling.repetition_penalty != 1:

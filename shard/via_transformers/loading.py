@@ -1,4 +1,4 @@
-"""Hands the mapped weights to transformers, and proves the model that it builds of them."""
+"""Hands the mapped weights to transformers, and checks the model that it builds of them."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ def load_via_transformers(
     files: WeightFiles,
     backend: Backend,
     progress: Progress,
-    prove_kernels: Callable[[KernelsUsed], None],
+    run_self_test: Callable[[KernelsUsed], None],
 ) -> Model:
     config, model_class = find_class(config_json)
     state = _read_state(files, progress)
@@ -55,7 +55,7 @@ def load_via_transformers(
     progress.enter(Phase.SELF_TEST)
     arithmetic = Widening(module, backend) if has_narrower_weights else nullcontext()
     model = TransformersModel(module.eval(), backend, arithmetic)
-    model.switch_to_paged_attention(prove_kernels)
+    model.switch_to_paged_attention(run_self_test)
     return model
 
 

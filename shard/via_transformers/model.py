@@ -72,7 +72,7 @@ class TransformersModel(Model):
             logits = logits[rows]
         return logits.float() if len(logits) else None
 
-    def switch_to_paged_attention(self, prove_kernels: Callable[[KernelsUsed], None]) -> None:
+    def switch_to_paged_attention(self, run_self_test: Callable[[KernelsUsed], None]) -> None:
         """Raises unless a sequence that is run in chunks gets the logits that transformers' own attention gives it.
 
         That exposes any model that passes information between tokens in some other way.
@@ -87,7 +87,7 @@ class TransformersModel(Model):
         self.caches = [KvCacheSpec(layer.spec.kv_heads, layer.spec.head_dim) for layer in self._layers]
 
         # First, so that a wrong kernel is not blamed on the model.
-        prove_kernels(KernelsUsed(list({layer.spec for layer in self._layers}), ["silu"]))
+        run_self_test(KernelsUsed(list({layer.spec for layer in self._layers}), ["silu"]))
         error = float((computed - expected).abs().max() / expected.abs().max())
         if not error <= _TOLERANCE[self._backend.settings.dtype]:  # written so that a NaN fails too
             raise unsupported(f"with a paged cache its logits are off by {error:.2g} of the largest")

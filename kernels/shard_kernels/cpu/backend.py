@@ -44,11 +44,11 @@ class CpuBackend(Backend):
         super().__init__(settings)
         self.library = native.load(settings.cpu_isa)
         # Everything that native code has a pointer to. Each operation refers to the back end, which keeps it alive.
-        self._held: list[object] = []
+        self._kept_alive: list[object] = []
         self._buffers: dict[tuple[str, int], _OutputBuffer] = {}
         self._unwatched_progress = c_uint64()
         progress = settings.progress_address or addressof(self._unwatched_progress)
-        self.thread_pool = self.hold_structure(native.ThreadPool(torch.get_num_threads(), progress))
+        self.thread_pool = self.keep_structure(native.ThreadPool(torch.get_num_threads(), progress))
 
     def buffer(self, kind: str, width: int) -> _OutputBuffer:
         """Operations of one kind share a buffer, so one's result must never be the input of another."""
@@ -56,40 +56,40 @@ class CpuBackend(Backend):
             self._buffers[kind, width] = _OutputBuffer(width)
         return self._buffers[kind, width]
 
-    def hold_structure(self, structure: Structure) -> int:
-        """Its address, which is valid while the back end lives."""
-        self._held.append(structure)
+    def keep_structure(self, structure: Structure) -> int:
+        """Returns the address of the structure, which is valid while the back end lives."""
+        self._kept_alive.append(structure)
         return addressof(structure)
 
-    def hold_floats(self, tensor: Tensor | None) -> int | None:
+    def keep_floats(self, tensor: Tensor | None) -> int | None:
         """The address of a small tensor as float32, which is valid while the back end lives."""
         if tensor is None:
             return None
         floats = tensor.float().contiguous()
-        self._held.append(floats)
+        self._kept_alive.append(floats)
         return floats.data_ptr()
 
-    def hold_norm(self, spec: Norm | None) -> int | None:
+    def keep_norm(self, spec: Norm | None) -> int | None:
         if spec is None:
             return None
         norm = native.Norm(
             thread_pool=self.thread_pool,
-            weight=self.hold_floats(spec.weight),
-            bias=self.hold_floats(spec.bias),
+            weight=self.keep_floats(spec.weight),
+            bias=self.keep_floats(spec.bias),
             width=len(spec.weight),
             centered=spec.centered,
             eps=spec.eps,
         )
-        return self.hold_structure(norm)
+        return self.keep_structure(norm)
 
     def place(self, weight: Tensor) -> Tensor:
         """The kernels read a mapped file in place, if its type is theirs and each row is contiguous."""
-        if weight.dtype not in _WEIGHT_TYPES:
+        if weight.is_floating_point() and weight.dtype not in _WEIGHT_TYPES:
             weight = weight.float()
         return weight if weight.stride(1) == 1 else weight.contiguous()
 
     def norm(self, spec: Norm) -> NormOp:
-        norm = self.hold_norm(spec)
+        norm = self.keep_norm(spec)
         out = self.buffer("norm", len(spec.weight))
 
         def run(x: Tensor, delta: Tensor | None) -> Tensor:
@@ -114,7 +114,7 @@ class CpuBackend(Backend):
         )
         for index, weight in enumerate(spec.weights):
             described.parts[index] = self._matrix(weight, spec.biases[index] if spec.biases else None)
-        linear = self.hold_structure(described)
+        linear = self.keep_structure(described)
         out = self.buffer(spec.activation or "linear", outputs)
 
         def run(x: Tensor) -> Tensor:
@@ -129,8 +129,8 @@ class CpuBackend(Backend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _CpuAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> "_Step":
-        return _Step(spans)
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> "_CpuMetadata":
+        return _CpuMetadata(spans)
 
     def _matrix(self, weight: Weight, bias: Tensor | None) -> native.Matrix:
         """Describes a weight of any form. The C++ chooses its product by `type`."""
@@ -138,14 +138,14 @@ class CpuBackend(Backend):
             case FloatWeight():
                 scales = None
             case Int8Weight():
-                scales = self.hold_floats(weight.scales)
+                scales = self.keep_floats(weight.scales)
             case _:
                 assert_never(weight)
         values = self.place(weight.values)
-        self._held.append(values)
+        self._kept_alive.append(values)
         return native.Matrix(
             data=values.data_ptr(),
-            bias=self.hold_floats(bias),
+            bias=self.keep_floats(bias),
             scales=scales,
             type=_WEIGHT_TYPES.index(values.dtype),
             rows=len(values),
@@ -153,7 +153,7 @@ class CpuBackend(Backend):
         )
 
 
-class _Step:
+class _CpuMetadata:
     """A step's attention metadata. It owns the arrays that its structure points to."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
@@ -177,9 +177,9 @@ class _CpuAttention(AttentionOp):
         self._out = backend.buffer("attention", spec.heads * spec.head_dim)
         self._structure = native.Attention(
             thread_pool=backend.thread_pool,
-            query_norm=backend.hold_norm(spec.query_norm),
-            key_norm=backend.hold_norm(spec.key_norm),
-            rotary=backend.hold_floats(spec.rotary),
+            query_norm=backend.keep_norm(spec.query_norm),
+            key_norm=backend.keep_norm(spec.key_norm),
+            rotary=backend.keep_floats(spec.rotary),
             rotary_dim=0 if spec.rotary is None else spec.rotary.shape[1],
             heads=spec.heads,
             kv_heads=spec.kv_heads,
@@ -192,12 +192,15 @@ class _CpuAttention(AttentionOp):
 
     def allocate(self, pages: int) -> None:
         key_width = self._spec.head_dim
-        value_width = key_width + -key_width % native.PAGE  # padded to whole vectors
+        padding = (
+            -key_width % native.PAGE
+        )  # to whole vectors, the widest of which has as many lanes as a page has tokens
+        value_width = key_width + padding
         shape = (pages, self._spec.kv_heads, native.PAGE, key_width + value_width)
         self._cache = lazy_zeros(shape, torch.float32, torch.device("cpu"))
         self._structure.cache = self._cache.data_ptr()
 
-    def __call__(self, qkv: Tensor, metadata: _Step) -> Tensor:
+    def __call__(self, qkv: Tensor, metadata: _CpuMetadata) -> Tensor:
         out = self._out
         if out.rows != metadata.rows:
             out.resize(metadata.rows)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shard_kernels.eager import EagerAttention, EagerBackend
 from shard_kernels.interface import Attention, AttentionOp, Span
-from shard_kernels.paged import PagedStep
+from shard_kernels.paged import PagedMetadata
 from shard_kernels.triton import kernels
 
 _MIN_BLOCK = 16  # the least that the tensor cores take, in any dimension
@@ -23,24 +23,26 @@ class TritonBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _TritonAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> PagedStep:
-        return PagedStep(spans, self.settings, max_keys)
+    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> PagedMetadata:
+        return PagedMetadata(spans, self.settings, max_keys)
 
 
 class _TritonAttention(EagerAttention):
-    def attend(self, queries: Tensor, step: PagedStep) -> Tensor:
+    def attend(self, queries: Tensor, step: PagedMetadata) -> Tensor:
         return attend(self, queries, step)
 
 
-def attend(op: EagerAttention, queries: Tensor, step: PagedStep) -> Tensor:
+def attend(op: EagerAttention, queries: Tensor, step: PagedMetadata) -> Tensor:
     spec = op.spec
-    group = spec.heads // spec.kv_heads
+    queries_per_kv_head = spec.heads // spec.kv_heads
     dim_block = max(_MIN_BLOCK, triton.next_power_of_2(spec.head_dim))
     # Blocks are sized for the 99 KB of shared memory that the smallest supported cards have.
     key_block = 64 if dim_block <= 128 else 32
-    decoding = max(step.lengths) * group <= max(_MIN_BLOCK, group)
+    longest = max(step.lengths)
+    fits_the_smallest_block = longest * queries_per_kv_head <= _MIN_BLOCK
+    decoding = longest == 1 or fits_the_smallest_block
     query_block = _MIN_BLOCK if decoding else key_block
-    tiles = step.tiles(group, query_block)
+    tiles = step.tiles(queries_per_kv_head, query_block)
     splits = _count_splits(spec, step, len(tiles)) if decoding else 1
 
     out = queries.new_empty(queries.shape)
@@ -64,7 +66,7 @@ def attend(op: EagerAttention, queries: Tensor, step: PagedStep) -> Tensor:
         step.page_table.stride(0),
         spec.scale,
         KV_HEADS=spec.kv_heads,
-        GROUP=group,
+        GROUP=queries_per_kv_head,
         DIM=spec.head_dim,
         PAGE=op.settings.page_size,
         WINDOW=spec.window,
@@ -83,7 +85,7 @@ def attend(op: EagerAttention, queries: Tensor, step: PagedStep) -> Tensor:
     return out
 
 
-def _count_splits(spec: Attention, step: PagedStep, tiles: int) -> int:
+def _count_splits(spec: Attention, step: PagedMetadata, tiles: int) -> int:
     """Into how many parts a decode step cuts each context, since a few long ones would leave most of the GPU idle."""
     keys = min(step.max_keys, spec.window) if spec.window else step.max_keys
     to_fill_the_gpu = _PROGRAMS_TO_FILL_A_GPU // (tiles * spec.kv_heads)

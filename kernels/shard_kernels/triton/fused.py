@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from shard_kernels.interface import Attention, Norm
-from shard_kernels.paged import PagedStep
+from shard_kernels.paged import PagedMetadata
 from shard_kernels.torch_ops import TorchOps
 from shard_kernels.triton import kernels
 from shard_kernels.weights import Int8Weight
@@ -71,7 +71,7 @@ class FusedOps(TorchOps):
         return out
 
     def rotate_and_cache(
-        self, spec: Attention, qkv: Tensor, key_cache: Tensor, value_cache: Tensor, metadata: PagedStep
+        self, spec: Attention, qkv: Tensor, key_cache: Tensor, value_cache: Tensor, metadata: PagedMetadata
     ) -> Tensor:
         query_norm = spec.query_norm
         key_norm = spec.key_norm

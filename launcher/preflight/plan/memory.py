@@ -53,7 +53,7 @@ def footprint(
     spec = catalog.spec
     weight_size = ITEM_SIZES[weight_dtype]
     compute_size = ITEM_SIZES[compute_dtype]
-    weight_format = choose_format(quantize)
+    weight_format = choose_format(spec.stored_format, quantize)
     shares = rank_shares(ranks, weight_format.cut_unit)
     widest = max(shares, key=lambda share: _activations_per_token(spec, share))
     first = shares[0]  # where parts are uneven, it has the larger ones

@@ -291,7 +291,7 @@ class Dispatcher:
 
     def _deliver(self, job: Job, token: Token) -> None:
         if token.error:
-            kind = ErrorKind.INVALID if token.error_is_the_requests else ErrorKind.FAILED
+            kind = ErrorKind.INVALID if token.is_client_error else ErrorKind.FAILED
             job.fail(RequestError(kind, token.error))
         else:
             self._metrics.observe_token(job)

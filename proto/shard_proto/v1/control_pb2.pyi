@@ -81,7 +81,7 @@ class Plan(_message.Message):
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaPlan]: ...
     @_builtins.property
     def cpu_isas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """the first is used, the others are what it may give way to"""
+        """the first is used; the others are fallbacks, in order"""
 
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -187,7 +187,7 @@ class ReplicaPlan(_message.Message):
 
     @_builtins.property
     def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """the first is used, the others are what it may give way to"""
+        """the first is used; the others are fallbacks, in order"""
 
     @_builtins.property
     def rejected(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
@@ -453,7 +453,7 @@ Global___Order: _TypeAlias = Order  # noqa: Y015
 @_typing.final
 class Setup(_message.Message):
     """For the preflight job, and for the router at its start and after a reload. The config travels here because
-    arguments are public.
+    anyone can read a command line with ps.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -666,7 +666,7 @@ class View(_message.Message):
     def intake(self) -> Global___Intake: ...
     @_builtins.property
     def generations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """those that still can, or may come to, generate"""
+        """those that have neither failed nor ended"""
 
     @_builtins.property
     def reloads(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -901,7 +901,7 @@ class Route(_message.Message):
     requests_suspected: _builtins.bool
     """whether a request may have caused the replica's latest failure"""
     prefix_tokens: _builtins.int
-    """about how many it remembers"""
+    """about how many tokens its prefix cache holds"""
     key: _builtins.bytes
     """the public key of a replica on another machine"""
     @_builtins.property
@@ -1108,7 +1108,7 @@ class Failure(_message.Message):
     summary: _builtins.str
     traceback: _builtins.str
     exit_code: _builtins.int
-    """if set, a restart cannot help and the launcher exits with this"""
+    """if set, the child is not restarted; a launcher that then stops exits with this"""
     def __init__(
         self,
         *,

@@ -1,6 +1,8 @@
 """The model families. Each is a function from config.json to a ModelSpec, with transformers' defaults.
 
-To add one, write that function in a module of this folder, and enter it in FAMILIES under its `model_type`.
+To add one, write that function in a module of this folder, and enter it in FAMILIES under its `model_type`. If the
+family computes something new, such as one more multiplier, give that a field in the spec of the model or of the layer,
+and apply it in the matching class of `shard/models/`.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,6 +14,7 @@ from shard.architecture.families.vision import VISION_FAMILIES, read_vision
 from shard.architecture.spec import ModelSpec
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
+from shard.formats.choice import read_stored_format
 
 FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
     "llama": llama.llama,
@@ -31,11 +34,7 @@ FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
 
 def is_native(values: Mapping[str, Any]) -> bool:
     """Whether our own decoder runs the model of this config.json. Raises if transformers could not either."""
-    if quantization := values.get("quantization_config"):
-        method = quantization.get("quant_method", "some method") if isinstance(quantization, dict) else quantization
-        raise CheckpointError(
-            f"this checkpoint is quantised with {method}, which is not supported; serve the original weights"
-        )
+    read_stored_format(values)  # an unsupported format is refused on either route
     model_type = values.get("model_type")
     if not isinstance(model_type, str):
         raise CheckpointError("config.json has no model_type, so it was not written by transformers")
@@ -45,7 +44,7 @@ def is_native(values: Mapping[str, Any]) -> bool:
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
     vision, text_config = read_vision(ConfigJson(values))
     family = text_config.choice("model_type", "", {name: name for name in FAMILIES})
-    spec = FAMILIES[family](text_config)
+    spec = replace(FAMILIES[family](text_config), stored_format=read_stored_format(values))
     for attention in spec.attentions:
         if attention.heads % attention.kv_heads:
             raise CheckpointError(

@@ -84,8 +84,10 @@ def _internvl_chat(config: ConfigJson) -> tuple[VisionSpec, ConfigJson]:
         qkv_bias=tower.flag("qkv_bias", False),
         by_columns=config.choice("ps_version", "v1", {"v1": "v1", "v2": "v2"}) == "v1",
     )
-    architecture = str(next(iter(text.get("architectures", ())), ""))
-    return spec, text.with_defaults({"model_type": architecture.removesuffix("ForCausalLM").lower()})
+    architectures = text.get("architectures", ())
+    class_name = str(next(iter(architectures), ""))
+    model_type = class_name.removesuffix("ForCausalLM").lower()
+    return spec, text.with_defaults({"model_type": model_type})
 
 
 def _xcomposer(config: ConfigJson) -> tuple[VisionSpec, ConfigJson]:
@@ -102,7 +104,7 @@ def _xcomposer(config: ConfigJson) -> tuple[VisionSpec, ConfigJson]:
     return spec, config
 
 
-# By model_type. XComposer has InternLM2's, and is known by its architecture.
+# By model_type. XComposer's is internlm2, so it is recognised by `architectures` instead.
 VISION_FAMILIES: dict[str, Callable[[ConfigJson], tuple[VisionSpec, ConfigJson]]] = {
     "idefics3": partial(_idefics, "idefics3"),
     "smolvlm": partial(_idefics, "smolvlm"),
@@ -119,7 +121,9 @@ def read_vision(config: ConfigJson) -> tuple[VisionSpec | None, ConfigJson]:
         spec, text_config = read(config)
     else:
         return None, config
-    if spec.hidden_size % spec.heads or not spec.tokens_per_side or spec.patches_per_side % spec.block:
+    heads_divide_width = spec.hidden_size % spec.heads == 0
+    blocks_divide_tile = spec.tokens_per_side > 0 and spec.patches_per_side % spec.block == 0
+    if not heads_divide_width or not blocks_divide_tile:
         raise CheckpointError(
             f"config.json has a vision tower that does not divide: width {spec.hidden_size} into {spec.heads} heads, "
             f"{spec.patches_per_side} patches a side into blocks of {spec.block}"

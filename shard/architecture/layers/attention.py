@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shard.architecture.cache import KvCacheSpec
-from shard.architecture.layers.base import LayerSite, MixerSpec
+from shard.architecture.layers.base import LayerContext, MixerSpec
 from shard.architecture.rope import Rope
 from shard.architecture.sharding import RankShare, divide, scaled, shifted
 from shard.formats.slices import ParameterTable
@@ -74,19 +74,19 @@ class AttentionSpec(MixerSpec):
         queries_by_holder = divide(scaled(kv, self.queries_per_kv_head), len(holders))
         return RankHeads(queries_by_holder[holders.index(share.rank)], kv)
 
-    def parameters(self, site: LayerSite) -> ParameterTable:
+    def parameters(self, context: LayerContext) -> ParameterTable:
         names = self.names
-        heads = self.heads_of(site.share)
+        heads = self.heads_of(context.share)
         table: ParameterTable = {}
         for key, module in (("query_norm", names.query_norm), ("key_norm", names.key_norm)):
             if module:
-                table |= site.norm.parameters(key, site.prefix + module, self.head_dim)
+                table |= context.norm.parameters(key, context.prefix + module, self.head_dim)
         for key, stored in self._locate(heads).items():
             rows = [scaled(each, self.head_dim) for each in stored.own]
-            table[key] = site.input_projection(stored.module, stored.total * self.head_dim, rows, bias=self.qkv_bias)
+            table[key] = context.input_projection(stored.module, stored.total * self.head_dim, rows, bias=self.qkv_bias)
         columns = scaled(heads.query, self.head_dim)
         inputs = self.heads * self.head_dim
-        table["output"] = site.output_projection(names.output, inputs, columns, bias=self.output_bias)
+        table["output"] = context.output_projection(names.output, inputs, columns, bias=self.output_bias)
         return table
 
     def cache(self, share: RankShare) -> KvCacheSpec:
@@ -117,8 +117,9 @@ class AttentionSpec(MixerSpec):
     def _by_kv_head(self, heads: RankHeads) -> dict[str, list[range]]:
         queries = self.queries_per_kv_head
         stride = queries + 2  # a KV head's queries, its key and its value
+        kv_head_and_offset = [divmod(head, queries) for head in heads.query]
         places = {
-            "query": [head // queries * stride + head % queries for head in heads.query],
+            "query": [kv * stride + offset for kv, offset in kv_head_and_offset],
             "key": [kv * stride + queries for kv in heads.kv],
             "value": [kv * stride + queries + 1 for kv in heads.kv],
         }

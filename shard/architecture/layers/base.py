@@ -10,7 +10,7 @@ from shard.formats.slices import MatrixSlice, ParameterTable
 
 
 @dataclass(frozen=True)
-class LayerSite:
+class LayerContext:
     """Where in which model a part stands, and for which rank it is being described."""
 
     prefix: str  # what the checkpoint's names in this layer start with
@@ -35,7 +35,7 @@ class PartSpec(ABC):
     """A subclass is a frozen dataclass. Each rank computes a term of the part's result, and the terms are summed."""
 
     @abstractmethod
-    def parameters(self, site: LayerSite) -> ParameterTable:
+    def parameters(self, context: LayerContext) -> ParameterTable:
         """This rank's parameters, by the names under which the part's operation asks for them."""
 
     @abstractmethod
@@ -58,6 +58,8 @@ class MixerSpec(PartSpec):
 class FeedForwardSpec(PartSpec):
     """The part that works on each token alone."""
 
+    activation: str  # the self-test runs the back end's products with it
+
 
 @dataclass(frozen=True)
 class LayerNormNames:
@@ -77,13 +79,13 @@ class LayerSpec:
     feed_forward: FeedForwardSpec
     norms: LayerNormNames
 
-    def parameters(self, site: LayerSite) -> ParameterTable:
+    def parameters(self, context: LayerContext) -> ParameterTable:
         table: ParameterTable = {}
         for key, module in vars(self.norms).items():
             if module:
-                table |= site.norm.parameters(key, site.prefix + module, site.hidden_size)
+                table |= context.norm.parameters(key, context.prefix + module, context.hidden_size)
         for name, part in (("mixer", self.mixer), ("feed_forward", self.feed_forward)):
-            table |= {f"{name}.{key}": entry for key, entry in part.parameters(site).items()}
+            table |= {f"{name}.{key}": entry for key, entry in part.parameters(context).items()}
         return table
 
     def activations_per_token(self, share: RankShare) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shard.architecture.layers.base import FeedForwardSpec, LayerSite
+from shard.architecture.layers.base import FeedForwardSpec, LayerContext
 from shard.architecture.sharding import RankShare, shifted
 from shard.formats.slices import ParameterTable
 
@@ -28,18 +28,18 @@ class MlpSpec(FeedForwardSpec):
         """Whether it computes activation(gate) * up, rather than activation(up)."""
         return bool(self.names.gate)
 
-    def parameters(self, site: LayerSite) -> ParameterTable:
+    def parameters(self, context: LayerContext) -> ParameterTable:
         names = self.names
-        own = site.share.features(self.size)
+        own = context.share.features(self.size)
         is_fused = names.gate == names.up
         stored_rows = 2 * self.size if is_fused else self.size
         up_rows = shifted(own, self.size) if is_fused else own
 
         table: ParameterTable = {}
         if self.gated:
-            table["gate"] = site.input_projection(names.gate, stored_rows, [own], bias=self.bias)
-        table["up"] = site.input_projection(names.up, stored_rows, [up_rows], bias=self.bias)
-        table["down"] = site.output_projection(names.down, self.size, own, bias=self.bias)
+            table["gate"] = context.input_projection(names.gate, stored_rows, [own], bias=self.bias)
+        table["up"] = context.input_projection(names.up, stored_rows, [up_rows], bias=self.bias)
+        table["down"] = context.output_projection(names.down, self.size, own, bias=self.bias)
         return table
 
     def activations_per_token(self, share: RankShare) -> int:

@@ -25,4 +25,8 @@ class Mixer(ABC):
 class FeedForward(ABC):
     @abstractmethod
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        """In the last layer, `x` has only the step's logit rows."""
+        """In the last layer, `x` has only the step's logit rows.
+
+        It may be captured in a CUDA graph, so it must not read a tensor's values on the host. A product's result is
+        overwritten by the next product of the same shape: use it or copy it before that.
+        """

@@ -39,7 +39,7 @@ class Layer:
         self._after_feed_forward = norm("after_feed_forward") if spec.norms.after_feed_forward else None
 
     def mix(self, residual: Tensor, delta: Tensor | None, step: Step) -> Tensor:
-        """The half that needs every row. It adds `delta`, the last layer's result, to the residual in place."""
+        """The half that needs every row. It adds `delta`, the previous layer's result, to the residual in place."""
         return self.mixer.mix(self._before_mixer(residual, delta), step)
 
     def finish(self, residual: Tensor, mixed: Tensor, step: Step) -> Tensor:

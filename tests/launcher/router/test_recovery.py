@@ -122,7 +122,7 @@ async def test_a_shards_error_comes_after_the_tokens_before_it(router, is_the_re
     call = await router.call("z")
     good, bad = shard.next_tokens() + shard.next_tokens()
     bad.error = "no token is allowed"
-    bad.error_is_the_requests = is_the_requests
+    bad.is_client_error = is_the_requests
     await shard.deliver([good, bad])
     assert (call.text, call.error.kind, str(call.error)) == ("a", kind, "no token is allowed")
 

@@ -6,10 +6,11 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from shard_kernels.selection import Target, select
 from tests.support import checkpoints, oracle
 from tests.support.local import Local
 
-BACKENDS = ["cpu", "sdpa", "reference"]
+BACKENDS, _ = select(Target("cpu", cpu_builds=["baseline"]))
 LENGTHS = [1000, 9, *range(20, 34)]
 FIRST_LAYERS = 2
 

@@ -182,7 +182,7 @@ def test_the_work_of_a_decode_step_does_not_grow_with_the_batch(on_meta, backend
 @torch.inference_mode()
 def test_a_launch_never_waits_for_the_device_and_collecting_it_transfers_once(on_meta, stream, monkeypatch, backend):
     local = on_meta(backend)
-    local.runner.pacer = CudaProgressReporter(local.progress)
+    local.runner.reporter = CudaProgressReporter(local.progress)
     engine = startup.build_engine(Assignment(plan=local.plan), local.runner, local.runner.run)
     penalties = {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": 1, "logit_bias": {5: 1}}
     samplings = [
