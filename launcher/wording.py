@@ -16,5 +16,5 @@ def size(count: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a child's output or a user's text cannot steer a terminal."""
+    """Escapes control characters, so that a child's output or a user's text cannot steer a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -1,4 +1,4 @@
-"""The tree stays easy to enter. The import contracts in pyproject.toml say which room may use which."""
+"""The tree stays easy to enter. The import contracts in pyproject.toml say which package may use which."""
 
 import os
 

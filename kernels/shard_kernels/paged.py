@@ -46,7 +46,7 @@ class PagedMetadata:
     def tiles(self, queries_per_kv_head: int, size: int) -> Tensor:
         """Cuts each sequence's queries into tiles of that size, as [tile, (sequence, first query)].
 
-        A KV head has `queries_per_kv_head` queries for each token. They are numbered token by token, and within one head by head.
+        A KV head's queries are numbered token by token, and within one token head by head.
         """
         if (queries_per_kv_head, size) not in self._tiles:
             tiles = []

@@ -138,7 +138,11 @@ class _SdpaAttention(EagerAttention):
 
 
 def _swap_queries_and_heads(x: Tensor, queries_per_kv_head: int) -> Tensor:
-    """From [blocks, queries, kv_heads * queries_per_kv_head, head_dim] to [blocks, kv_heads, queries * queries_per_kv_head, head_dim], or back."""
+    """Turns either of these shapes into the other.
+
+    [blocks, queries, kv_heads * queries_per_kv_head, head_dim]
+    [blocks, kv_heads, queries * queries_per_kv_head, head_dim]
+    """
     return torch.unflatten(x, 2, (-1, queries_per_kv_head)).transpose(1, 2).flatten(2, 3)
 
 

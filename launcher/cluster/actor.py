@@ -10,7 +10,7 @@ import sys
 import ray
 
 from launcher.logs.lines import Line, parse_line
-from launcher.supervisor.processes.process import spawn_kept
+from launcher.supervisor.processes.process import spawn_under_keeper
 from shard_proto.boot import Descriptor
 from shard_proto.channel import Channel
 from shard_proto.progress import IDLE_TICK
@@ -27,7 +27,9 @@ class NodeActor:
         with far:
             command = [sys.executable, "-P", "-m", "launcher.supervisor.node"]
             # The keeper kills the supervisor and all below it once this link closes, that is, when the actor ends.
-            _, self._keeper_link, self._output = spawn_kept(command, os.environ, {Descriptor.CONTROL: far.fileno()})
+            _, self._keeper_link, self._output = spawn_under_keeper(
+                command, os.environ, {Descriptor.CONTROL: far.fileno()}
+            )
         near.setblocking(False)
         self._channel = Channel(near, Report)
         self._partial_line = b""

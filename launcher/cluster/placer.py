@@ -57,7 +57,7 @@ def _node_setup(setup: Setup, config: Config, plan: Plan) -> Setup:
 
 
 def _node_config(config: Config, plan: Plan) -> Config:
-    """The same model and promises as the head's, and none of its secrets or files."""
+    """Pins the model's commit and the context length to the head's, and leaves out the head's secrets and files."""
     model = {"revision": plan.model.commit or None, "max_context": plan.max_context, "chat_template": None}
     shards = {
         "device": plan.device,

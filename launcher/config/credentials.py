@@ -1,4 +1,4 @@
-"""Reads the API key's file, and proves the TLS certificate, before anything depends on them."""
+"""Reads the API key's file, and checks the TLS certificate, before anything depends on them."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

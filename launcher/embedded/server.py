@@ -16,7 +16,7 @@ from typing import Any
 from launcher.config.sources import full_name, load_config
 from launcher.errors import StartError
 from launcher.logs.lines import parse_line
-from launcher.supervisor.processes.process import spawn_kept
+from launcher.supervisor.processes.process import spawn_under_keeper
 from launcher.wording import printable
 from shard_proto.child import EXIT_TEMPORARY
 
@@ -66,7 +66,7 @@ class PrivateServer:
         self._ended = threading.Event()
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES_KEPT)
         self._exit_code = EXIT_TEMPORARY
-        self._keeper_pid, self._keeper_socket, output = spawn_kept(command, _environment(self.api_key), {})
+        self._keeper_pid, self._keeper_socket, output = spawn_under_keeper(command, _environment(self.api_key), {})
         _keeper_sockets.add(self._keeper_socket)
         threading.Thread(target=self._follow_log, args=[output], daemon=True, name="launcher log").start()
 

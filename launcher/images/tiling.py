@@ -29,14 +29,20 @@ def cut(image: Image.Image, plan: VisionPlan, *, among_several: bool) -> PromptP
     raise ValueError(f"there is no tiling called {plan.tiling!r}")
 
 
-def _crop(image: Image.Image, *, length: int, tiles: int = 1, shrink: bool = False) -> Crop:
+def _crop(image: Image.Image, *, length: int, tiles: int = 1, is_overview: bool = False) -> Crop:
     """`length` is the number of prompt positions that it fills."""
     pixels = image.tobytes()
     # The same bytes give other embeddings at another width, or when they are shrunk.
-    salt = b"%d %d" % (image.width, shrink)
+    salt = b"%d %d" % (image.width, is_overview)
     key = hashlib.blake2b(pixels, digest_size=16, salt=salt).digest()
     return Crop(
-        length=length, tiles=tiles, key=key, width=image.width, height=image.height, pixels=pixels, shrink=shrink
+        length=length,
+        tiles=tiles,
+        key=key,
+        width=image.width,
+        height=image.height,
+        pixels=pixels,
+        is_overview=is_overview,
     )
 
 
@@ -124,7 +130,7 @@ def _cut_xcomposer(image: Image.Image, plan: VisionPlan, max_tiles: int) -> Prom
     padded = _pad_to_tiles(image, plan, max_tiles)
     side = plan.tokens_per_side
     # Each row of embeddings ends with a separator, and the overview with one more.
-    yield _crop(padded, length=side * (side + 1) + 1, shrink=True)
+    yield _crop(padded, length=side * (side + 1) + 1, is_overview=True)
     columns = padded.width // plan.tile
     for top in range(0, padded.height, plan.tile):
         strip = padded.crop((0, top, padded.width, top + plan.tile))
@@ -137,7 +143,11 @@ def _pad_to_tiles(image: Image.Image, plan: VisionPlan, max_tiles: int) -> Image
     if is_tall:
         image = image.transpose(Image.Transpose.TRANSPOSE)
     aspect_ratio = image.width / image.height
-    most_columns = max(count for count in range(1, max_tiles + 1) if count * ceil(count / aspect_ratio) <= max_tiles)
+
+    def tiles_needed(columns: int) -> int:
+        return columns * ceil(columns / aspect_ratio)
+
+    most_columns = max(count for count in range(1, max_tiles + 1) if tiles_needed(count) <= max_tiles)
     columns = min(most_columns, ceil(image.width / plan.tile))
     width = columns * plan.tile
     height = max(1, int(width / aspect_ratio))

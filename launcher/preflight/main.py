@@ -32,7 +32,7 @@ from shard_proto.v1.control_pb2 import FileIdentity, ModelPlan, Plan, PreflightR
 def main(supervisor: SupervisorLink) -> None:
     setup = supervisor.wait_for_order().setup
     result = check(setup, supervisor.progress)
-    supervisor.report(Report(checked=result))
+    supervisor.report(Report(preflight_result=result))
 
 
 def check(setup: Setup, progress: Progress) -> PreflightResult:

@@ -43,7 +43,7 @@ def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
             if host.reactor.signals:
                 raise SystemExit(_EXIT_SIGNALLED + host.reactor.signals[0])
             slow = [child for child in preflight.children if host.now - child.phase_began > _CHECK_SHOWS_PHASES_AFTER]
-            startup_log.follow(slow, host.now)
+            startup_log.show(slow, host.now)
             host.wait()
         return preflight.result
 

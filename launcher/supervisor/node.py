@@ -18,7 +18,7 @@ from shard_proto.channel import Channel
 from shard_proto.child import EXIT_CONFIG
 from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Report, Setup
 
-_REPORT_EVERY = 0.5  # at least, so that the head can tell silence from calm
+_REPORT_EVERY = 0.5  # even if nothing has changed, so that the head knows that the node is alive
 
 
 class NodeSupervisor:
@@ -58,7 +58,7 @@ class NodeSupervisor:
 
     def _log_startup(self) -> None:
         units = [*self._workload.current.units, *self._workload.current_replicas]
-        self._startup_log.follow([child for unit in units for child in unit.children], self._host.now)
+        self._startup_log.show([child for unit in units for child in unit.children], self._host.now)
 
     def _report(self) -> None:
         view = self._view()

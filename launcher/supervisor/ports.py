@@ -66,8 +66,8 @@ def _bind(host: str, port: int, key: str, *, listen: bool) -> socket.socket:
             sock.listen(_BACKLOG)
     except OSError as error:
         message = f"cannot listen on {host} port {port}: {error.strerror}; {_advice(error, key)}"
-        may_pass = error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
-        raise StartError(message, exit_code=EXIT_TEMPORARY if may_pass else EXIT_CONFIG) from None
+        is_temporary = error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
+        raise StartError(message, exit_code=EXIT_TEMPORARY if is_temporary else EXIT_CONFIG) from None
     return sock
 
 

@@ -24,7 +24,7 @@ class StartupLog:
         self._logged: dict[Child, _Logged] = {}  # the last line about each child that is still starting
         self._drawn_at: float | None = None  # None while no bar is shown
 
-    def follow(self, children: Sequence[Child], now: float) -> None:
+    def show(self, children: Sequence[Child], now: float) -> None:
         starting = [child for child in children if child.phase not in _QUIET_PHASES]
         if self._sink.animated:
             self._draw_bars(starting, now)

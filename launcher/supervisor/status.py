@@ -95,6 +95,6 @@ def _worker_detail(worker: Worker) -> str:
 
 
 def _reload_status(workload: Workload, reload: Reload) -> inference_pb2.Reload:
-    coming_or_going = [rollout.other for rollout in workload.models.values() if rollout.other]
+    coming_or_going = [rollout.transitional for rollout in workload.models.values() if rollout.transitional]
     replicas = [replica.status for generation in coming_or_going for replica in generation.replicas]
     return inference_pb2.Reload(state=reload.state, detail=reload.detail, replicas=replicas)

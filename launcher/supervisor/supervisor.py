@@ -65,7 +65,7 @@ class Supervisor:
         """The router goes first, by itself once its requests are over; shards are needed until then."""
         if not self._shutdown:
             return False
-        may_have_clients = self._has_served and not self._router.has_left
+        may_have_clients = self._has_served and not self._router.cannot_have_clients
         if not may_have_clients and not self._workload.workers.running:
             return True
         return self._host.now >= self._shutdown.kill_at
@@ -148,16 +148,18 @@ class Supervisor:
         if not self._stopping:
             router.poll()
             return router.error
-        if router.has_left:  # its exit is no incident, although workers may still be draining
+        if router.cannot_have_clients:  # its exit is no incident, although workers may still be draining
             return router.error
         was_ready = router.ready
         router.poll(may_start=False)
-        if router.error is None and was_ready and not router.children and router.last_incident:
+        has_just_crashed = was_ready and not router.children
+        if has_just_crashed and router.last_incident and not router.error:
             return StartError(f"{router.last_incident.summary} during the drain", exit_code=EXIT_TEMPORARY)
         return router.error
 
     def _poll_reload(self) -> None:
-        if self._reload_requested and self._has_served and not self._reloading and not self._stopping:
+        can_begin = self._has_served and not self._reloading and not self._stopping
+        if self._reload_requested and can_begin:
             self._log.info("reloading")
             self._reload_requested = False
             self._reload = Reload(self._host, self._workload, self._router, self._read_config)
@@ -220,7 +222,7 @@ class Supervisor:
         units = [self._router, *self._workload.units]
         if self._has_served:  # before that, the spares are the first shards
             units = [unit for unit in units if not isinstance(unit, Spare)]
-        self._startup_log.follow([child for unit in units for child in unit.children], self._host.now)
+        self._startup_log.show([child for unit in units for child in unit.children], self._host.now)
 
         if self._has_announced or self._stopping:
             return

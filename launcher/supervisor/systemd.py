@@ -26,8 +26,8 @@ class Systemd:
     def tell(self, stage: Stage, status: str, extend_timeout: float) -> None:
         """Call it from the supervisor's loop, so that the watchdog watches that loop.
 
-        `extend_timeout` is how long the supervisor will wait for more progress. It ends a start that stalls by itself,
-        with a diagnosis that systemd could not give.
+        `extend_timeout` tells systemd how much longer to wait for a start or a stop. It should outlast the supervisor's
+        own stall timeout, so that a stalled start is ended by the supervisor, which can say why it stalled.
         """
         if not self._address:
             return

@@ -27,8 +27,9 @@ def call_grammar(
     allows_several = tools.parallel and dialect.between and not tools.only
     further_calls = f"({literal(*dialect.between)} call)*" if allows_several else ""
     calls = f"calls: {literal(dialect.before)} call {further_calls} {literal(*dialect.after)}"
-    start, *start_needs = _start_rules(tools, literal(dialect.opener), answer_rule, tags_rule)
-    return "\n".join([start, *_call_rules(dialect, tools), calls, *start_needs])
+    start, *helper_rules = _start_rules(tools, literal(dialect.opener), answer_rule, tags_rule)
+    rules = [start, *_call_rules(dialect, tools), calls, *helper_rules]
+    return "\n".join(rules)
 
 
 def _call_rules(dialect: Dialect, tools: Tools) -> list[str]:

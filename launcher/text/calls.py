@@ -112,7 +112,7 @@ class _ObjectScanner:
         self._after_backslash = False
 
     def find_end(self, text: str) -> int | None:
-        """The index behind the object's closing brace, or None if that is not in this part."""
+        """The index after the object's closing brace, or None if that is not in this part."""
         for index, character in enumerate(text):
             if self._after_backslash:
                 self._after_backslash = False

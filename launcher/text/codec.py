@@ -16,7 +16,7 @@ LocatedToken = tuple[int, int, int]
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _PLAIN_WORD = "a"
-_CACHED_SPELLINGS = 1 << 16
+_CACHED_TOKEN_TEXTS = 1 << 16
 
 
 class Codec:
@@ -31,7 +31,7 @@ class Codec:
         added = tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
-        self.spell = lru_cache(_CACHED_SPELLINGS)(self._spell)
+        self.token_text = lru_cache(_CACHED_TOKEN_TEXTS)(self._token_text)
         self._plain_word = self.encode(_PLAIN_WORD, add_special_tokens=False)
 
     @classmethod
@@ -72,13 +72,13 @@ class Codec:
 
     @property
     def mid_text_context(self) -> list[int]:
-        """Tokens behind which a decoder keeps a leading space, as it would not at the start of a text."""
+        """Tokens after which a decoder keeps a leading space, as it would not at the start of a text."""
         return list(self._plain_word)
 
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=not with_special))
 
-    def _spell(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         """One token as it reads in the middle of a text, even a special one."""
         word = self.decode(self._plain_word)
         word_and_token = self.decode([*self._plain_word, token], with_special=True)

@@ -22,7 +22,7 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """Returns the text that has become certain."""
         if token in self._shown:
-            text = self.flush() + self._codec.spell(token)
+            text = self.flush() + self._codec.token_text(token)
             self._context = self._codec.mid_text_context
             self._pending = []
             return text
@@ -53,7 +53,7 @@ class StopFilter:
     """Cuts text at the first stop string, holding back whatever may turn out to be the start of one."""
 
     def __init__(self, stops: Sequence[str], *, cuts: bool = True) -> None:
-        """If it `cuts` nothing, it holds nothing back either, and only sets `stopped`."""
+        """With `cuts` false, all text passes through at once, and a stop string only sets `stopped`."""
         self._stops = stops
         self._cuts = cuts
         self._held = ""  # the longest end of the text so far with which a stop string starts

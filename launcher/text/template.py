@@ -76,7 +76,8 @@ class ChatTemplate:
             if not self._takes_text and self._takes_parts:
                 content = [{"type": "text", "text": content}]
         elif not self._takes_parts:
-            content = "".join(part.get("text", f"{image_placeholder}\n") for part in content)
+            text_for_an_image = f"{image_placeholder}\n"
+            content = "".join(part.get("text", text_for_an_image) for part in content)
         return {**message, "content": content}
 
     @cached_property

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+_STARTS_OF_A_TAG = ("<", "[T")  # as in <tool_call> and [TOOL_CALLS], but not the bracket of a JSON list
+
 
 @dataclass(frozen=True)
 class Tools:
@@ -30,7 +32,7 @@ class Dialect:
     def markers(self) -> set[str]:
         """The parts that a tokenizer may have as tokens of their own."""
         parts = (self.opener, *self.between, *self.after)
-        return {part for part in parts if part.startswith(("<", "[T"))}
+        return {part for part in parts if part.startswith(_STARTS_OF_A_TAG)}
 
     def call_head(self, name: str) -> str:
         """The text of a call up to its arguments."""

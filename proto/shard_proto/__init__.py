@@ -1,3 +1,3 @@
 """What the processes of a server share: message definitions, the control channel and the progress page."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

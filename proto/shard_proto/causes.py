@@ -2,8 +2,15 @@
 
 The values are public: they are in `/status`, the log and the metrics. docs/troubleshooting.md has a row for each.
 
-To add one, add a member here and recognise it in one place: raise `Fault` with it in a child, or name it in
-launcher/supervisor/incidents/diagnosis.py.
+To add one, add a member here and recognise it in one place:
+
+- in a child that can tell, with `raise Fault(cause, summary)`, and with an `exit_code` if a restart cannot help;
+- from a CUDA error, in shard/runner/cuda_device.py;
+- from an Xid, in launcher/supervisor/recovery/gpu_health.py and allocator.py;
+- from a signal or a stall, in launcher/supervisor/incidents/diagnosis.py.
+
+A new cause is retried, may be blamed on a request, and has no remedy. The lists at the top of judge.py and remedies.py,
+in launcher/supervisor/recovery/, change that.
 """
 
 from enum import StrEnum
@@ -87,6 +94,7 @@ class Cause(StrEnum):
         "The stack and the thread states show what it was waiting for. If it was only slow, raise "
         "supervisor.stall_timeout, or supervisor.startup_stall_timeout for a start.",
     )
+    # Only its advice is used: the incident of a stopped process has the cause STALLED.
     STOPPED = (
         "stopped",
         "It was stopped from outside (SIGSTOP or a debugger). Raise supervisor.stall_timeout while debugging.",

@@ -1,4 +1,4 @@
-"""Protobuf messages over a stream socket, each behind its length."""
+"""Protobuf messages over a stream socket, each after its length."""
 
 import socket
 import struct

@@ -101,5 +101,5 @@ class _LogForwarder(logging.Handler):
 
 
 def _encodable(text: object) -> str:
-    """Spells out lone surrogates, which protobuf refuses."""
+    """Escapes lone surrogates, which protobuf refuses."""
     return str(text).encode(errors="backslashreplace").decode()

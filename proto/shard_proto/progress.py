@@ -38,7 +38,7 @@ class Progress(ctypes.Structure):
     _phase: int
     done: int  # bytes, in phases that have a size
     total: int
-    busy: int  # whether requests are on board
+    busy: int  # whether it has requests
     step: int
     collectives_entered: int
     collectives_left: int

@@ -9,7 +9,7 @@ from shard.formats.slices import MatrixSlice, ParameterTable, TensorSlice
 
 
 def parameter_table(spec: ModelSpec, share: RankShare) -> ParameterTable:
-    """One rank's parameters, by names such as "3.mixer.query". The embedding comes first, and a tied head has no entry."""
+    """One rank's parameters, by names such as "3.mixer.query". The embedding comes first. A tied head has none."""
     names = spec.names
     width = spec.hidden_size
     vocabulary = share.features(spec.vocab_size)

@@ -145,7 +145,7 @@ def _read_zip(file: IO[bytes], path: Path) -> _Contents:
 
 
 def _read_legacy(file: IO[bytes], path: Path) -> _Contents:
-    """Before torch 1.6: five pickles, then each storage behind its length."""
+    """Before torch 1.6: five pickles, then each storage after its length."""
     storages: dict[str, _Storage] = {}
 
     def next_pickle() -> Any:

@@ -114,14 +114,14 @@ class Engine:
         rows = _sampling_rows(layout.sampled)
         if any(map(has_penalties, rows)):
             # An upload from pageable memory can block until the model has run, and would report no progress meanwhile.
-            self._reporter.follow(launched.layers_launched)
+            self._reporter.wait_for_layers(launched.layers_launched)
         _launch_sampling(launched, layout, rows, logits)
         return launched
 
     def collect(self, launched: LaunchedStep) -> StepOutput:
         """Waits for a launched step, makes its one transfer to the host, and gives the sequences their tokens."""
         output = launched.output
-        self._reporter.follow(launched.layers_launched)
+        self._reporter.wait_for_layers(launched.layers_launched)
         if launched.transfer is not None:
             host = launched.transfer.wait()
             _record_scores(launched.scores, host)

@@ -18,9 +18,6 @@ class RouterSocket(NamedTuple):
     guard: "ThreadAuthenticator | None" = None  # checks the key of each peer, and must live as long as the socket
 
 
-Listener = RouterSocket
-
-
 class _OnlyKey(NamedTuple):
     """A provider of credentials for ZeroMQ's authenticator that accepts one public key."""
 

@@ -22,7 +22,7 @@ class CudaProgressReporter(ProgressReporter):
         self.layers_launched += 1
         self._count_finished()
 
-    def follow(self, layers_launched: int) -> None:
+    def wait_for_layers(self, layers_launched: int) -> None:
         later_layers = self.layers_launched - layers_launched
         # The last layer is left to the synchronisation that comes next, which notices its end sooner than a poll.
         while len(self._pending) > later_layers + 1:
@@ -30,7 +30,7 @@ class CudaProgressReporter(ProgressReporter):
             self._count_finished()
 
     def wait(self) -> None:
-        self.follow(self.layers_launched)
+        self.wait_for_layers(self.layers_launched)
         torch.cuda.current_stream().synchronize()
         super().wait()
 

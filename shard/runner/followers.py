@@ -77,7 +77,7 @@ def _to_message(batch: Batch, step: int) -> BatchMessage:
     for span in batch.spans:
         message.spans.add(start=span.start, length=span.length, pages=span.pages)
     for row, offset, length, crop in batch.images:
-        without_pixels = Crop(length=crop.length, tiles=crop.tiles, key=crop.key, shrink=crop.shrink)
+        without_pixels = Crop(length=crop.length, tiles=crop.tiles, key=crop.key, is_overview=crop.is_overview)
         message.images.add(row=row, offset=offset, length=length, crop=without_pixels)
     return message
 

@@ -15,7 +15,7 @@ class ProgressReporter:
         """The model calls this when it has launched a layer. It never waits for the device."""
         self._progress.advance()
 
-    def follow(self, layers_launched: int) -> None:
+    def wait_for_layers(self, layers_launched: int) -> None:
         """Reports progress while the device works its way up to an earlier reading of `layers_launched`."""
 
     def wait(self) -> None:

@@ -86,7 +86,7 @@ class Tower:
 
         if self._share.is_last:
             with self._arithmetic:
-                embeddings = self._stage.project(results, overview=crop.shrink)
+                embeddings = self._stage.project(results, overview=crop.is_overview)
         else:
             embeddings = self._empty(crop.length, self._decoder_width)
         self._group.broadcast(embeddings, self._group.size - 1)
@@ -110,7 +110,7 @@ class Tower:
         pixels = torch.frombuffer(crop.pixels, dtype=torch.uint8).view(1, crop.height, crop.width, _CHANNELS)
         pixels = pixels.to(self._device, non_blocking=True).permute(0, 3, 1, 2)
         image = (pixels / 255 - self._mean) / self._std
-        if crop.shrink:
+        if crop.is_overview:
             image = functional.interpolate(image, (self._spec.tile, self._spec.tile), mode="bicubic")
         return image.to(self._dtype).tensor_split(crop.tiles, dim=3)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from launcher.supervisor.processes import keeper
-from launcher.supervisor.processes.process import spawn_kept
+from launcher.supervisor import keeper
+from launcher.supervisor.processes.process import spawn_under_keeper
 from tests.support.server import wait_until
 
 _NEW_NETWORK = 0x40000000
@@ -63,7 +63,7 @@ class Cluster(ExitStack):
             "--include-dashboard=false",
             f"--temp-dir={self._folder}",
         ]
-        pid, link, output = spawn_kept([keeper.WORKER_FLAG, "/", *_RAY, *options], self._environment, {})
+        pid, link, output = spawn_under_keeper([keeper.WORKER_FLAG, "/", *_RAY, *options], self._environment, {})
         lines = self.enter_context(open(output))  # noqa: SIM115
         self.callback(os.waitpid, pid, 0)
         self.callback(link.close)

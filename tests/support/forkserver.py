@@ -21,7 +21,7 @@ import time
 import traceback
 from pathlib import Path
 
-from launcher.supervisor.processes import keeper
+from launcher.supervisor import keeper
 from launcher.supervisor.processes.children import child_environment
 
 MARK = "SERVER_UNDER_TEST"  # the variable by which a test finds its server's processes
@@ -196,7 +196,7 @@ def _run_keeper(arguments, environment, file_actions):
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGCHLD, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
-    os.closerange(3, keeper.LINK + 1)  # the keeper closes those above
+    os.closerange(3, keeper.LAUNCHER_SOCKET + 1)  # the keeper closes those above
     for action, *operands in file_actions:
         if action == os.POSIX_SPAWN_DUP2:
             os.dup2(*operands)

@@ -11,7 +11,7 @@ from shard.architecture.catalog import Catalog
 from shard.architecture.families import FAMILIES, read_spec
 from shard.architecture.tensors import stored_shapes
 from shard.checkpoint.stored import StoredTensor
-from shard.formats.choice import choose_format
+from shard.formats.choice import FLOATS
 from shard_kernels.selection import supported_instruction_sets
 from tests.support.local import config
 
@@ -76,7 +76,7 @@ def machine(*cards, build="cu126", **facts):
 
 
 def tensor_shapes(settings):
-    return stored_shapes(read_spec(settings), choose_format())
+    return stored_shapes(read_spec(settings), FLOATS)
 
 
 def plan(model, hardware, settings=None, dtype="bfloat16"):

@@ -192,9 +192,8 @@ class _CpuAttention(AttentionOp):
 
     def allocate(self, pages: int) -> None:
         key_width = self._spec.head_dim
-        padding = (
-            -key_width % native.PAGE
-        )  # to whole vectors, the widest of which has as many lanes as a page has tokens
+        # Values are padded to whole vectors, the widest of which has as many lanes as a page has tokens.
+        padding = -key_width % native.PAGE
         value_width = key_width + padding
         shape = (pages, self._spec.kv_heads, native.PAGE, key_width + value_width)
         self._cache = lazy_zeros(shape, torch.float32, torch.device("cpu"))

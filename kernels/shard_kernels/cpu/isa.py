@@ -1,6 +1,10 @@
 """The instruction sets that the C++ kernels are built for.
 
 setup.py runs this file before anything is installed, so it may import only the standard library.
+
+A new instruction set also needs vector operations in src/simd.h, a choice of `shards.cpu_isa` in
+launcher/config/schema.py, and a case in tests/kernels/test_emulated.py. If torch should be held to it too, enter it
+in `_TORCH_ISA_VARIABLES` in launcher/supervisor/recovery/remedies.py.
 """
 
 import hashlib

@@ -23,7 +23,7 @@ def plan_cluster(config: Config, spec: ModelSpec, nodes: Sequence[Mapping[str, f
     amounts = [int(node.get(resource, 0)) for node in nodes]
     smallest_node = min((amount for amount in amounts if amount), default=1)
     if resource == "GPU":
-        most_ranks = 1 if spec.via_transformers else spec.heads
+        most_ranks = 1 if spec.via_transformers else spec.max_ranks
         ranks = given_or(shards.tensor_parallel, min(smallest_node, most_ranks))
         threads = given_or(shards.threads, _LEFT_TO_THE_NODE)
         per_replica = ranks

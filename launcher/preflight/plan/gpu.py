@@ -112,7 +112,7 @@ def _rank_counts(builder: PlanBuilder, gpu_count: int) -> Sequence[int]:
         return [asked]
     if spec.via_transformers:
         return [1]
-    return range(1, min(gpu_count, spec.heads) + 1)
+    return range(1, min(gpu_count, spec.max_ranks) + 1)
 
 
 def _pools(builder: PlanBuilder, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:

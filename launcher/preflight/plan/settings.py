@@ -22,8 +22,8 @@ def impossible_settings(config: Config, spec: ModelSpec) -> list[str]:
         problems.append(
             f"model.max_context is {context}, but this model takes from {_SHORTEST_CONTEXT} to {spec.max_positions}"
         )
-    if ranks != "auto" and ranks > spec.heads:
-        problems.append(f"shards.tensor_parallel is {ranks}, but this model has only {spec.heads} heads")
+    if ranks != "auto" and ranks > spec.max_ranks:
+        problems.append(f"shards.tensor_parallel is {ranks}, but this model has only {spec.max_ranks} heads")
     if ranks not in ("auto", 1) and spec.via_transformers:
         problems.append(f"shards.tensor_parallel must be 1: {spec.family} runs through transformers, on one rank")
     if config.model.quantize != "none" and spec.via_transformers:

@@ -3,8 +3,8 @@
 To add a protocol on HTTP, give it a folder like `tgi/` and list it in `registry.py`:
 
     bodies.py   its request bodies, and how each becomes a `Request`
-    answers.py  how it spells a job's tokens, whole and streamed
-    errors.py   how it spells a `RequestError`
+    answers.py  how it serialises a job's tokens, whole and streamed
+    errors.py   how it serialises a `RequestError`
     routes.py   its paths, and its `PROTOCOL`
 
 The server then guards its routes with the API key, and answers refusals on them in the protocol's own form.

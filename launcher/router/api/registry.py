@@ -1,4 +1,4 @@
-"""The protocols that the HTTP server speaks. This is the only place where a new one has to be named."""
+"""The protocols that the HTTP server speaks. A new one is listed here, and in pyproject.toml's import contracts."""
 
 from launcher.router.api import probes
 from launcher.router.api.openai import errors as openai_errors

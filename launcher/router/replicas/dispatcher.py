@@ -28,7 +28,8 @@ from shard_proto.v1.control_pb2 import Blame, ReplicaId, Report, Route
 from shard_proto.v1.engine_pb2 import Command, StepOutput, Token
 
 log = logging.getLogger(__name__)
-_TOKENS_WORTH_A_REQUEST = 256  # a replica may have one more request than another for each such run of cached tokens
+# In choosing a replica, so many cached tokens of the prompt make up for one more running request.
+_TOKENS_WORTH_A_REQUEST = 256
 
 
 @dataclass
@@ -184,13 +185,13 @@ class Dispatcher:
         replica.isolated_suspect = None
 
     def _blame(self, replica: _LinkedReplica) -> dict[int, int]:
-        """Counts a crash against all that were on board. Returns how many crashes each culprit has caused.
+        """Counts a crash against all the jobs that it had. Returns how many crashes each culprit has caused.
 
         The supervisor is told of those crashes, so that it does not hold them against the replicas.
         """
-        on_board = {job.fingerprint for job in replica.jobs.values()} | replica.just_withdrawn
+        present = {job.fingerprint for job in replica.jobs.values()} | replica.just_withdrawn
         crashes_by_culprit = {}
-        for fingerprint in on_board:
+        for fingerprint in present:
             alone = replica.isolated_suspect == fingerprint
             if crashed := self._quarantine.note_crash(fingerprint, replica.index, alone=alone):
                 ids = [ReplicaId(generation=replica.id.generation, index=index) for index in crashed]

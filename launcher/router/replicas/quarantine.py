@@ -1,6 +1,6 @@
 """Finds the request that crashes shards, without failing those that only ran beside it.
 
-A request that was on board in two crashes is a suspect, and must run alone. It is cleared as soon as it makes
+A request that was running during two crashes is a suspect, and must run alone. It is cleared as soon as it makes
 headway, and blamed if it crashes two shards that it had to itself.
 """
 

@@ -27,7 +27,7 @@ class OutputToken(NamedTuple):
 
 
 class Job:
-    """The dispatcher writes to it with `next_attempt`, `accept` and `fail`. A protocol reads it with `follow`."""
+    """The dispatcher writes to it with `next_attempt`, `accept` and `fail`. Protocols read it by `stream_tokens`."""
 
     def __init__(
         self, request: Request, prompt: Encoded, sampling: Sampling, model: ServedModel, wakeup: asyncio.Event
@@ -151,7 +151,7 @@ def _stop_filter_for(request: Request, model: ServedModel) -> StopFilter:
     return StopFilter(stops, cuts=not request.keeps_stop)
 
 
-async def follow(jobs: Sequence[Job]) -> AsyncIterator[dict[Job, list[OutputToken]]]:
+async def stream_tokens(jobs: Sequence[Job]) -> AsyncIterator[dict[Job, list[OutputToken]]]:
     """Yields the new tokens of one call's jobs until all have finished, and raises the error of one that fails.
 
     An empty dict means that the stream has been quiet, and should send a keep-alive.
@@ -176,7 +176,7 @@ async def follow(jobs: Sequence[Job]) -> AsyncIterator[dict[Job, list[OutputToke
 async def collect(jobs: Sequence[Job]) -> dict[Job, list[OutputToken]]:
     """Waits for all the tokens of one call's jobs."""
     all_tokens: dict[Job, list[OutputToken]] = {job: [] for job in jobs}
-    async for new_tokens in follow(jobs):
+    async for new_tokens in stream_tokens(jobs):
         for job, tokens in new_tokens.items():
             all_tokens[job] += tokens
     return all_tokens

@@ -58,6 +58,8 @@ class Parameters(Body):
 
 @dataclass(frozen=True)
 class Chat:
+    # As chat templates take them: a role, a content, and perhaps tool_calls or a tool_call_id. A content is text, or a
+    # list of {"type": "text", "text": ...} and {"type": "image"}. A call's arguments are an object, and not JSON text.
     messages: Sequence[Mapping[str, Any]]
     tools: Tools | None = None
     images: Sequence[bytes | str] = ()  # the content of a file, or a URL, for each image part in order

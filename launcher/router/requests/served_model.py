@@ -60,7 +60,7 @@ class ServedModel:
             encoded = await self._encode_chat(prompt, limits)
         largest = max(encoded.tokens, default=0)
         if largest >= self.plan.model.vocab_size:
-            raise invalid("prompt", f"holds {self.codec.spell(largest)!r}, for which the model has no embedding")
+            raise invalid("prompt", f"holds {self.codec.token_text(largest)!r}, for which the model has no embedding")
         if truncate:
             return Encoded(encoded.tokens[-truncate:], encoded.crops)
         return encoded
@@ -156,6 +156,3 @@ class ServedModel:
         for token in tokens:
             if not 0 <= token < vocab_size:
                 raise invalid(field, f"token ids should be from 0 to {vocab_size - 1}, got {reprlib.repr(token)}")
-
-
-Generation = ServedModel

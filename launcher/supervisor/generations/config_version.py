@@ -30,7 +30,7 @@ class ConfigVersion:
         self.gpu_health = host.devices.health(number)
 
         # These are empty until preflight has passed, and never change after that.
-        self.checked: PreflightResult | None = None
+        self.preflight_result: PreflightResult | None = None
         self.plans: dict[str, Plan] = {}  # by model key
         self.workers: list[WorkerSpec] = []
         self._monitor: GpuMonitor | None = None
@@ -47,14 +47,14 @@ class ConfigVersion:
     def poll(self, *, stopping: bool) -> None:
         self.preflight.poll(may_start=not stopping)
         result = self.preflight.result
-        if result and not (self.checked or self.error or stopping):
+        if result and not (self.preflight_result or self.error or stopping):
             self._accept(result)
         if self._monitor:
             self._monitor.poll()
 
     def close(self) -> None:
         for unit in self.units:
-            unit.hold()
+            unit.suspend()
         self._host.devices.close(self.number)
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -62,17 +62,17 @@ class ConfigVersion:
         if result.problems:
             self.preflight.error = StartError(*result.problems, exit_code=result.exit_code)
             return
-        self.checked = result
+        self.preflight_result = result
         if result.HasField("plan"):
             self.plans = {DEFAULT_MODEL: result.plan}
-        pinned = {name: tuple(group.devices) for name, group in result.worker_gpus.items()}
+        pinned = {name: tuple(gpus.devices) for name, gpus in result.worker_gpus.items()}
         self.workers = [WorkerSpec(worker, pinned.get(worker.name)) for worker in self.config.worker]
         if watched := self._local_gpus():
             self._monitor = GpuMonitor(self._host, self.config.supervisor, watched, self.gpu_health)
 
     def _local_gpus(self) -> list[ReplicaPlan]:
-        groups = [ReplicaPlan(devices=worker.gpus) for worker in self.workers if worker.gpus]
+        watched = [ReplicaPlan(devices=worker.gpus) for worker in self.workers if worker.gpus]
         for plan in self.plans.values():
             if plan.device == "cuda" and not plan.bundle:
-                groups += plan.replicas
-        return groups
+                watched += plan.replicas
+        return watched

@@ -14,15 +14,15 @@ from shard_proto.v1.control_pb2 import Plan
 
 class Generation:
     def __init__(self, host: Host, version: ConfigVersion, plan: Plan) -> None:
-        assert version.checked, "a plan comes from a preflight that has passed"
+        assert version.preflight_result, "a plan comes from a preflight that has passed"
         self.number = version.number
         self.plan = plan
         self.state = GenerationState(version.config, plan, version.folder, Remedies(version.config))
         self.replicas: list[Replica] = []  # by index; there is at least one
         self._host = host
         kind = RemoteReplica if plan.bundle else LocalReplica
-        for index, group in enumerate(plan.replicas):
-            placement = host.devices.place(self.number, group, version.checked.crowded)
+        for index, replica_plan in enumerate(plan.replicas):
+            placement = host.devices.place(self.number, replica_plan, version.preflight_result.crowded)
             self.replicas.append(kind(host, self.state, index, placement))
 
     @property
@@ -57,6 +57,6 @@ class Generation:
         if self.serves:
             self.state.has_served = True
 
-    def hold(self) -> None:
+    def suspend(self) -> None:
         for replica in self.replicas:
-            replica.hold()
+            replica.suspend()

@@ -52,7 +52,9 @@ class Reload:
     @property
     def over(self) -> bool:
         """Whether it has an outcome, and no replica still waits for the room of one that is dying."""
-        return self.has_outcome and not any(rollout.has_held_replicas for rollout in self._workload.models.values())
+        return self.has_outcome and not any(
+            rollout.has_suspended_replicas for rollout in self._workload.models.values()
+        )
 
     def poll(self) -> None:
         new = self._workload.incoming
@@ -96,7 +98,7 @@ class Reload:
     def _await_preflight(self, new: ConfigVersion) -> None:
         if new.error:
             self.fail(str(new.error))
-        elif new.checked:
+        elif new.preflight_result:
             self.state = "starting"
 
     def _start(self, new: ConfigVersion) -> None:

@@ -14,7 +14,7 @@ class OldReplica(NamedTuple):
 
 
 class NewReplica(NamedTuple):
-    held: bool = True  # each is held until it has room, and is never held again
+    suspended: bool = True  # each is suspended until it has room, and is never suspended again
     ready: bool = False
     waits_for_room: bool = False
     blockers: Sequence[int] = ()  # the old replicas that occupy room which it needs
@@ -29,7 +29,7 @@ class Snapshot(NamedTuple):
     new: Sequence[NewReplica]
     workers_settled: bool = True
     router_has_new_plan: bool = True
-    has_made_way: bool = False  # whether this reload has decided on `MakeWay` before
+    has_stopped_old: bool = False  # whether this reload has decided on `StopOld` before
     intake_paused: bool = False
     old_has_requests: bool = True  # or may still get some
 
@@ -60,7 +60,7 @@ class PauseIntake:
     """Have new requests wait, so that the old generation runs out of work."""
 
 
-class MakeWay(NamedTuple):
+class StopOld(NamedTuple):
     """Stop these old replicas, to give their room to a new one."""
 
     old: Sequence[int]
@@ -70,7 +70,7 @@ class Switch:
     """Send new requests to the new generation."""
 
 
-Decision = Wait | Fail | StopUnplaced | StartNew | PauseIntake | MakeWay | Switch
+Decision = Wait | Fail | StopUnplaced | StartNew | PauseIntake | StopOld | Switch
 
 
 def decide(snapshot: Snapshot) -> Decision:
@@ -88,30 +88,31 @@ def decide(snapshot: Snapshot) -> Decision:
         return StopUnplaced(unplaced)
 
     # Whatever has room starts.
-    startable = [index for index, replica in enumerate(new) if replica.held and not replica.blockers]
+    startable = [index for index, replica in enumerate(new) if replica.suspended and not replica.blockers]
     if startable:
         return StartNew(startable)
 
     # Nothing more is taken from the old generation until all that has started could serve.
-    started = [replica for replica in new if not replica.held and not replica.waits_for_room]
+    started = [replica for replica in new if not replica.suspended and not replica.waits_for_room]
     all_started_are_ready = all(replica.ready for replica in started)
     if not (all_started_are_ready and snapshot.router_has_new_plan and snapshot.workers_settled):
         return Wait()
 
-    # If making way did not get a single new replica placed, no other old one must go.
-    if snapshot.has_made_way and not started:
+    # If stopping an old replica did not get a single new replica placed, no other old one must go.
+    if snapshot.has_stopped_old and not started:
         for replica in new:
             if replica.last_incident is not None:
                 return Fail(replica.last_incident)
         return Wait()
 
-    held = [replica for replica in new if replica.held]
-    next_to_go = held[0].blockers if held else ()
+    suspended = [replica for replica in new if replica.suspended]
+    next_to_go = suspended[0].blockers if suspended else ()
     others_would_serve = any(replica.ready for index, replica in enumerate(old) if index not in next_to_go)
 
     # The new generation takes over once it has half of its replicas, or all that it can get without a pause.
     has_half = 2 * len(started) >= len(new)
-    if started and (has_half or not held or not others_would_serve):
+    can_grow_without_a_pause = bool(suspended) and others_would_serve
+    if started and (has_half or not can_grow_without_a_pause):
         return Switch()
 
     # The last old replicas that serve must finish their requests before they go, since those cannot move.
@@ -119,4 +120,4 @@ def decide(snapshot: Snapshot) -> Decision:
     if not others_would_serve and not is_drained:
         return PauseIntake()
 
-    return MakeWay(next_to_go) if next_to_go else Wait()
+    return StopOld(next_to_go) if next_to_go else Wait()

@@ -11,76 +11,76 @@ class Rollout:
     def __init__(self, first: Generation, devices: DeviceAllocator) -> None:
         self.current = first
         # The new generation until `switch`, then the old one. None outside a reload.
-        self.other: Generation | None = None
-        # The replicas that compete with those of `current` for room. They stay here after `drop_other`, since their
-        # processes take a while to die.
-        self._rivals: list[Replica] = []
-        self._has_made_way = False
+        self.transitional: Generation | None = None
+        # The replicas that compete with those of `current` for room. They stay here after `drop_transitional`,
+        # since their processes take a while to die.
+        self._competitors: list[Replica] = []
+        self._has_stopped_old = False
         self._devices = devices
 
     @property
     def generations(self) -> list[Generation]:
-        return [self.current, self.other] if self.other else [self.current]
+        return [self.current, self.transitional] if self.transitional else [self.current]
 
     @property
-    def has_held_replicas(self) -> bool:
-        return any(replica.held for replica in self.current.replicas)
+    def has_suspended_replicas(self) -> bool:
+        return any(replica.suspended for replica in self.current.replicas)
 
     def begin(self, new: Generation) -> None:
-        """The new replicas are held until the reload finds room for them."""
-        new.hold()
-        self.other = new
-        self._rivals = new.replicas
-        self._has_made_way = False
+        """The new replicas are suspended until the reload finds room for them."""
+        new.suspend()
+        self.transitional = new
+        self._competitors = new.replicas
+        self._has_stopped_old = False
 
     def snapshot(self, router: RouterUnit, *, workers_settled: bool) -> reload_policy.Snapshot:
         """Between `begin` and `switch`."""
-        assert self.other
+        assert self.transitional
         return reload_policy.Snapshot(
             old=[reload_policy.OldReplica(replica.ready, replica.waits_for_room) for replica in self.current.replicas],
-            new=[self._describe_new(replica) for replica in self.other.replicas],
+            new=[self._describe_new(replica) for replica in self.transitional.replicas],
             workers_settled=workers_settled,
-            router_has_new_plan=router.has_loaded(self.other.number),
-            has_made_way=self._has_made_way,
+            router_has_new_plan=router.has_loaded(self.transitional.number),
+            has_stopped_old=self._has_stopped_old,
             intake_paused=router.intake_paused,
             old_has_requests=not router.is_done_with(self.current.number),
         )
 
     def start_or_stop_replicas(self, decision: reload_policy.Decision) -> None:
-        assert self.other
+        assert self.transitional
         match decision:
             case reload_policy.StartNew(indexes):
                 for index in indexes:
-                    self.other.replicas[index].resume()
+                    self.transitional.replicas[index].resume()
             case reload_policy.StopUnplaced(indexes):
                 for index in indexes:
-                    self.current.replicas[index].hold()
-            case reload_policy.MakeWay(indexes):
-                self._has_made_way = True
+                    self.current.replicas[index].suspend()
+            case reload_policy.StopOld(indexes):
+                self._has_stopped_old = True
                 for index in indexes:
-                    self.current.replicas[index].hold()
+                    self.current.replicas[index].suspend()
 
     def switch(self) -> None:
-        assert self.other
+        assert self.transitional
         old = self.current
-        self.current = self.other
-        self.other = old
-        self._rivals = old.replicas
+        self.current = self.transitional
+        self.transitional = old
+        self._competitors = old.replicas
 
-    def drop_other(self) -> None:
+    def drop_transitional(self) -> None:
         """Ends the new generation if there has been no switch, and otherwise the old one."""
-        if self.other:
-            self.other.hold()
-            self.other = None
+        if self.transitional:
+            self.transitional.suspend()
+            self.transitional = None
 
     def resume_where_there_is_room(self) -> None:
         for replica in self.current.replicas:
-            if replica.held and not self._blockers(replica, self._rivals):
+            if replica.suspended and not self._blockers(replica, self._competitors):
                 replica.resume()
 
     def _describe_new(self, replica: Replica) -> reload_policy.NewReplica:
         return reload_policy.NewReplica(
-            held=replica.held,
+            suspended=replica.suspended,
             ready=replica.ready,
             waits_for_room=replica.waits_for_room,
             blockers=[blocker.index for blocker in self._blockers(replica, self.current.replicas)],
@@ -88,9 +88,9 @@ class Rollout:
             last_incident=replica.last_incident.summary if replica.last_incident else None,
         )
 
-    def _blockers(self, replica: Replica, rivals: list[Replica]) -> list[Replica]:
+    def _blockers(self, replica: Replica, competitors: list[Replica]) -> list[Replica]:
         return [
-            rival
-            for rival in rivals
-            if self._devices.in_each_others_way(replica.placement, rival.placement) and rival.occupies_devices
+            competitor
+            for competitor in competitors
+            if self._devices.in_each_others_way(replica.placement, competitor.placement) and competitor.occupies_devices
         ]

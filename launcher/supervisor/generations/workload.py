@@ -77,7 +77,7 @@ class Workload:
 
     def settled_for(self, seconds: float) -> bool:
         """Whether every replica has been up, or out for good, for so long."""
-        if not self.current.checked:
+        if not self.current.preflight_result:
             return False
         return all(generation.settled_for(seconds) for generation in self.current_generations)
 
@@ -89,14 +89,14 @@ class Workload:
         replicas = 1 if config.shards.replicas == "auto" else config.shards.replicas
         ranks = 1 if config.shards.tensor_parallel == "auto" else config.shards.tensor_parallel
         count = min(replicas * ranks, _MOST_SHARDS_STARTED_EARLY)
-        self._host.spares.poll(count, self._spare_settings(), refill=True)
+        self._host.spares.poll(count, self._spare_env(), refill=True)
 
     def poll(self, *, stopping: bool) -> None:
         self._poll_spares(stopping=stopping)
         for version in self.versions:
-            was_checked = bool(version.checked)
+            had_passed = bool(version.preflight_result)
             version.poll(stopping=stopping)
-            if version.checked and not was_checked:
+            if version.preflight_result and not had_passed:
                 self._add_generations(version)
         for generation in self.generations:
             generation.poll()
@@ -117,7 +117,7 @@ class Workload:
 
     def begin_reload(self, config: Config) -> None:
         self.latest_number += 1
-        self.incoming = ConfigVersion(self._host, config, self.latest_number, running=self.current.checked)
+        self.incoming = ConfigVersion(self._host, config, self.latest_number, running=self.current.preflight_result)
 
     def switch(self) -> None:
         """Makes the incoming config the current one."""
@@ -131,7 +131,7 @@ class Workload:
     def end_reload(self) -> None:
         """Ends whatever is not current: the new config if there has been no switch, and otherwise the old one."""
         for rollout in self.models.values():
-            rollout.drop_other()
+            rollout.drop_transitional()
         if other := self.incoming or self.outgoing:
             other.close()
         self.incoming = None
@@ -149,7 +149,7 @@ class Workload:
 
     def _poll_workers(self, *, stopping: bool) -> None:
         """Workers change as soon as a new config has passed preflight, and change back if its reload fails."""
-        version = self.incoming if self.incoming and self.incoming.checked else self.current
+        version = self.incoming if self.incoming and self.incoming.preflight_result else self.current
         self.workers.poll(version.workers, version.config.supervisor, version.gpu_health, stopping=stopping)
 
     def _poll_spares(self, *, stopping: bool) -> None:
@@ -157,9 +157,9 @@ class Workload:
         wanted = max((generation.spares_wanted for generation in generations), default=0)
         preload = generations[0].plan.preload if generations else ""
         refill = self.settled_for(_REFILL_SPARES_AFTER) and not stopping
-        self._host.spares.poll(wanted, self._spare_settings(), refill=refill, preload=preload)
+        self._host.spares.poll(wanted, self._spare_env(), refill=refill, preload=preload)
 
-    def _spare_settings(self) -> Mapping[str, str]:
+    def _spare_env(self) -> Mapping[str, str]:
         generations = self.current_generations
         remedies = generations[0].state.remedies if generations else Remedies(self.current.config)
         return remedies.torch_environment()

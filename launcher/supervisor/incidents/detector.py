@@ -8,7 +8,7 @@ from launcher.supervisor.processes.child import Child
 from shard_proto.causes import Cause
 from shard_proto.progress import Phase
 
-_WAIT_FOR_A_DEATH = 1.0  # for an exit status, or for the death behind a peer's error
+_WAIT_FOR_A_DEATH = 1.0  # for an exit status, or for the death that caused a peer's error
 _STACKS_COMPLETE_AFTER = 0.05  # without a change
 _PHASES_UNDER_STALL_TIMEOUT = (Phase.SERVING, Phase.WAITING, Phase.PROBING)  # the rest have startup_stall_timeout
 
@@ -66,7 +66,9 @@ class FailureDetector:
         if not waited_enough:
             return None
         # Collectives failed although nobody died, so the rank that is furthest behind is out of step.
-        culprit = min(self._children, key=lambda child: (child.progress.collectives_entered, child in failed))
+        # Among equals, that is one which has not complained itself.
+        silent_first = sorted(self._children, key=lambda child: child in failed)
+        culprit = min(silent_first, key=lambda child: child.progress.collectives_entered)
         return Finding(culprit, witness=failed[0], evidence=self._positions())
 
     def _has_stalled(self, child: Child, now: float, limits: SupervisorConfig) -> bool:
@@ -78,11 +80,15 @@ class FailureDetector:
     def _investigate_stall(self, stalled: list[Child], now: float) -> None:
         stopped = [child for child in self._children if child.process.is_stopped()]
 
-        def innocence(child: Child) -> tuple[bool, int, bool, bool]:
-            """The guiltiest is stopped, or else furthest behind, or else stalled, or else waits for nobody."""
-            return child not in stopped, child.progress.collectives_entered, child not in stalled, child.in_collective
+        def likeliest_culprit_first(child: Child) -> tuple[bool, int, bool, bool]:
+            return (
+                child not in stopped,  # one that was stopped,
+                child.progress.collectives_entered,  # or else the one that is furthest behind,
+                child not in stalled,  # or else one that has stalled,
+                child.in_collective,  # or else one that waits for nobody
+            )
 
-        culprit = min(self._children, key=innocence)
+        culprit = min(self._children, key=likeliest_culprit_first)
         evidence = self._positions()
         for child in self._children:  # before any signal disturbs them
             evidence += [f"{child.name}: {fact}" for fact in child.process.describe()]

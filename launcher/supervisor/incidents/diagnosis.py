@@ -1,7 +1,7 @@
 """Turns a finding into an incident: what happened, the evidence, and what to do.
 
-A new diagnosis is a member of `Cause`, and one place that recognises it. That is a `raise Fault(cause, ...)` in the
-child if the child can tell, and otherwise a branch here.
+Only signals and stalls are named here. A child that can tell its own cause reports it. shard_proto/causes.py says how
+to add a cause.
 """
 
 import re

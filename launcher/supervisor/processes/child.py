@@ -25,7 +25,7 @@ from shard_proto.progress import PAGE_BYTES, Phase, Progress
 from shard_proto.v1.control_pb2 import Assignment, Failure, Log, Order, Report
 from shard_proto.v1.inference_pb2 import ShardStatus
 
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC = 1  # from memfd_create(2)
 _MAX_STACK_FILE = 1 << 20
 _MAX_STACK = 16_000
 _STACK_HEAD = 2000  # what is kept of the start of a stack that is too long
@@ -43,7 +43,7 @@ def _memory_file(name: str) -> int:
 
 
 def ignore_report(_: Report) -> None:
-    """Stands in for a listener where nobody wants a child's reports."""
+    """The value of `on_report` while nobody wants a child's reports."""
 
 
 class Child:

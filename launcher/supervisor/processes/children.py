@@ -21,9 +21,9 @@ _DEFAULT_ENVIRONMENT = {
 _LAUNCHER_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "PYTHONINSPECT", "LAUNCHER_SERVER__API_KEY")
 
 
-def child_environment(settings: Mapping[str, str]) -> dict[str, str]:
+def child_environment(extra_env: Mapping[str, str]) -> dict[str, str]:
     """The whole environment of one of our own children that is started with these variables."""
-    return {**_DEFAULT_ENVIRONMENT, **_inherited_environment(), **settings}
+    return {**_DEFAULT_ENVIRONMENT, **_inherited_environment(), **extra_env}
 
 
 def _inherited_environment() -> dict[str, str]:
@@ -37,17 +37,23 @@ class Children:
         self._reactor = reactor
         self._spawn = spawn
 
-    def start(self, role: str, entry: str, settings: Mapping[str, str] = {}, listener: int | None = None) -> Child:
+    def start(self, role: str, entry: str, extra_env: Mapping[str, str] = {}, listener: int | None = None) -> Child:
         """Starts one of our own processes. `entry` is its `module:function`."""
         arguments = [sys.executable, "-P", "-m", "shard_proto.boot", entry]  # with -P, no local file shadows an import
-        child = Child(self._reactor, self._spawn, role, arguments, child_environment(settings), listener)
+        child = Child(self._reactor, self._spawn, role, arguments, child_environment(extra_env), listener)
         self.all.append(child)
         return child
 
     def start_worker(
-        self, config: WorkerConfig, settings: Mapping[str, str], stall_timeout: Callable[[], float]
+        self, config: WorkerConfig, extra_env: Mapping[str, str], stall_timeout: Callable[[], float]
     ) -> WorkerChild:
-        environment = {"PYTHONUNBUFFERED": "1", **_inherited_environment(), "PWD": config.cwd, **config.env, **settings}
+        environment = {
+            "PYTHONUNBUFFERED": "1",
+            **_inherited_environment(),
+            "PWD": config.cwd,
+            **config.env,
+            **extra_env,
+        }
         child = WorkerChild(self._reactor, self._spawn, config, environment, stall_timeout)
         self.all.append(child)
         return child

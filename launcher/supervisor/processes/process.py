@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from launcher.supervisor.processes import keeper, procfs
+from launcher.supervisor import keeper
+from launcher.supervisor.processes import procfs
 from launcher.supervisor.processes.output import LineSplitter
 from launcher.supervisor.processes.reactor import Reactor
 
 _TAIL_LINES = 30
 _READ_BYTES = 1 << 14  # small, so that a flood of output leaves time for everything else
-_READS_TO_EMPTY_A_PIPE = 8  # more than a pipe holds, yet an end if a descendant keeps writing
+_READS_TO_EMPTY_A_PIPE = 8  # enough for a full pipe, but finite in case a descendant keeps writing
 
 
 class Command(NamedTuple):
@@ -40,23 +41,23 @@ class Exit(NamedTuple):
         return cls(None, os.WEXITSTATUS(status), peak_bytes)
 
 
-def spawn_kept(
+def spawn_under_keeper(
     command: Sequence[str], environment: Mapping[str, str], descriptors: Mapping[int, int]
 ) -> tuple[int, socket.socket, int]:
     """Returns the keeper's pid, the socket to it, and the pipe that carries the command's output."""
     with ExitStack() as close_always, ExitStack() as close_on_error:
-        link, far_link = socket.socketpair()
-        close_on_error.enter_context(link)
-        close_always.enter_context(far_link)
+        near_socket, far_socket = socket.socketpair()
+        close_on_error.enter_context(near_socket)
+        close_always.enter_context(far_socket)
         output, far_output = os.pipe()
         close_on_error.callback(os.close, output)
         close_always.callback(os.close, far_output)
 
-        inherited = {1: far_output, 2: far_output, keeper.LINK: far_link.fileno(), **descriptors}
+        inherited = {1: far_output, 2: far_output, keeper.LAUNCHER_SOCKET: far_socket.fileno(), **descriptors}
         actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         for target, source in inherited.items():
             # A source whose number is also a target would be overwritten before its turn.
-            above_targets = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, keeper.LINK + 1)
+            above_targets = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, keeper.LAUNCHER_SOCKET + 1)
             close_always.callback(os.close, above_targets)
             actions.append((os.POSIX_SPAWN_DUP2, above_targets, target))
 
@@ -64,7 +65,7 @@ def spawn_kept(
         arguments = [sys.executable, "-I", "-S", keeper.__file__, *command]
         pid = os.posix_spawn(sys.executable, arguments, environment, file_actions=actions, setsid=True)
         close_on_error.pop_all()
-    return pid, link, output
+    return pid, near_socket, output
 
 
 class Process:
@@ -82,17 +83,17 @@ class Process:
         self._reactor = reactor
         self._on_lines = on_lines
         self._splitter = LineSplitter()
-        self._keeper_pid, self._link, self._output = spawn_kept(*command)
-        self._link.setblocking(False)
+        self._keeper_pid, self._keeper_socket, self._output = spawn_under_keeper(*command)
+        self._keeper_socket.setblocking(False)
         os.set_blocking(self._output, False)
-        reactor.watch(self._link.fileno(), self._read_link)
+        reactor.watch(self._keeper_socket.fileno(), self._read_keeper)
         reactor.watch(self._output, self._read_output)
         reactor.on_reaped[self._keeper_pid] = self._handle_keeper_exit
 
     def send_signal(self, number: int) -> None:
         """Through the keeper, which alone knows that the pid has not been reused."""
         with suppress(OSError):
-            self._link.send(bytes([number]), socket.MSG_NOSIGNAL)
+            self._keeper_socket.send(bytes([number]), socket.MSG_NOSIGNAL)
 
     def kill(self) -> None:
         """Kills the whole tree, the same way as the launcher's death would."""
@@ -101,7 +102,7 @@ class Process:
         if self.gone:
             return
         with suppress(OSError):
-            self._link.shutdown(socket.SHUT_WR)
+            self._keeper_socket.shutdown(socket.SHUT_WR)
         os.kill(self._keeper_pid, signal.SIGCONT)
 
     def read_all_output(self) -> None:
@@ -143,15 +144,15 @@ class Process:
         self.tail.extend(lines)
         self._on_lines(lines)
 
-    def _read_link(self) -> None:
+    def _read_keeper(self) -> None:
         try:
-            data = self._link.recv(4096)  # the keeper's lines are short, and each is one write
+            data = self._keeper_socket.recv(4096)  # the keeper's lines are short, and each is one write
         except BlockingIOError:
             return
         except ConnectionError:
             data = b""
         if not data:
-            self._reactor.unwatch(self._link.fileno())
+            self._reactor.unwatch(self._keeper_socket.fileno())
         for line in data.splitlines():
             match line.split():
                 case [b"pid", pid]:
@@ -161,7 +162,7 @@ class Process:
 
     def _handle_keeper_exit(self, status: int) -> None:
         for _ in range(2):  # a reset connection is reported once, before what is still to be read
-            self._read_link()
+            self._read_keeper()
         self.read_all_output()
         if status:  # the command died with its keeper, and this takes the descendants that stayed in the group
             with suppress(OSError):
@@ -169,9 +170,9 @@ class Process:
         if self.exit is None:
             self.exit = Exit.from_status(status)._replace(keeper_died=True)
         self.gone = True
-        self._reactor.unwatch(self._link.fileno())
+        self._reactor.unwatch(self._keeper_socket.fileno())
         self._reactor.unwatch(self._output)
-        self._link.close()
+        self._keeper_socket.close()
         os.close(self._output)
 
 

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from launcher.supervisor.keeper import PR_SET_CHILD_SUBREAPER, prctl
 from launcher.supervisor.processes.clock import Clock
-from launcher.supervisor.processes.keeper import PR_SET_CHILD_SUBREAPER, prctl
 
 _QUEUED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from launcher.config.schema import WorkerConfig
-from launcher.supervisor.processes import keeper
+from launcher.supervisor import keeper
 from launcher.supervisor.processes.child import Child
 from launcher.supervisor.processes.process import Command, Process, Spawn
 from launcher.supervisor.processes.reactor import Reactor
@@ -150,7 +150,7 @@ class WorkerChild(Child):
             self._count_new_lines(lines[-_LINES_COMPARED_PER_READ:])
 
     def _count_new_lines(self, lines: list[str]) -> None:
-        """A line that it has printed before, but for the time in it, is only a polling thread's, and no progress."""
+        """Counts only lines that are new apart from any time in them. A repeated line may come from an idle thread."""
         for line in lines:
             if self._logs_our_request(line):
                 continue

@@ -46,8 +46,10 @@ class DeviceAllocator:
     def health(self, generation: int) -> GpuHealth:
         return self._health[generation]
 
-    def place(self, generation: int, group: ReplicaPlan, crowded: Iterable[str]) -> Placement:
-        placement = Placement(generation, list(group.devices), tuple(group.standby), group.shared, frozenset(crowded))
+    def place(self, generation: int, replica_plan: ReplicaPlan, crowded: Iterable[str]) -> Placement:
+        placement = Placement(
+            generation, list(replica_plan.devices), tuple(replica_plan.standby), replica_plan.shared, frozenset(crowded)
+        )
         self._placements.append(placement)
         return placement
 

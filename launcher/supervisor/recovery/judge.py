@@ -1,7 +1,7 @@
 """Where a failure is judged: whether a restart can help, whether a request may be at fault, and which remedy to try.
 
 The diagnosis has already named the cause. The restart policy then turns the judgement into a restart, or gives up.
-A cause that is in none of the lists here is retried, and may be a request's doing.
+A cause that is in none of the lists here is retried, and a request may be blamed for it.
 """
 
 from typing import NamedTuple
@@ -13,9 +13,12 @@ from shard_proto.child import EXIT_CONFIG, EXIT_TEMPORARY
 from shard_proto.progress import Phase
 from shard_proto.v1.inference_pb2 import Incident, Remedy
 
-_SAME_EVERY_TIME = (Cause.ILLEGAL_INSTRUCTION, Cause.SELF_TEST_FAILED)
-_NEVER_A_REQUESTS_DOING = (Cause.KILLED, Cause.WEIGHTS_CHANGED, Cause.VERSION_MISMATCH)
-_OF_THE_CLUSTER = (Cause.UNPLACED, Cause.NODE_LOST, Cause.UNREACHABLE)
+# If one of these ends a process that has never worked, it is not restarted.
+_DETERMINISTIC_CAUSES = (Cause.ILLEGAL_INSTRUCTION, Cause.SELF_TEST_FAILED)
+# These never make a request a suspect.
+_CAUSES_OUTSIDE_REQUESTS = (Cause.KILLED, Cause.WEIGHTS_CHANGED, Cause.VERSION_MISMATCH)
+# For these, a server that has served keeps trying past supervisor.max_restarts.
+_CLUSTER_OUTAGE_CAUSES = (Cause.UNPLACED, Cause.NODE_LOST, Cause.UNREACHABLE)
 
 
 class Judgement(NamedTuple):
@@ -27,7 +30,7 @@ class Judgement(NamedTuple):
 def judge_failure(finding: Finding, incident: Incident, *, has_worked: bool) -> Judgement:
     """For any process. `has_worked` is whether the same code has run well here, which makes a crash worth a retry."""
     culprit = finding.culprit
-    if incident.cause in _SAME_EVERY_TIME and not has_worked and not culprit.ready:
+    if incident.cause in _DETERMINISTIC_CAUSES and not has_worked and not culprit.ready:
         return Judgement(exit_code=EXIT_CONFIG)
     if culprit.failure:
         return Judgement(exit_code=culprit.failure.exit_code)
@@ -53,10 +56,10 @@ def judge_shard_failure(
     gpu_retired: bool,
 ) -> Judgement:
     """Puts a remedy in force if one fits."""
-    code_is_innocent = finding.stopped or gpu_retired
-    requests_suspected = had_requests and not code_is_innocent and incident.cause not in _NEVER_A_REQUESTS_DOING
+    has_outside_cause = finding.stopped or gpu_retired
+    requests_suspected = had_requests and not has_outside_cause and incident.cause not in _CAUSES_OUTSIDE_REQUESTS
     assignment = finding.culprit.assignment
-    if assignment and not code_is_innocent:
+    if assignment and not has_outside_cause:
         remedy = remedies.consider(incident, assignment)
         if remedy:
             return Judgement(remedy=remedy, requests_suspected=requests_suspected)
@@ -66,4 +69,4 @@ def judge_shard_failure(
 
 def is_cluster_outage(incident: Incident) -> bool:
     """Whether a replica was lost for want of a node, and through no fault of its own."""
-    return incident.cause in _OF_THE_CLUSTER
+    return incident.cause in _CLUSTER_OUTAGE_CAUSES

@@ -1,7 +1,7 @@
 """Settings that the supervisor changes to get past a fault.
 
 Each setting has a ladder of choices, best first, and a crash steps down one rung. The plan lists only what may be
-chosen, so a choice that the operator forced has nothing to give way to.
+chosen, so a choice that the operator forced has no fallback.
 """
 
 import os
@@ -36,6 +36,7 @@ _TORCH_ISA_VARIABLES = {
     },
 }
 
+# The causes that the next back end may avoid, if they arose in a self-test or inside the kernels.
 _BACKEND_CRASHES = (
     Cause.ILLEGAL_INSTRUCTION,
     Cause.SEGFAULT,
@@ -44,14 +45,14 @@ _BACKEND_CRASHES = (
     Cause.SELF_TEST_FAILED,
     Cause.GPU_FAULT,
 )
-_LINK_FAILURES = (Cause.STALLED, Cause.COLLECTIVE_FAILED)
+_TRANSPORT_FAILURES = (Cause.STALLED, Cause.COLLECTIVE_FAILED)
 _PHASES_WITH_KERNELS = (Phase.LOADING.label, Phase.WARMING_UP.label, Phase.SERVING.label)
 _PHASES_WITH_CACHE = (Phase.WARMING_UP.label, Phase.SERVING.label)
-_CRASHES_IN_SERVICE = 2  # before a choice is ruled out, since one may be chance
+_CRASHES_IN_SERVICE = 2  # it takes so many to rule out a choice that has been serving, since one crash may be chance
 
 
 class Remedies:
-    """Those of one generation, which all of its replicas share. So a reload ends them."""
+    """The remedies of one generation. All of its replicas share them, and a reload ends them."""
 
     def __init__(self, config: Config) -> None:
         self.in_force: dict[str, Remedy] = {}  # by setting; has every setting of which a choice is ruled out
@@ -60,8 +61,8 @@ class Remedies:
         self._crashes: Counter[tuple[str, str]] = Counter()
         self._ruled_out: set[tuple[str, str]] = set()
 
-    def backend(self, group: ReplicaPlan) -> str:
-        return self._best(_BACKEND, group.backends)
+    def backend(self, replica_plan: ReplicaPlan) -> str:
+        return self._best(_BACKEND, replica_plan.backends)
 
     def cpu_isa(self, plan: Plan) -> str:
         return self._best(_CPU_ISA, plan.cpu_isas)
@@ -83,7 +84,7 @@ class Remedies:
     def consider(self, incident: Incident, crashed: Assignment) -> Remedy | None:
         """The remedy under which the next start differs from the one that crashed, if there is one."""
         if crashed.plan.device == "cuda":
-            remedy = self._shrink_cache(incident, crashed) or self._avoid_link(incident, crashed)
+            remedy = self._shrink_cache(incident, crashed) or self._avoid_nccl_transport(incident, crashed)
             if remedy:
                 return remedy
         isas = crashed.plan.cpu_isas
@@ -102,8 +103,8 @@ class Remedies:
             return None
         return self._step_down(_CACHE_SCALE, _CACHE_SCALES, scale, incident, at_once=True)
 
-    def _avoid_link(self, incident: Incident, crashed: Assignment) -> Remedy | None:
-        if incident.cause not in _LINK_FAILURES or incident.phase != Phase.CONNECTING.label:
+    def _avoid_nccl_transport(self, incident: Incident, crashed: Assignment) -> Remedy | None:
+        if incident.cause not in _TRANSPORT_FAILURES or incident.phase != Phase.CONNECTING.label:
             return None
         for name in _NCCL_FALLBACKS:
             if name not in crashed.environment and name not in os.environ:

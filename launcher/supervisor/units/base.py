@@ -28,7 +28,7 @@ class Unit(ABC):
         self.starts = 0
         self.last_incident: Incident | None = None
         self.error: StartError | None = None  # set once it has given up, which is final
-        self.held = False  # stopped on purpose; a held unit has no children
+        self.suspended = False  # stopped on purpose; a suspended unit has no children
         # The processes of the current start. There is a detector for as long as there are any.
         self.children: list[Child] = []
         self._detector: FailureDetector | None = None
@@ -72,7 +72,7 @@ class Unit(ABC):
             self._handle_failure(finding, diagnose(finding, self.host.oom, now))
         if self.children and all(child.ready for child in self.children):
             self.tell_policy(restart_policy.BecameReady())
-        if not may_start or self.dying or self.held:
+        if not may_start or self.dying or self.suspended:
             return
         if isinstance(self.tell_policy(restart_policy.Tick()), restart_policy.Start):
             self._start()
@@ -94,15 +94,15 @@ class Unit(ABC):
             child.process.kill()
             self._killed.append(child)
 
-    def hold(self) -> None:
+    def suspend(self) -> None:
         """Stops it until `resume`. That is no failure."""
         self.stop()
-        self.held = True
+        self.suspended = True
         if not self.error:
             self.state = restart_policy.State()
 
     def resume(self) -> None:
-        self.held = False
+        self.suspended = False
 
     def _start(self) -> None:
         self.starts += 1

@@ -49,8 +49,8 @@ class LocalReplica(Replica):
         plan = self.generation.plan
         if len(plan.replicas) == 1 and not self.host.node:
             return 0
-        group = plan.replicas[self.index]
-        return min(group.cache_tokens, group.prefix_cache_tokens)
+        replica_plan = plan.replicas[self.index]
+        return min(replica_plan.cache_tokens, replica_plan.prefix_cache_tokens)
 
     @property
     def _file_stem(self) -> str:
@@ -63,8 +63,8 @@ class LocalReplica(Replica):
                 child.failure = self.host.devices.check_device(self.placement, rank, serving=self.ready)
         super().poll(may_start=may_start)
 
-    def hold(self) -> None:
-        super().hold()
+    def suspend(self) -> None:
+        super().suspend()
         self._requests_suspected = False
 
     def stop(self) -> None:

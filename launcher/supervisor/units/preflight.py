@@ -39,8 +39,8 @@ class Preflight(Unit):
         child.send(Order(setup=self._setup))
 
     def _handle_report(self, report: Report) -> None:
-        if report.HasField("checked"):
-            self.result = report.checked
+        if report.HasField("preflight_result"):
+            self.result = report.preflight_result
 
     def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
         return judge_preflight_failure(finding, incident)

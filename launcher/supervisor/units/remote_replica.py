@@ -71,8 +71,8 @@ class RemoteReplica(Replica):
             elif self.ready:
                 placer.failure = Failure(cause=Cause.UNREACHABLE, summary=f"no link to {self._node.route.endpoint}")
 
-    def hold(self) -> None:
-        super().hold()
+    def suspend(self) -> None:
+        super().suspend()
         self._unplaced_since = None
 
     def stop(self) -> None:

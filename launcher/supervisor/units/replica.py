@@ -67,7 +67,7 @@ class Replica(Unit):
     @property
     def occupies_devices(self) -> bool:
         """Whether it has processes on its devices, or may start some."""
-        return not self.held or self.dying
+        return not self.suspended or self.dying
 
     @property
     def waits_for_room(self) -> bool:
@@ -80,7 +80,7 @@ class Replica(Unit):
         details = []
         if self.last_incident:
             details.append(self.last_incident.summary)
-        if self.held:
+        if self.suspended:
             details.append(f"replica {self.index} has made way for a reload")
         details += [child.activity for child in self.children]
         return details

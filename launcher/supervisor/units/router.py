@@ -40,8 +40,8 @@ class RouterUnit(Unit):
         return self.children[0].process.pid if self.children else None
 
     @property
-    def has_left(self) -> bool:
-        """Whether no router can have a client: it has exited cleanly, or is not listening."""
+    def cannot_have_clients(self) -> bool:
+        """Whether it has exited cleanly, or is not listening."""
         for child in self.children:
             is_listening = child.phase in (Phase.WAITING, Phase.SERVING)
             end = child.process.exit

@@ -22,7 +22,7 @@ class Spare(Unit):
 
     def __init__(self, host: "Host") -> None:
         super().__init__(host)
-        self.settings: Mapping[str, str] = {}  # the variables for its next start
+        self.extra_env: Mapping[str, str] = {}  # the variables for its next start
         self._preloaded = ""
 
     @property
@@ -54,7 +54,7 @@ class Spare(Unit):
             self.tell_policy(restart_policy.FinishedRequest())  # a spare has done all that is asked of it
 
     def _launch(self) -> None:
-        self.children.append(self.host.children.start(self.role, _SHARD_ENTRY, self.settings))
+        self.children.append(self.host.children.start(self.role, _SHARD_ENTRY, self.extra_env))
         self._preloaded = ""
 
 
@@ -69,7 +69,7 @@ class Spares:
     def children(self) -> list[Child]:
         return [child for spare in self.all for child in spare.children]
 
-    def poll(self, wanted: int, settings: Mapping[str, str], *, refill: bool, preload: str = "") -> None:
+    def poll(self, wanted: int, extra_env: Mapping[str, str], *, refill: bool, preload: str = "") -> None:
         """Without `refill`, none is started or dismissed."""
         if refill:
             while len(self.all) > wanted:
@@ -77,16 +77,16 @@ class Spares:
             while len(self.all) < wanted:
                 self.all.append(Spare(self._host))
         for spare in self.all:
-            spare.settings = settings
+            spare.extra_env = extra_env
             spare.poll(may_start=refill)
             spare.preload(preload)
 
-    def take(self, settings: Mapping[str, str]) -> Child:
+    def take(self, extra_env: Mapping[str, str]) -> Child:
         """A shard that was started with these variables: the best spare, or else a new process."""
-        self._dismiss_stale(child_environment(settings))
+        self._dismiss_stale(child_environment(extra_env))
         usable = [spare for spare in self.all if spare.usable]
         if not usable:
-            return self._host.children.start("shard", _SHARD_ENTRY, settings)
+            return self._host.children.start("shard", _SHARD_ENTRY, extra_env)
         best = max(usable, key=lambda spare: spare.warm)
         self.all.remove(best)
         (child,) = best.hand_over()

@@ -69,7 +69,7 @@ class Worker(Unit):
         pid = self.children[0].process.pid if self.children else None
         return WorkerStatus(name=self.name, state=state, pid=pid, restarts=self.restarts)
 
-    def follow(self, limits: SupervisorConfig, gpu_health: GpuHealth) -> None:
+    def reconfigure(self, limits: SupervisorConfig, gpu_health: GpuHealth) -> None:
         """A worker outlives reloads, and takes these from whichever config governs the workers."""
         self._limits = limits
         self._gpu_health = gpu_health
@@ -110,10 +110,10 @@ class Worker(Unit):
             self.state = restart_policy.State("waiting", self.host.now + _PAUSE_BETWEEN_RUNS)
 
     def _launch(self) -> None:
-        settings = {}
+        extra_env = {}
         if self.spec.gpus is not None:
-            settings["CUDA_VISIBLE_DEVICES"] = ",".join(self.spec.gpus)
-        child = self.host.children.start_worker(self.spec.config, settings, lambda: self.limits.stall_timeout)
+            extra_env["CUDA_VISIBLE_DEVICES"] = ",".join(self.spec.gpus)
+        child = self.host.children.start_worker(self.spec.config, extra_env, lambda: self.limits.stall_timeout)
         self.children.append(child)
 
     def _handle_failure(self, finding: Finding, incident: Incident) -> None:

@@ -50,7 +50,7 @@ class Workers:
     ) -> None:
         """Unchanged ones are left alone. The others go before any new one starts, which may need their ports."""
         for worker in self.all:
-            worker.follow(limits, gpu_health)
+            worker.reconfigure(limits, gpu_health)
             if worker.spec not in wanted:
                 worker.terminate()
             worker.poll(may_start=not stopping)

@@ -1001,7 +1001,7 @@ class Report(_message.Message):
     LOG_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
-    CHECKED_FIELD_NUMBER: _builtins.int
+    PREFLIGHT_RESULT_FIELD_NUMBER: _builtins.int
     REQUEST_FINISHED_FIELD_NUMBER: _builtins.int
     BLAME_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
@@ -1018,7 +1018,7 @@ class Report(_message.Message):
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
-    def checked(self) -> Global___PreflightResult: ...
+    def preflight_result(self) -> Global___PreflightResult: ...
     @_builtins.property
     def request_finished(self) -> Global___ReplicaId:
         """from the router: this replica has proved that it works"""
@@ -1048,7 +1048,7 @@ class Report(_message.Message):
         log: Global___Log | None = ...,
         ready: _builtins.bool = ...,
         failure: Global___Failure | None = ...,
-        checked: Global___PreflightResult | None = ...,
+        preflight_result: Global___PreflightResult | None = ...,
         request_finished: Global___ReplicaId | None = ...,
         blame: Global___Blame | None = ...,
         gpu: Global___GpuSample | None = ...,
@@ -1058,11 +1058,11 @@ class Report(_message.Message):
         node: Global___NodeView | None = ...,
         unreachable: Global___ReplicaId | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "checked", b"checked", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "checked", b"checked", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "checked", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -118,7 +118,7 @@ class Crop(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     HEIGHT_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
-    SHRINK_FIELD_NUMBER: _builtins.int
+    IS_OVERVIEW_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     length: _builtins.int
     tiles: _builtins.int
@@ -128,7 +128,7 @@ class Crop(_message.Message):
     height: _builtins.int
     pixels: _builtins.bytes
     """RGB, row by row"""
-    shrink: _builtins.bool
+    is_overview: _builtins.bool
     """it is a whole image, which the model itself scales to one tile"""
     def __init__(
         self,
@@ -140,11 +140,11 @@ class Crop(_message.Message):
         width: _builtins.int = ...,
         height: _builtins.int = ...,
         pixels: _builtins.bytes = ...,
-        shrink: _builtins.bool = ...,
+        is_overview: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "key", b"key", "length", b"length", "pixels", b"pixels", "position", b"position", "shrink", b"shrink", "tiles", b"tiles", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "is_overview", b"is_overview", "key", b"key", "length", b"length", "pixels", b"pixels", "position", b"position", "tiles", b"tiles", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

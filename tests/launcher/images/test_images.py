@@ -81,7 +81,7 @@ def test_any_shape_gives_whole_tiles(name, one, other, tall):
     image = Image.new("RGB", (other, one) if tall else (one, other))
     crops = [piece for piece in tiling.cut(image, plan, among_several=False) if isinstance(piece, Crop)]
     assert 1 <= sum(crop.tiles for crop in crops) <= 13
-    assert all(crop.shrink or len(crop.pixels) == crop.tiles * 32 * 32 * 3 for crop in crops)
+    assert all(crop.is_overview or len(crop.pixels) == crop.tiles * 32 * 32 * 3 for crop in crops)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from launcher.config import Config
 from launcher.router.requests.errors import RequestError
-from launcher.router.requests.job import follow
+from launcher.router.requests.job import stream_tokens
 from launcher.router.requests.request import Caller, Parameters, Request
 from launcher.router.requests.served_model import ServedModel
 from launcher.router.service import InferenceService
@@ -118,7 +118,7 @@ class Call:
     async def _read(self, service, requests):
         try:
             async with service.generate(requests, Caller()) as jobs:
-                async for new_tokens in follow(jobs):
+                async for new_tokens in stream_tokens(jobs):
                     self.text += "".join(token.text for tokens in new_tokens.values() for token in tokens)
         except RequestError as error:
             self.error = error

@@ -6,9 +6,9 @@ from collections import deque
 from types import SimpleNamespace
 
 from launcher.config import Config
+from launcher.supervisor import keeper
 from launcher.supervisor.incidents.oom import OomWatch
 from launcher.supervisor.ports import Ports
-from launcher.supervisor.processes import keeper
 from launcher.supervisor.processes.clock import Clock
 from launcher.supervisor.startup_log import StartupLog
 from launcher.supervisor.supervisor import Supervisor

@@ -9,7 +9,7 @@ from shard.architecture.catalog import read_catalog
 from shard.architecture.families import read_spec
 from shard.architecture.sharding import RankShare
 from shard.architecture.tensors import parameter_table, weight_bytes
-from shard.formats.choice import choose_format
+from shard.formats.choice import FLOATS, choose_format
 from shard.formats.slices import TensorSlice
 from shard.models.loader import Loader
 from shard.models.mapped_files import WeightFiles
@@ -55,7 +55,7 @@ def test_on_their_way_to_a_device_weights_leave_the_hosts_memory_one_by_one_and_
     catalog, files = open_checkpoint(smol, progress)
     backend = Watched(BackendSettings(torch.device("meta"), torch.float32, torch.float32, 16))
     share = RankShare(rank=0, ranks=1)
-    loader = Loader(catalog, share, choose_format(), files, backend)
+    loader = Loader(catalog, share, FLOATS, files, backend)
     gc.collect()
     before = process.memory_info().shared
     assert sum(tensor.numel() for tensor in load_everything(loader, catalog.spec, share)) == 134_515_008
@@ -69,7 +69,7 @@ def test_on_their_way_to_a_device_weights_leave_the_hosts_memory_one_by_one_and_
 def test_a_format_takes_the_memory_that_it_tells_the_planner(tmp_path, quantize, tied):
     catalog, files = open_checkpoint(checkpoints.make(tmp_path, "qwen2", tie_word_embeddings=tied), Progress())
     backend = ReferenceBackend(BackendSettings(torch.device("cpu"), torch.bfloat16, torch.bfloat16, 16))
-    weight_format = choose_format(quantize)
+    weight_format = choose_format(FLOATS, quantize)
     share = RankShare(rank=1, ranks=2, cut_unit=weight_format.cut_unit)
     loader = Loader(catalog, share, weight_format, files, backend)
     tensors = list(load_everything(loader, catalog.spec, share))

@@ -228,7 +228,7 @@ def test_only_finished_layers_are_progress_and_a_later_step_is_not_waited_for(st
     for _ in range(4):
         reporter.layer_done()
     assert progress.work == 0
-    reporter.follow(first_step)
+    reporter.wait_for_layers(first_step)
     assert (stream.finished, progress.work) == (3, 3)
     reporter.wait()
     assert (stream.finished, progress.work) == (8, 8)

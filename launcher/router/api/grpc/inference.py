@@ -8,7 +8,7 @@ from typing import Any
 from launcher.router.api.grpc.errors import CallContext, errors_as_status
 from launcher.router.requests.constraints import regex_format, schema_format
 from launcher.router.requests.errors import invalid
-from launcher.router.requests.job import Job, OutputToken, collect, follow
+from launcher.router.requests.job import Job, OutputToken, collect, stream_tokens
 from launcher.router.requests.request import MAX_LOGPROBS, MAX_MESSAGES, Caller, Chat, Parameters, Prompt, Request
 from launcher.router.service import InferenceService
 from launcher.text.grammar import Format
@@ -31,7 +31,7 @@ class InferenceMethods(InferenceServicer):
     async def GenerateStream(self, request: api.GenerateRequest, context: CallContext) -> None:  # type: ignore[override]
         # It writes instead of yielding: a generator that is abandoned between yields is closed only when collected.
         async with self._generating(request, context) as job:
-            async for new_tokens in follow([job]):
+            async for new_tokens in stream_tokens([job]):
                 if new_tokens:
                     await context.write(_response(job, new_tokens[job]))
 

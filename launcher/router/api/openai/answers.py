@@ -85,7 +85,7 @@ class OpenAIAnswer(ABC, Generic[_Body]):
     def _alternatives(self, logprobs: TokenLogprobs) -> list[tuple[str, float]]:
         """The likeliest comes first."""
         pairs = zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True)
-        return [(self._codec.spell(token_id), max(logprob, _LEAST_LOGPROB)) for token_id, logprob in pairs]
+        return [(self._codec.token_text(token_id), max(logprob, _LEAST_LOGPROB)) for token_id, logprob in pairs]
 
 
 class CompletionAnswer(OpenAIAnswer[CompletionBody]):
@@ -115,10 +115,10 @@ class CompletionAnswer(OpenAIAnswer[CompletionBody]):
     def _logprobs(self, job: Job, scored: Sequence[_ScoredToken]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token_id, logprobs in scored:
-            spelling = self._codec.spell(token_id)
-            columns["tokens"].append(spelling)
+            text = self._codec.token_text(token_id)
+            columns["tokens"].append(text)
             columns["text_offset"].append(self._text_offsets[job])
-            self._text_offsets[job] += len(spelling)
+            self._text_offsets[job] += len(text)
             if logprobs is None:
                 columns["token_logprobs"].append(None)
                 columns["top_logprobs"].append(None)
@@ -177,17 +177,17 @@ class ChatAnswer(OpenAIAnswer[ChatBody]):
         for token in tokens:
             if token.logprobs is None:
                 continue
-            entry = _logprob_entry(self._codec.spell(token.id), max(token.logprobs.logprob, _LEAST_LOGPROB))
+            entry = _logprob_entry(self._codec.token_text(token.id), max(token.logprobs.logprob, _LEAST_LOGPROB))
             alternatives = self._alternatives(token.logprobs)
-            entry["top_logprobs"] = [_logprob_entry(spelling, logprob) for spelling, logprob in alternatives]
+            entry["top_logprobs"] = [_logprob_entry(text, logprob) for text, logprob in alternatives]
             entries.append(entry)
         return {"content": entries} if entries else None
 
 
-def _logprob_entry(spelling: str, logprob: float) -> Json:
-    # Part of a character has no spelling, and so no bytes that could be derived from one.
-    token_bytes = None if REPLACEMENT_CHARACTER in spelling else list(spelling.encode())
-    return {"token": spelling, "logprob": logprob, "bytes": token_bytes}
+def _logprob_entry(text: str, logprob: float) -> Json:
+    # Part of a character has no text, and so no bytes that could be derived from one.
+    token_bytes = None if REPLACEMENT_CHARACTER in text else list(text.encode())
+    return {"token": text, "logprob": logprob, "bytes": token_bytes}
 
 
 def _tool_calls(deltas: Sequence[CallDelta], *, streamed: bool) -> list[Json]:

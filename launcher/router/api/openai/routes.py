@@ -13,7 +13,7 @@ from launcher.router.api.openai.answers import ChatAnswer, CompletionAnswer, Ope
 from launcher.router.api.openai.bodies import ChatBody, CompletionBody
 from launcher.router.api.openai.errors import format_error
 from launcher.router.api.protocol import HttpProtocol, Json
-from launcher.router.requests.job import Job, OutputToken, collect, follow
+from launcher.router.requests.job import Job, OutputToken, collect, stream_tokens
 from launcher.router.requests.served_model import ServedModel
 from launcher.router.service import InferenceService
 
@@ -80,7 +80,7 @@ async def _send_whole(exchange: Exchange, answer: OpenAIAnswer[Any], jobs: Seque
     all_tokens = await collect(jobs)
     if jobs[0].request.logprobs is None:
         whole = answer.whole(all_tokens)
-    else:  # spelling out the alternatives of thousands of tokens takes a while
+    else:  # serialising the alternatives of thousands of tokens takes a while
         whole = await asyncio.to_thread(answer.whole, all_tokens)
     await exchange.reply(whole)
 
@@ -91,8 +91,8 @@ async def _send_stream(exchange: Exchange, answer: OpenAIAnswer[Any], jobs: Sequ
 
     scores_prompt = jobs[0].request.score_prompt
     await exchange.write(b"".join(map(sse_event, answer.opening_chunks())))
-    async for new_tokens in follow(jobs):
-        if scores_prompt:  # a job's first chunk spells out the alternatives of its whole prompt
+    async for new_tokens in stream_tokens(jobs):
+        if scores_prompt:  # a job's first chunk serialises the alternatives of its whole prompt
             events = await asyncio.to_thread(events_for, new_tokens)
         else:
             events = events_for(new_tokens)

@@ -62,7 +62,7 @@ class TgiAnswer:
             return []
         logprobs = [None, *(each.logprob for each in job.prompt_logprobs)]  # nothing predicts the first token
         return [
-            {"id": token_id, "text": job.codec.spell(token_id), "logprob": logprob}
+            {"id": token_id, "text": job.codec.token_text(token_id), "logprob": logprob}
             for token_id, logprob in zip(job.prompt, logprobs, strict=False)
         ]
 
@@ -84,4 +84,4 @@ class TgiAnswer:
     def _describe(self, token_id: int, logprob: float) -> Json:
         codec = self._job.codec
         is_special = token_id in codec.special_ids
-        return {"id": token_id, "text": codec.spell(token_id), "logprob": logprob, "special": is_special}
+        return {"id": token_id, "text": codec.token_text(token_id), "logprob": logprob, "special": is_special}

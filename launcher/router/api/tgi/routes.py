@@ -15,7 +15,7 @@ from launcher.router.api.tgi.answers import TgiAnswer
 from launcher.router.api.tgi.bodies import GenerateBody
 from launcher.router.api.tgi.errors import format_error
 from launcher.router.requests.errors import invalid
-from launcher.router.requests.job import Job, collect, follow
+from launcher.router.requests.job import Job, collect, stream_tokens
 from launcher.router.requests.request import MAX_CHOICES
 from launcher.router.service import InferenceService
 from launcher.text.codec import LocatedToken
@@ -75,7 +75,7 @@ async def _generate(service: InferenceService, exchange: Exchange, data: Any, *,
 
 async def _send_stream(exchange: Exchange, answer: TgiAnswer, job: Job) -> None:
     await exchange.write(b"")  # the headers leave before the first token
-    async for new_tokens in follow([job]):
+    async for new_tokens in stream_tokens([job]):
         events = b"".join(sse_event(answer.chunk(token)) for token in new_tokens.get(job, ()))
         await exchange.write(events or KEEP_ALIVE)
     await exchange.write(b"", last=True)

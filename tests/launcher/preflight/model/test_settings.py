@@ -6,7 +6,7 @@ import pytest
 
 from launcher.config.schema import ServerConfig
 from launcher.router.requests.errors import RequestError
-from launcher.router.requests.served_model import Generation
+from launcher.router.requests.served_model import ServedModel
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_json
 from tests.support.local import preflight
@@ -48,7 +48,7 @@ def test_a_config_is_refused_rather_than_defaulted(folder, change, message):
 def test_an_added_token_past_the_embedding_is_refused_in_a_prompt_not_at_the_start(folder):
     added = {str(index): {"content": f"<{index}>", "special": True} for index in range(1024, 1032)}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
-    generation = Generation(preflight(folder).plan)
+    generation = ServedModel(preflight(folder).plan)
     assert asyncio.run(generation.encode("<1030>", ServerConfig())).tokens == [1030]
     with pytest.raises(RequestError, match="holds '<1031>', for which the model has no embedding"):
         asyncio.run(generation.encode("<1031>", ServerConfig()))

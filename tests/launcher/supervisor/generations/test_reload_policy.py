@@ -4,10 +4,10 @@ import pytest
 
 from launcher.supervisor.generations.reload_policy import (
     Fail,
-    MakeWay,
     NewReplica,
     OldReplica,
     Snapshot,
+    StopOld,
     StopUnplaced,
     Switch,
     Wait,
@@ -16,8 +16,8 @@ from launcher.supervisor.generations.reload_policy import (
 
 SERVING = OldReplica()
 MADE_WAY = OldReplica(ready=False)
-READY = NewReplica(held=False, ready=True)
-UNPLACED = NewReplica(held=False, waits_for_room=True)
+READY = NewReplica(suspended=False, ready=True)
+UNPLACED = NewReplica(suspended=False, waits_for_room=True)
 BLOCKED = NewReplica(blockers=[1])
 
 
@@ -34,6 +34,6 @@ def test_a_new_replica_without_a_node_does_not_hold_up_the_switch():
 @pytest.mark.parametrize(("last_incident", "expected"), [(None, Wait), ("no node had room", Fail)])
 def test_if_making_way_placed_nothing_no_second_old_replica_goes(last_incident, expected):
     new = [UNPLACED._replace(last_incident=last_incident), BLOCKED]
-    snapshot = Snapshot(old=[MADE_WAY, SERVING, SERVING], new=new, has_made_way=True)
+    snapshot = Snapshot(old=[MADE_WAY, SERVING, SERVING], new=new, has_stopped_old=True)
     assert isinstance(decide(snapshot), expected)
-    assert isinstance(decide(snapshot._replace(has_made_way=False)), MakeWay)
+    assert isinstance(decide(snapshot._replace(has_stopped_old=False)), StopOld)

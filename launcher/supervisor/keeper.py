@@ -4,9 +4,12 @@ The parent-death signal and process groups both miss grandchildren. So each chil
 subreaper in its own session, which kills its whole tree once the command ends or the launcher's socket closes.
 On that socket it takes signal numbers, a byte each, and says `pid N`, then `exit STATUS PEAK_KB`.
 
-With the arguments `--worker FOLDER` first, the command starts in that folder and with every signal at its default.
+With the arguments `--foreign FOLDER` first, the command starts in that folder and with every signal at its default.
 
 It runs as a script under `python -I -S`, and imports next to nothing, to stay small and quick.
+
+A launcher that was started before an upgrade still runs this file by its path. So the path, the arguments and the
+lines on the socket must stay as they are, or that launcher could not learn that it is out of date.
 """
 
 import contextlib
@@ -16,8 +19,8 @@ import select
 import signal
 import sys
 
-LINK = 7  # the socket to the launcher; the descriptors below it are the command's
-WORKER_FLAG = "--worker"
+LAUNCHER_SOCKET = 7  # the descriptors below it are the command's
+WORKER_FLAG = "--foreign"
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -35,7 +38,7 @@ def prctl(option: int, value: int) -> None:
 
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(LINK, f"{line}\n".encode())
+        os.write(LAUNCHER_SOCKET, f"{line}\n".encode())
 
 
 def _start(command: list[str]) -> int:
@@ -43,7 +46,7 @@ def _start(command: list[str]) -> int:
     if pid := os.fork():
         return pid
     try:
-        os.close(LINK)
+        os.close(LAUNCHER_SOCKET)
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if command[0] == WORKER_FLAG:
             _, folder, *command = command
@@ -93,10 +96,10 @@ class _Keeper:
                 self._kill_tree()
                 ready, _, _ = select.select([self._wake], [], [], _KILL_AGAIN_AFTER)
             else:
-                ready, _, _ = select.select([self._wake, LINK], [], [])
+                ready, _, _ = select.select([self._wake, LAUNCHER_SOCKET], [], [])
             if self._wake in ready:
                 os.read(self._wake, 4096)
-            if LINK in ready and self._child:
+            if LAUNCHER_SOCKET in ready and self._child:
                 self._forward_signals(self._child)
 
     def _reap(self) -> bool:
@@ -120,7 +123,7 @@ class _Keeper:
 
     def _forward_signals(self, child: int) -> None:
         try:
-            numbers = os.read(LINK, 64)
+            numbers = os.read(LAUNCHER_SOCKET, 64)
         except OSError:
             numbers = b""
         if not numbers:  # the launcher has closed its end, or has died
@@ -130,14 +133,14 @@ class _Keeper:
 
 
 def main(command: list[str]) -> None:
-    os.closerange(LINK + 1, 1 << 16)
+    os.closerange(LAUNCHER_SOCKET + 1, 1 << 16)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # a stopped keeper must still wake to clean up
     for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     child = _start(command)
     _say(f"pid {child}")
-    os.closerange(3, LINK)
+    os.closerange(3, LAUNCHER_SOCKET)
     _Keeper(child).run()
 
 
