@@ -1,16 +1,19 @@
 import contextlib
 import functools
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Before torch is imported. Its threads would otherwise spin while the other lane has their core.
+# Before torch is imported. Its threads would otherwise spin while another lane has their core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import checkpoints  # noqa: E402
 from tests.support.server import Server  # noqa: E402
+
+_TESTS = Path(__file__).parent
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,16 +29,24 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=1)
 
 
+def _lane(path):
+    """`make test` runs each lane in a process of its own. Tests of servers mostly wait, so three fill two cores."""
+    if path.is_relative_to(_TESTS / "system/supervision"):
+        return "timed"  # these have short stall timeouts
+    if path.is_relative_to(_TESTS / "system") or path.is_relative_to(_TESTS / "surface"):
+        return "servers"
+    return "in-process"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes: tests with short stall timeouts mostly wait, and the others run in the time that this leaves."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("timed" if item.path.parent.name == "supervision" else "other"))
+        item.add_marker(pytest.mark.xdist_group(_lane(item.path)))
 
 
 @pytest.fixture(autouse=True)
 def _give_way_to_the_timed_lane(request):
-    if "PYTEST_XDIST_WORKER" in os.environ and request.node.get_closest_marker("xdist_group").args == ("other",):
+    if "PYTEST_XDIST_WORKER" in os.environ and _lane(request.path) != "timed":
         os.setpriority(os.PRIO_PROCESS, 0, max(10, os.nice(0)))
 
 

@@ -14,7 +14,7 @@ GATE_BY_NODE = """
 @around("shard.engine.engine:Engine.step")
 def gate(step, engine):
     while (folder / "closed").exists() and not (folder / os.uname().nodename).exists():
-        if not any(each.generated >= 5 for each in engine.scheduler.running):
+        if not any(each.generated_count >= 5 for each in engine.scheduler.running):
             break
         progress().advance()
         time.sleep(0.005)

@@ -13,7 +13,7 @@ from tests.support.server import wait_until
 GATE = """
 @around("shard.engine.engine:Engine.step")
 def gate(step, engine):
-    while (folder / "closed").exists() and any(each.generated >= 5 for each in engine.scheduler.running):
+    while (folder / "closed").exists() and any(each.generated_count >= 5 for each in engine.scheduler.running):
         progress().advance()
         time.sleep(0.005)
     return step(engine)

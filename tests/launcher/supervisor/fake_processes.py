@@ -171,7 +171,7 @@ class FakePreflight(_OwnProcess):
 
     def _obey(self, order):
         config = Config.model_validate_json(order.setup.config_json)
-        self.report(checked=self._server.preflight_result(config, order.setup.generation))
+        self.report(preflight_result=self._server.preflight_result(config, order.setup.generation))
         self.exit_with(0)
 
 

@@ -145,7 +145,7 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():
         assert first.sequence is stream
         assert not first.draft
         stream.tokens.append(0)
-    assert stream.generated == 30  # 900 tokens, 31 at a time
+    assert stream.generated_count == 30  # 900 tokens, 31 at a time
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():

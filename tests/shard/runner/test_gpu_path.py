@@ -207,7 +207,7 @@ def test_a_launch_never_waits_for_the_device_and_collecting_it_transfers_once(on
             launched = engine.launch()
         assert stream.finished == finished_before
         assert launched.tokens.ids.is_meta
-        assert [sequence.generated for sequence in sequences] == [generated] * 5
+        assert [sequence.generated_count for sequence in sequences] == [generated] * 5
 
         with monkeypatch.context() as patch:
             transfer = Mock(side_effect=lambda tensor: [0.0] * tensor.numel())
@@ -215,7 +215,7 @@ def test_a_launch_never_waits_for_the_device_and_collecting_it_transfers_once(on
             outputs.append(engine.collect(launched))
         assert transfer.call_count == 1
         assert stream.finished == stream.recorded - 1, "collecting follows the layers, all but the last"
-        assert [sequence.generated for sequence in sequences] == [generated + 1] * 5
+        assert [sequence.generated_count for sequence in sequences] == [generated + 1] * 5
     assert [len(token.prompt_logprobs) for token in outputs[0].tokens] == [0, 0, 3, 0, 0]
 
 
