@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -27,6 +28,17 @@ for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=12, help="faults to inject in the chaos test, over all its runs")
     parser.addoption("--chaos-seed", type=int, default=1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes a million objects that live for good. The collector need not scan them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _lane(path):

@@ -39,6 +39,7 @@ _PRELOADED = (
     "launcher.cli",
     "launcher.supervisor.main",
 )
+WITH_TRANSFORMERS = ("shard.vision.tower", "shard.via_transformers.loading")  # a `preload`
 _FAULT_INJECTOR = Path(__file__).parent / "site/sitecustomize.py"
 _real_posix_spawn = os.posix_spawn
 _real_execvp = os.execvp
@@ -147,17 +148,23 @@ def _fork(function, *arguments):
 
 def _leave_a_launcher(request):
     """Its process ends at once, so that the test's process becomes the launcher's parent."""
-    print(_fork(_run_launcher, request), flush=True)
+    # Opened before the test hears of the launcher, since a path may name a descriptor that the test then closes.
+    streams = [
+        os.open(os.devnull, os.O_RDONLY),
+        os.open(request["stdout"], os.O_WRONLY | os.O_APPEND),
+        os.open(request["stderr"], os.O_WRONLY | os.O_APPEND | os.O_NOCTTY),
+    ]
+    print(_fork(_run_launcher, request, streams), flush=True)
 
 
-def _run_launcher(request):
+def _run_launcher(request, streams):
     from launcher.__main__ import main
 
     os.setsid()
     os.chdir(request["folder"])
-    _open_as(0, os.devnull, os.O_RDONLY)
-    _open_as(1, request["stdout"], os.O_WRONLY | os.O_APPEND)
-    _open_as(2, request["stderr"], os.O_WRONLY | os.O_APPEND | os.O_NOCTTY)
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
     _show_mark(request["environment"][MARK])
     _set_environment(request["environment"])
     os.posix_spawn = functools.partial(_spawn, request["forked_entries"])
@@ -176,12 +183,6 @@ def _set_environment(variables):
     os.environ.clear()
     os.environ.update(variables)
     tempfile.tempdir = None  # it remembers TMPDIR
-
-
-def _open_as(descriptor, path, flags):
-    opened = os.open(path, flags)
-    os.dup2(opened, descriptor)
-    os.close(opened)
 
 
 def _spawn(forked_entries, path, arguments, environment, *, file_actions, setsid):

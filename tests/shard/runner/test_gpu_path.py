@@ -178,16 +178,18 @@ def test_the_work_of_a_decode_step_does_not_grow_with_the_batch(on_meta, backend
     assert operations(2) == operations(6)
 
 
+@pytest.mark.parametrize("penalised", [False, True], ids=["plain", "penalised"])
 @pytest.mark.parametrize("backend", ["flash", "triton", "sdpa"])
 @torch.inference_mode()
-def test_a_launch_never_waits_for_the_device_and_collecting_it_transfers_once(on_meta, stream, monkeypatch, backend):
+def test_a_launch_reads_nothing_back_and_collecting_it_transfers_once(on_meta, stream, monkeypatch, backend, penalised):
+    """An upload of penalties can block on a real device, so only a launch that has some follows the layers first."""
     local = on_meta(backend)
     local.runner.reporter = CudaProgressReporter(local.progress)
     engine = startup.build_engine(Assignment(plan=local.plan), local.runner, local.runner.run)
     penalties = {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": 1, "logit_bias": {5: 1}}
     samplings = [
-        sampling(temperature=1, top_p=0.9, min_p=0.1, logprobs=3, **penalties),
-        sampling(temperature=1, top_k=5, min_tokens=9, stop_token_ids=[2]),
+        sampling(temperature=1, top_p=0.9, min_p=0.1, logprobs=3, **(penalties if penalised else {})),
+        sampling(temperature=1, top_k=5, min_tokens=9 if penalised else 0, stop_token_ids=[2]),
         sampling(score_prompt=True, logprobs=2),
         sampling(),
         sampling(logprobs=None),
@@ -196,7 +198,8 @@ def test_a_launch_never_waits_for_the_device_and_collecting_it_transfers_once(on
         SequenceState(Submit(request=request, prompt=[1, 2, 3, 4], sampling=each))
         for request, each in enumerate(samplings)
     ]
-    sequences[3].constraint = Mock(forbidden=lambda: torch.zeros(VOCAB, dtype=torch.bool), failed=False)
+    if penalised:
+        sequences[3].constraint = Mock(forbidden=lambda: torch.zeros(VOCAB, dtype=torch.bool), failed=False)
     for sequence in sequences:
         engine.add(sequence)
 
@@ -205,7 +208,7 @@ def test_a_launch_never_waits_for_the_device_and_collecting_it_transfers_once(on
         finished_before = stream.finished
         with OnlyOnTheDevice():
             launched = engine.launch()
-        assert stream.finished == finished_before
+        assert stream.finished == (stream.recorded - 1 if penalised else finished_before)
         assert launched.tokens.ids.is_meta
         assert [sequence.generated_count for sequence in sequences] == [generated] * 5
 

@@ -18,7 +18,6 @@ from tests.support.local import config
 from tests.support.server import Server, command
 
 KEY = "sk-correct-horse"
-TGI_KEY = "sk-battery-staple"
 PRIVATE_TEXT = "xylophone"
 CRASH_WHEN_TRIGGERED = """
 @around("shard.engine.engine:Engine.step")
@@ -29,8 +28,8 @@ def step(step, engine):
 
 @pytest.fixture(scope="module")
 def guarded(tiny, tmp_path_factory):
-    """It has a key in its own variable, which wins, and one in TGI's. It is not forked, so /proc tells the truth."""
-    variables = {"LAUNCHER_SERVER__API_KEY": KEY, "API_KEY": TGI_KEY}
+    """It is not forked, so /proc tells the truth about its children's variables."""
+    variables = {"LAUNCHER_SERVER__API_KEY": KEY}
     with Server(tiny, tmp_path_factory.mktemp("guarded"), env=variables, fault=CRASH_WHEN_TRIGGERED) as server:
         yield server.wait_ready()
 
@@ -73,14 +72,16 @@ def test_neither_a_key_nor_a_prompt_reaches_the_log_the_status_or_a_child(guarde
     assert children
     shown_by_children = repr([(child.arguments, child.variables) for child in children])
     for shown in (status, guarded.log_path.read_text(), shown_by_children):
-        for secret in (KEY, TGI_KEY, PRIVATE_TEXT):
+        for secret in (KEY, PRIVATE_TEXT):
             assert secret not in shown
 
 
-def test_tgis_variables_give_the_model_and_the_key(launch, tiny):
-    server = launch(model=None, env={"MODEL_ID": str(tiny), "API_KEY": TGI_KEY}, forked=True)
+def test_tgis_variable_gives_the_key_and_reaches_no_child(launch, tiny):
+    server = launch(model=None, env={"MODEL_ID": str(tiny), "API_KEY": KEY})
     assert server.get("/info").status_code == 401
-    assert server.get("/info", headers={"authorization": f"Bearer {TGI_KEY}"}).status_code == 200
+    assert server.get("/info", headers={"authorization": f"Bearer {KEY}"}).status_code == 200
+    holders = [process.pid for process in server.processes() if KEY in repr(process.variables)]
+    assert holders == [server.process.pid]
 
 
 def assert_serves_over_tls(server, certificate, key):

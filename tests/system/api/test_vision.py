@@ -13,6 +13,7 @@ from launcher.config.schema import ServerConfig
 from launcher.router.requests.request import Chat
 from launcher.router.requests.served_model import ServedModel
 from tests.support import checkpoints, oracle
+from tests.support.forkserver import WITH_TRANSFORMERS
 from tests.support.local import preflight
 from tests.support.streams import GATE, Stream, held_stream, release
 from tests.support.vision import chat, data_url, file_of, openai_chat, picture
@@ -26,7 +27,7 @@ GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
 @pytest.fixture
 def launch_seeing(launch):
     """Each shard with a tower would otherwise spend seconds on importing transformers."""
-    return functools.partial(launch, forked=True, preload=["shard.vision.tower"])
+    return functools.partial(launch, forked=True, preload=WITH_TRANSFORMERS)
 
 
 @pytest.mark.parametrize("name", ["internvl, large", "internlm2", "xcomposer"])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import checkpoints, oracle
+from tests.support.forkserver import WITH_TRANSFORMERS
 from tests.support.streams import GATE, Stream, held_stream, release
 
 # Loads each folder in its arguments, and prints by how much private memory has grown at the peak of each load.
@@ -59,7 +60,7 @@ def test_a_missing_tensor_ends_the_start_with_its_name_and_no_traceback(launch, 
     checkpoints.edit_tensors(
         folder, lambda tensors: {name: each for name, each in tensors.items() if "embed" not in name}
     )
-    server = launch(model=folder, wait=False)
+    server = launch(model=folder, wait=False, forked=True)
     assert server.wait_exit() == 78
     assert server.events()[-1]["event"] == "tensor model.embed_tokens.weight is missing"
     assert "Traceback" not in server.log_path.read_text()
@@ -68,7 +69,7 @@ def test_a_missing_tensor_ends_the_start_with_its_name_and_no_traceback(launch, 
 @pytest.mark.parametrize("how", ["overwritten", "truncated"])
 def test_weights_that_change_under_a_stream_never_change_its_text(launch, tiny, tmp_path, how):
     weights = checkpoints.copy(tiny, tmp_path) / "model.safetensors"
-    server = launch(model=tmp_path, fault=GATE)
+    server = launch(model=tmp_path, fault=GATE, forked=True)
     expected = Stream(server, "a").result()
     stream = held_stream(server, "a")
     if how == "truncated":
@@ -114,7 +115,7 @@ def test_loading_takes_little_private_memory_and_no_transformers(smol):
 
 def test_a_mixture_of_experts_keeps_batching_and_failover(launch, tmp_path):
     folder = checkpoints.make(tmp_path, "mixtral", num_local_experts=4)
-    server = launch(model=folder, fault=GATE)
+    server = launch(model=folder, fault=GATE, forked=True, preload=WITH_TRANSFORMERS)
     oracle.assert_served(server, folder, oracle.random_prompts([300, 4, 20]), 12)
     expected = Stream(server, "a").result()
     stream = held_stream(server, "a")

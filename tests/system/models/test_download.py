@@ -41,7 +41,7 @@ def env(hub, tmp_path):
 def test_a_download_shows_its_bytes_fetches_only_what_is_needed_and_pins_the_revision(launch, hub, env, tiny):
     hub.hold_at = HELD_AT
     total = len(hub.files[WEIGHTS])
-    server = launch({"shards.replicas": 2}, model=MODEL, env=env, wait=False)
+    server = launch({"shards.replicas": 2}, model=MODEL, env=env, wait=False, forked=True)
     server.wait(lambda: server.get("/health").json()["detail"] == f"preflight: downloading {HELD_AT / total:.0%}")
     event, *_ = server.wait(lambda: [event for event in server.events("downloading") if event.get("bytes") == HELD_AT])
     assert event["total_bytes"] == total
