@@ -1,7 +1,5 @@
 """A shard's life. Every shard starts as a spare: torch imported, no device touched, waiting for an assignment."""
 
-import gc
-import importlib
 from typing import NoReturn
 
 import torch
@@ -14,6 +12,7 @@ from shard.runner.followers import Follower, Leader
 from shard.runner.runner import Runner
 from shard.startup import build_engine, start
 from shard_proto.child import SupervisorLink
+from shard_proto.imports import import_for_good
 from shard_proto.progress import Phase
 from shard_proto.v1.control_pb2 import Assignment, Report
 
@@ -35,13 +34,12 @@ def main(supervisor: SupervisorLink) -> None:
 def _wait_as_spare(supervisor: SupervisorLink) -> Assignment:
     """Imports whatever the supervisor says will be needed, until it sends an assignment."""
     while True:
-        gc.freeze()  # a full collection would walk all that has been imported, in the middle of a step
         supervisor.progress.enter(Phase.WAITING)
         order = supervisor.wait_for_order()
         if not order.preload:
             return order.assignment
         supervisor.progress.enter(Phase.IMPORTING)
-        importlib.import_module(order.preload)
+        import_for_good(order.preload)
 
 
 def _serve_as_leader(

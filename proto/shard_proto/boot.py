@@ -5,12 +5,12 @@ Crash and stall reporting are in place before anything but the standard library 
 
 import faulthandler
 import os
-import pkgutil
 import signal
 import sys
 import threading
 from enum import IntEnum
 
+from shard_proto.imports import import_for_good
 from shard_proto.progress import Phase, Progress
 
 DUMP_SIGNAL = signal.SIGUSR1
@@ -65,7 +65,7 @@ def main(entry: str) -> None:
     supervisor = SupervisorLink(Descriptor.CONTROL, progress)
     status = 0
     try:
-        pkgutil.resolve_name(entry)(supervisor)
+        import_for_good(entry)(supervisor)
     except SystemExit as stop:
         status = _exit_status(stop)
     except BaseException as error:

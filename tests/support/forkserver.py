@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import functools
 import gc
-import importlib
 import json
 import os
 import signal
@@ -23,6 +22,7 @@ from pathlib import Path
 
 from launcher.supervisor import keeper
 from launcher.supervisor.processes.children import child_environment
+from shard_proto.imports import import_for_good
 
 MARK = "SERVER_UNDER_TEST"  # the variable by which a test finds its server's processes
 _UNMARKED = "0" * 32  # as long as a real mark
@@ -121,7 +121,7 @@ def _forkserver(*more_modules):
 
 def _serve():
     for module in (*_PRELOADED, *sys.argv[1:]):
-        importlib.import_module(module)
+        import_for_good(module)
     print("ready", flush=True)
     for line in sys.stdin:
         os.waitpid(_fork(_leave_a_launcher, json.loads(line)), 0)
