@@ -1,13 +1,17 @@
 """What a release offered, every later one offers."""
 
 import json
+import os
+import re
 import signal
 import socket
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 
+import launcher
 from launcher.config import load_config
 from tests.support import hardware
 from tests.support.server import command
@@ -86,3 +90,17 @@ def test_a_released_config_gets_the_same_plan(tiny, tmp_path):
     assert report["problems"] == []
     assert {key: report["plan"][key] for key in expected} == expected
     assert report["worker_gpus"] == {"speech": ["GPU-4"]}
+
+
+def test_a_released_launcher_still_finds_its_keeper_after_an_upgrade(tmp_path):
+    """It runs whatever file now lies at the path that it knew, with the arguments and the socket that it knew."""
+    keeper = Path(launcher.__file__).parent / "supervisor/keeper.py"
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        arguments = [sys.executable, "-I", "-S", keeper, "--foreign", tmp_path, "sh", "-c", "touch here; exit 3"]
+        pid = os.posix_spawn(
+            sys.executable, arguments, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 7)]
+        )
+        assert os.waitpid(pid, 0) == (pid, 0)
+        assert re.fullmatch(rf"pid \d+\nexit {3 << 8} \d+\n", ours.recv(1024).decode())
+    assert (tmp_path / "here").exists()

@@ -1,5 +1,9 @@
 """What the cache manager promises the scheduler."""
 
+import hashlib
+import sys
+from unittest.mock import Mock
+
 from shard.engine.cache_manager import CacheManager
 from shard.engine.sequence import SequenceState
 from shard_proto.v1.engine_pb2 import Crop, Submit
@@ -52,3 +56,21 @@ def test_only_needed_tokens_get_the_last_page():
     assert cache.usage == 0.5
     assert cache.grow(sequence, 5)
     assert cache.usage == 1
+
+
+def test_a_sequence_is_hashed_once_however_often_it_is_preempted(monkeypatch):
+    blake2b = Mock(wraps=hashlib.blake2b)
+    monkeypatch.setattr(hashlib, "blake2b", blake2b)
+    cache = CacheManager(8, PAGE, prefix_cache_tokens=32)
+    sequence = sequence_of(range(13))
+    assert [compute_and_release(cache, sequence) for _ in range(3)] == [0, 12, 12]
+    assert blake2b.call_count == 3
+
+
+def test_nothing_is_kept_of_a_forgotten_sequence():
+    cache = CacheManager(8, PAGE, prefix_cache_tokens=32)
+    sequence = sequence_of(range(13))
+    holders = sys.getrefcount(sequence)
+    compute_and_release(cache, sequence)
+    cache.forget(sequence)
+    assert sys.getrefcount(sequence) == holders
