@@ -88,6 +88,17 @@ def smol():
     return checkpoints.download(checkpoints.SMOL)
 
 
+@pytest.fixture(scope="session")
+def first_layers(smol, tmp_path_factory):
+    """The real model cut short. Its shapes and weights are real, and it needs a tenth of the arithmetic."""
+    return checkpoints.first_layers(smol, tmp_path_factory.mktemp("first layers"), count=2)
+
+
+@pytest.fixture(scope="session", params=["first_layers", pytest.param("smol", marks=pytest.mark.long)])
+def real_model(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def launch(tiny, tmp_path_factory):
     """Starts real servers, on the tiny model unless told otherwise, and checks that they leave nothing behind."""

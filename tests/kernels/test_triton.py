@@ -16,6 +16,7 @@ from shard_kernels.weights import FloatWeight, Int8Weight
 from tests.support import kernels
 
 triton = pytest.importorskip("triton")
+# In float16, because the interpreter's bfloat16 products are wrong.
 SETTINGS = BackendSettings(torch.device("cpu"), torch.float16, torch.float16, 16, triton=True)
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
@@ -32,8 +33,16 @@ def with_long_steps_cached_by_torch(backend):
     return backend
 
 
-def interpreted_checks():
-    """In float16, because the interpreter's bfloat16 products are wrong."""
+def every_kernel():
+    """The self-test, and the split attention that it does not reach."""
+    self_test.self_test("triton", SETTINGS, self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"], "int8"))
+    backend = with_long_steps_cached_by_torch(self_test.create_backend("triton", SETTINGS))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shard_kernels.triton.backend._KEYS_PER_SPLIT", 8)
+        kernels.check_attention(backend, "window, partial rotary", long=30)
+
+
+def every_case():
     backend = with_long_steps_cached_by_torch(self_test.create_backend("triton", SETTINGS))
     kernels.check_norm(backend)
     kernels.check_linear(backend, torch.float16, shapes=((2, 37, 5), (3, 64, 1100), (40, 72, 70)))
@@ -43,16 +52,15 @@ def interpreted_checks():
     with pytest.MonkeyPatch.context() as patch:  # contexts this short are split only when told to
         patch.setattr("shard_kernels.triton.backend._KEYS_PER_SPLIT", 8)
         kernels.check_attention(backend, "no groups, no rotary", long=150)
-        kernels.check_attention(backend, "window, partial rotary", long=30)
         patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
         flash = self_test.create_backend("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
         kernels.check_attention(with_long_steps_cached_by_torch(flash), "no groups, no rotary", long=70)
-    self_test.self_test("triton", SETTINGS, self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"], "int8"))
 
 
-def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig):
+@pytest.mark.parametrize("checks", ["every_kernel", pytest.param("every_case", marks=pytest.mark.long)])
+def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig, checks):
     # In another process, since the choice is made when a kernel is defined.
-    script = "from tests.kernels.test_triton import interpreted_checks; interpreted_checks()"
+    script = f"from tests.kernels.test_triton import {checks}; {checks}()"
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(
         [sys.executable, "-c", script], env=env, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=False

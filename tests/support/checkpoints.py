@@ -133,3 +133,17 @@ def as_internlm2(llama, folder):
 
 def download(name):
     return locate(ModelConfig(id=name), Progress(), lambda *_: None)
+
+
+def first_layers(source, folder, count):
+    """Writes a copy of a checkpoint that ends after that many layers."""
+    for path in source.glob("*.json"):
+        shutil.copyfile(path, folder / path.name)
+    edit_json(folder / "config.json", num_hidden_layers=count)
+    kept = {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        layer = re.search(r"layers\.(\d+)", name)
+        if not layer or int(layer[1]) < count:
+            kept[name] = tensor
+    save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder

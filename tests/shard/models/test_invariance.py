@@ -29,8 +29,8 @@ def assert_invariant(folder, settings, prompt, ways):
         assert torch.equal(logits_of(local, prompt, chunk, neighbours), expected), (threads, chunk, neighbours)
 
 
-def test_the_real_model(smol):
-    assert_invariant(smol, {}, oracle.text_prompts(smol, [70])[0], [(2, 1, 0), (2, 23, 15), (3, 64, 2)])
+def test_the_real_model(real_model):
+    assert_invariant(real_model, {}, oracle.text_prompts(real_model, [70])[0], [(2, 1, 0), (2, 23, 15), (3, 64, 2)])
 
 
 @pytest.mark.parametrize("isa", ISAS)

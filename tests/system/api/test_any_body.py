@@ -115,23 +115,14 @@ TGI_PARAMETERS = record(
 TGI_BODY = record({"inputs": TEXT, "parameters": TGI_PARAMETERS}, stream=FLAG)
 
 
-@pytest.mark.parametrize(
-    ("route", "bodies", "refusal"),
-    [
-        pytest.param("/v1/completions", COMPLETION_BODY, 400, id="completions"),
-        pytest.param("/v1/chat/completions", CHAT_BODY, 400, id="chat"),
-        pytest.param("/", TGI_BODY, 422, id="generate"),
-        pytest.param("/tokenize", TGI_BODY, 422, id="tokenize"),
-    ],
-)
-def test_over_http(plain, route, bodies, refusal):
-    url = plain.url + route
+def send_any(server, route, bodies, refusal):
+    url = server.url + route
     statuses = set()
 
     @settings(max_examples=EXAMPLES)
     @given(bodies)
     def send(body):
-        response = plain.http.post(url, content=json.dumps(body))
+        response = server.http.post(url, content=json.dumps(body))
         statuses.add(response.status_code)
         assert response.status_code in (200, refusal), response.text
         # A stream has the status 200 even if it ends with an error.
@@ -140,6 +131,25 @@ def test_over_http(plain, route, bodies, refusal):
 
     send()
     assert statuses == {200, refusal}
+
+
+@pytest.mark.parametrize(
+    ("route", "bodies", "refusal"),
+    [
+        pytest.param("/v1/completions", COMPLETION_BODY, 400, id="completions"),
+        pytest.param("/v1/chat/completions", CHAT_BODY, 400, id="chat"),
+        pytest.param("/tokenize", TGI_BODY, 422, id="tokenize"),
+    ],
+)
+def test_over_http(plain, route, bodies, refusal):
+    send_any(plain, route, bodies, refusal)
+
+
+def test_over_tgis_generate_route(launch):
+    """A body without a limit on its tokens fills the context, so this server has a short one."""
+    server = launch({"model.max_context": 64}, forked=True)
+    send_any(server, "/", TGI_BODY, 422)
+    server.assert_untroubled()
 
 
 def is_utf8(text):

@@ -153,6 +153,7 @@ def smolvlm_with_one_tile(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 def test_the_real_smolvlm_reads_a_word_as_transformers_does(launch_seeing, smolvlm_with_one_tile):
     folder = smolvlm_with_one_tile
     image = written_word()

@@ -67,7 +67,7 @@ def test_sixteen_concurrent_requests_match_transformers(server, smol):
 
 
 def test_a_story_is_the_same_across_a_kill(server):
-    asked = {"prompt": "Once upon a time", "protocol": "http", "max_tokens": 120, "temperature": 0.9, "seed": 3}
+    asked = {"prompt": "Once upon a time", "protocol": "http", "max_tokens": 70, "temperature": 0.9, "seed": 3}
     expected = Stream(server, **asked).result()
     stream = Stream(server, **asked).wait_tokens(10)
     server.kill_shard()

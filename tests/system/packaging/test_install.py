@@ -54,6 +54,7 @@ def install(tmp_path, monkeypatch):
     return into_new_environment
 
 
+@pytest.mark.long
 def test_from_a_wheel_built_from_the_source_distribution(source, install, launch, tmp_path):
     (compiler := tmp_path / "c++").write_text('#!/bin/sh\nexec c++ "$@" -O0')  # optimising takes most of a minute
     compiler.chmod(0o755)

@@ -24,12 +24,15 @@ def tree(pid):
     return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
 
 
-def test_from_a_thread_that_ends_and_inside_an_event_loop(seeing, tmp_path, caplog):
-    model, image = seeing("internlm2"), picture(70, 40)
-    (path := tmp_path / "a photo.png").write_bytes(file_of(image))
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_from_a_thread_that_ends_and_inside_an_event_loop(seeing, tmp_path, caplog, ranks):
+    model = seeing("internlm2")
+    image = picture(70, 40)
+    path = tmp_path / "a photo.png"
+    path.write_bytes(file_of(image))
 
     async def notebook_cell():
-        return launcher.pipeline(model.folder, tensor_parallel=2, **SMALL)
+        return launcher.pipeline(model.folder, tensor_parallel=ranks, **SMALL)
 
     with ThreadPoolExecutor() as pool:
         pipe = pool.submit(asyncio.run, notebook_cell()).result()
@@ -45,10 +48,10 @@ def test_from_a_thread_that_ends_and_inside_an_event_loop(seeing, tmp_path, capl
             pipe(["Hi", (QUESTION, b"no image")], **ASKED)
 
         status = pipe.status()
-        for pid in (status["router_pid"], status["replicas"][0]["shards"][1]["pid"]):
+        for pid in (status["router_pid"], status["replicas"][0]["shards"][-1]["pid"]):
             os.kill(pid, signal.SIGKILL)
         assert pipe((QUESTION, image), **ASKED).text == result.text
-        assert "rank 1 was killed by SIGKILL" in caplog.text
+        assert f"rank {ranks - 1} was killed by SIGKILL" in caplog.text
         started = tree(psutil.Process(status["launcher_pid"]).ppid())
     assert not any(map(psutil.pid_exists, started))
     with pytest.raises(ValueError, match="closed"):
