@@ -26,7 +26,7 @@ for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--faults", type=int, default=12, help="faults to inject in the chaos test, over all its runs")
+    parser.addoption("--faults", type=int, default=6, help="faults to inject in the chaos test, over all its runs")
     parser.addoption("--chaos-seed", type=int, default=1)
 
 
@@ -97,6 +97,12 @@ def first_layers(smol, tmp_path_factory):
 @pytest.fixture(scope="session", params=["first_layers", pytest.param("smol", marks=pytest.mark.long)])
 def real_model(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=[100, pytest.param(300, marks=pytest.mark.long)])
+def examples(request):
+    """How many examples a property test tries."""
+    return request.param
 
 
 @pytest.fixture

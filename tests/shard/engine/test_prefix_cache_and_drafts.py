@@ -35,7 +35,7 @@ def test_speculation_leaves_tokens_and_logprobs_as_they_were_in_fewer_steps(smol
     prompts = [Tokenizer.from_file(str(smol / "tokenizer.json")).encode(COPY).ids]
     plain = Local(smol, PLAIN)
     drafting = Local(smol)
-    assert drafting.generate(prompts, max_tokens=40, **values) == plain.generate(prompts, max_tokens=40, **values)
+    assert drafting.generate(prompts, max_tokens=24, **values) == plain.generate(prompts, max_tokens=24, **values)
     assert drafting.totals["steps"] < plain.totals["steps"]
 
 

@@ -2,7 +2,14 @@
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from shard.engine.batch_builder import build_batch
 from shard.engine.cache_manager import CacheManager
@@ -132,8 +139,8 @@ class Scheduling(RuleBasedStateMachine):
             self.no_page_and_no_request_leaks()
 
 
-TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=200, stateful_step_count=40)
+def test_any_order_of_events(examples):
+    run_state_machine_as_test(Scheduling, settings=settings(max_examples=examples, stateful_step_count=40))
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():

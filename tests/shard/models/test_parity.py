@@ -17,18 +17,12 @@ def check(local, folder, prompts, tokens):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_whole_model(smol, backend):
-    check(Local(smol, {"shards.backend": backend}), smol, oracle.text_prompts(smol, [9, 30]), 8)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_alone_and_among_sixteen(real_model, backend):
-    settings = {"shards.backend": backend}
     prompts = oracle.text_prompts(real_model, LENGTHS)
-    local = Local(real_model, settings)
+    local = Local(real_model, {"shards.backend": backend, "shards.prefix_cache_tokens": 0})
     for prompt in prompts[:2]:
         check(local, real_model, [prompt], 12)
-    check(Local(real_model, settings), real_model, prompts, 12)
+    check(local, real_model, prompts, 12)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -20,7 +20,7 @@ def encode(local, *images, text=QUESTION):
     return asyncio.run(ServedModel(local.plan).encode(chat, ServerConfig()))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "sdpa"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("sdpa", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", ["smolvlm", "internvl", "internvl, large", "internlm2", "qwen2", "llama", "xcomposer"])
 def test_each_family_matches_its_judge(seeing, name, backend):
     model = seeing(name)

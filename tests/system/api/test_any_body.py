@@ -11,8 +11,6 @@ from shard_proto.v1 import inference_pb2 as api
 from shard_proto.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import VOCAB
 
-EXAMPLES = 300
-
 
 def choice(*values):
     return st.sampled_from(values)
@@ -115,11 +113,11 @@ TGI_PARAMETERS = record(
 TGI_BODY = record({"inputs": TEXT, "parameters": TGI_PARAMETERS}, stream=FLAG)
 
 
-def send_any(server, route, bodies, refusal):
+def send_any(server, route, bodies, refusal, examples):
     url = server.url + route
     statuses = set()
 
-    @settings(max_examples=EXAMPLES)
+    @settings(max_examples=examples)
     @given(bodies)
     def send(body):
         response = server.http.post(url, content=json.dumps(body))
@@ -141,14 +139,14 @@ def send_any(server, route, bodies, refusal):
         pytest.param("/tokenize", TGI_BODY, 422, id="tokenize"),
     ],
 )
-def test_over_http(plain, route, bodies, refusal):
-    send_any(plain, route, bodies, refusal)
+def test_over_http(plain, route, bodies, refusal, examples):
+    send_any(plain, route, bodies, refusal, examples)
 
 
-def test_over_tgis_generate_route(launch):
+def test_over_tgis_generate_route(launch, examples):
     """A body without a limit on its tokens fills the context, so this server has a short one."""
     server = launch({"model.max_context": 64}, forked=True)
-    send_any(server, "/", TGI_BODY, 422)
+    send_any(server, "/", TGI_BODY, 422, examples)
     server.assert_untroubled()
 
 
@@ -178,10 +176,10 @@ def grpc_requests(draw):
     return api.GenerateRequest(prompt=draw(GRPC_TEXT), max_tokens=draw(SMALL), **options)
 
 
-def test_over_grpc(plain):
+def test_over_grpc(plain, examples):
     codes = set()
 
-    @settings(max_examples=EXAMPLES)
+    @settings(max_examples=examples)
     @given(grpc_requests())
     def send(request):
         try:

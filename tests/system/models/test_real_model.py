@@ -62,8 +62,11 @@ def test_generate_and_chat(server):
     assert len(last) == 1, "the second question comes with the history"
 
 
-def test_sixteen_concurrent_requests_match_transformers(server, smol):
-    oracle.assert_served(server, smol, oracle.text_prompts(smol, [300, *range(10, 25)]), 8)
+@pytest.mark.parametrize(
+    "lengths", [[40, 3, 9, 17], pytest.param([300, *range(10, 25)], marks=pytest.mark.long)], ids=len
+)
+def test_concurrent_requests_match_transformers(server, smol, lengths):
+    oracle.assert_served(server, smol, oracle.text_prompts(smol, lengths), 8)
 
 
 def test_a_story_is_the_same_across_a_kill(server):

@@ -24,38 +24,50 @@ def tree(pid):
     return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_from_a_thread_that_ends_and_inside_an_event_loop(seeing, tmp_path, caplog, ranks):
+def test_from_a_thread_that_ends_and_inside_an_event_loop(tiny, caplog):
+    async def notebook_cell():
+        return launcher.pipeline(tiny, **SMALL)
+
+    with ThreadPoolExecutor() as pool:
+        pipe = pool.submit(asyncio.run, notebook_cell()).result()
+    with pipe:
+        result = pipe("Hi", **ASKED)
+        assert result.completion_tokens == 5
+        assert [each.text for each in pipe(["Hi", "Hi"], **ASKED)] == [result.text] * 2
+        with pytest.raises(launcher.ClientError, match="image"):
+            pipe(["Hi", (QUESTION, picture(70, 40))], **ASKED)
+
+        status = pipe.status()
+        for pid in (status["router_pid"], status["replicas"][0]["shards"][0]["pid"]):
+            os.kill(pid, signal.SIGKILL)
+        assert pipe("Hi", **ASKED).text == result.text
+        assert "was killed by SIGKILL" in caplog.text
+        started = tree(psutil.Process(status["launcher_pid"]).ppid())
+    assert not any(map(psutil.pid_exists, started))
+    with pytest.raises(ValueError, match="closed"):
+        pipe("Hi")
+
+
+@pytest.mark.long
+def test_images_in_every_form_on_two_ranks(seeing, tmp_path, caplog):
     model = seeing("internlm2")
     image = picture(70, 40)
     path = tmp_path / "a photo.png"
     path.write_bytes(file_of(image))
 
-    async def notebook_cell():
-        return launcher.pipeline(model.folder, tensor_parallel=ranks, **SMALL)
-
-    with ThreadPoolExecutor() as pool:
-        pipe = pool.submit(asyncio.run, notebook_cell()).result()
-    with pipe:
+    with launcher.pipeline(model.folder, tensor_parallel=2, **SMALL) as pipe:
         result = pipe((QUESTION, image), **ASKED)
         model.check([image], result.token_ids, result.logprobs)
-        *same, text = pipe(
-            [(QUESTION, each) for each in (path, str(path), path.read_bytes(), [image])] + ["Hi"], **ASKED
-        )
+        forms = [path, str(path), path.read_bytes(), [image]]
+        *same, text = pipe([(QUESTION, form) for form in forms] + ["Hi"], **ASKED)
         assert [each.text for each in same] == [result.text] * 4
         assert text.completion_tokens == 5
         with pytest.raises(launcher.ClientError, match="image 1 is not one of"):
             pipe(["Hi", (QUESTION, b"no image")], **ASKED)
 
-        status = pipe.status()
-        for pid in (status["router_pid"], status["replicas"][0]["shards"][-1]["pid"]):
-            os.kill(pid, signal.SIGKILL)
+        os.kill(pipe.status()["replicas"][0]["shards"][1]["pid"], signal.SIGKILL)
         assert pipe((QUESTION, image), **ASKED).text == result.text
-        assert f"rank {ranks - 1} was killed by SIGKILL" in caplog.text
-        started = tree(psutil.Process(status["launcher_pid"]).ppid())
-    assert not any(map(psutil.pid_exists, started))
-    with pytest.raises(ValueError, match="closed"):
-        pipe("Hi")
+        assert "rank 1 was killed by SIGKILL" in caplog.text
 
 
 @pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"], ids=["exit", "killed beside a fork"])
