@@ -46,11 +46,14 @@ def test_it_is_encrypted_and_a_break_is_never_hidden(shard):
         await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer), return_exceptions=True)
 
     async def run():
-        port = (await asyncio.start_server(tap, "127.0.0.1", 0)).sockets[0].getsockname()[1]
+        tapping = await asyncio.start_server(tap, "127.0.0.1", 0)
+        port = tapping.sockets[0].getsockname()[1]
         opened, event = open_link(Route(endpoint=f"tcp://127.0.0.1:{port}", key=shard.route.key))
         identities = []
-        for _ in range(2):
+        for is_last in (False, True):
             assert await event() == "up"
+            if is_last:
+                tapping.close()  # or the link would connect once more while the loop ends
             opened.send(command := Command(submit=Submit(sampling=Sampling(grammar=PRIVATE))))
             identity, message = await asyncio.to_thread(shard.socket.recv_multipart)
             shard.socket.send_multipart([identity, StepOutput(running=3).SerializeToString()])
