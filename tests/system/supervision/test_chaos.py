@@ -141,7 +141,7 @@ def inject(server, rng):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, replicas):
+def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, capsys, replicas):
     rng = random.Random(pytestconfig.getoption("chaos_seed") * 10 + replicas)
     faults = pytestconfig.getoption("faults") // 2
     settings = {
@@ -174,10 +174,11 @@ def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, replicas):
         clients.stop()
     after = settle(server)
 
-    print(f"\n{replicas} replicas: {faults} faults, {clients.finished} requests, {len(clients.wrong)} failed or wrong")
-    print(f"launcher and router: {before} before, {after} after")
-    for column in zip(*hits, strict=True):
-        print(dict(Counter(column)))
+    with capsys.disabled():
+        print(f"\n{replicas} replicas: {faults} faults, {clients.finished} requests, {len(clients.wrong)} went wrong")
+        print(f"launcher and router: {before} before, {after} after")
+        for column in zip(*hits, strict=True):
+            print(dict(Counter(column)))
     assert clients.wrong == []
     assert server.metric("launcher_incidents_total") == faults
     for usage_before, usage_after in zip(before, after, strict=True):
