@@ -1,5 +1,6 @@
 """The `launcher` command's first lines."""
 
+import io
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ def main() -> None:
     if sys.argv[1:2] == ["run"] and "--help" not in sys.argv:
         _hold_signals_for_the_supervisor()
     _fill_closed_standard_descriptors()
+    _allow_any_text()
     from launcher.cli import app
 
     app(prog_name="launcher")
@@ -28,6 +30,14 @@ def _fill_closed_standard_descriptors() -> None:
         if descriptor > _LAST_STANDARD_DESCRIPTOR:
             os.close(descriptor)
             return
+
+
+def _allow_any_text() -> None:
+    """A config is UTF-8, and may name a model or a file that the locale cannot spell."""
+    if sys.getfilesystemencoding() == "ascii":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 if __name__ == "__main__":

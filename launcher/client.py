@@ -1,9 +1,11 @@
 """A Python client for the gRPC API."""
 
 import json
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +24,10 @@ _Response = TypeVar("_Response")
 _NO_LIMIT = -1
 # gRPC's own messages start like this when no server was reached.
 _CONNECTION_FAILURES = ("failed to connect", "DNS resolution failed", "errors resolving")
+_RECONNECT_SECONDS = 20.0  # for a router to be replaced
+_RECONNECT_PAUSE = 0.1
+_MOST_BREAKS = 10  # with no token between them
+_SERVERS_OWN_ERROR = "x-error-kind"  # a trailer
 
 
 class ClientError(Exception):
@@ -46,7 +52,10 @@ class Result:
 
 
 class Client(AbstractContextManager["Client"]):
-    """Safe to share among threads. `parameters` are the fields of GenerateRequest, such as max_tokens."""
+    """Safe to share among threads. `parameters` are the fields of GenerateRequest, such as max_tokens.
+
+    If its connection breaks, as when the router is replaced, a call is made again and a stream goes on where it was.
+    """
 
     def __init__(
         self, address: str = "127.0.0.1:8001", *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
@@ -56,19 +65,31 @@ class Client(AbstractContextManager["Client"]):
         self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
         self._channel = _open_channel(address, tls)
         self._stub = InferenceStub(self._channel)
+        self._has_reached_server = False
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Any) -> Result:
         return _result(self._call(self._stub.Generate, _request(prompt, parameters), timeout))
 
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **parameters: Any) -> Iterator[Result]:
         """Closing the iterator cancels the request."""
-        call = self._stub.GenerateStream(_request(prompt, parameters), timeout=timeout, metadata=self._metadata)
-        try:
-            yield from map(_result, call)
-        except grpc.RpcError as error:
-            raise self._client_error(error) from None
-        finally:
-            call.cancel()
+        request = _request(prompt, parameters)
+        tries = _Tries(timeout)
+        while True:
+            call = self._stub.GenerateStream(request, timeout=tries.time_left, metadata=self._metadata)
+            try:
+                for response in call:
+                    self._has_reached_server = True
+                    tries.note_headway()
+                    request.resume_token_ids.extend(response.token_ids)
+                    yield _result(response)
+                    if response.finish_reason:
+                        _wait_for_end(call)
+                        return
+                return
+            except grpc.RpcError as error:
+                self._pause_or_raise(error, tries)
+            finally:
+                call.cancel()
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, timeout: float | None = 30) -> list[int]:
         request = api.TokenizeRequest(**_prompt_field(prompt))
@@ -88,10 +109,28 @@ class Client(AbstractContextManager["Client"]):
         self.close()
 
     def _call(self, method: Callable[..., _Response], request: object, timeout: float | None) -> _Response:
-        try:
-            return method(request, timeout=timeout, metadata=self._metadata)
-        except grpc.RpcError as error:
+        tries = _Tries(timeout)
+        while True:
+            try:
+                response = method(request, timeout=tries.time_left, metadata=self._metadata)
+            except grpc.RpcError as error:
+                self._pause_or_raise(error, tries)
+            else:
+                self._has_reached_server = True
+                return response
+
+    def _pause_or_raise(self, error: grpc.RpcError, tries: "_Tries") -> None:
+        """Returns if the call should be made again. A server that was never there is not waited for."""
+        trailers: Any = error.trailing_metadata() or ()
+        is_servers_own = _SERVERS_OWN_ERROR in dict(trailers)
+        has_connected = not (error.details() or "").startswith(_CONNECTION_FAILURES)
+        self._has_reached_server = self._has_reached_server or has_connected
+        is_broken = error.code() == grpc.StatusCode.UNAVAILABLE and not is_servers_own
+        if is_broken and has_connected:
+            tries.note_break()
+        if not (is_broken and self._has_reached_server and tries.may_try_again()):
             raise self._client_error(error) from None
+        time.sleep(_RECONNECT_PAUSE)
 
     def _client_error(self, error: grpc.RpcError) -> ClientError:
         code = error.code().name
@@ -101,8 +140,46 @@ class Client(AbstractContextManager["Client"]):
         return ClientError(code, message)
 
 
+class _Tries:
+    """The time that is left for one call, and for getting its connection back."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._give_up_at: float | None = None
+        self._breaks = 0
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - time.monotonic()
+
+    def note_headway(self) -> None:
+        self._give_up_at = None
+        self._breaks = 0
+
+    def note_break(self) -> None:
+        self._give_up_at = None
+        self._breaks += 1
+
+    def may_try_again(self) -> bool:
+        now = time.monotonic()
+        self._give_up_at = self._give_up_at or now + _RECONNECT_SECONDS
+        return self._breaks <= _MOST_BREAKS and now + _RECONNECT_PAUSE < min(
+            self._give_up_at, self._deadline or math.inf
+        )
+
+
+def _wait_for_end(call: Iterator[api.GenerateResponse]) -> None:
+    """So that the server counts the request as finished. The answer is whole, however the call ends."""
+    with suppress(grpc.RpcError):
+        next(call, None)
+
+
 def _open_channel(address: str, tls: bool | str | os.PathLike[str]) -> grpc.Channel:
-    options = [("grpc.max_receive_message_length", _NO_LIMIT)]
+    options = [
+        ("grpc.max_receive_message_length", _NO_LIMIT),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+    ]
     if is_loopback(address):
         options.append(("grpc.enable_http_proxy", 0))
     if not tls:

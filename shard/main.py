@@ -51,12 +51,14 @@ def _serve_as_leader(
     if assignment.HasField("remote_access"):
         router_socket = listen_for(assignment.remote_access)
     else:
-        router_socket = listen_locally(f"{assignment.rendezvous}.router")
+        router_socket = listen_locally(assignment.rendezvous)
     supervisor.report(Report(listening=router_socket.route))
     engine = build_engine(assignment, runner, leader.run)
     loop = EngineLoop(engine, router_socket.socket, supervisor.progress)
+    files.verify()  # they may have changed while they were read
     _report_ready(supervisor)
-    loop.serve(files.verify)
+    reads_files = assignment.plan.device == "cpu"  # a GPU has its own copy by now
+    loop.serve(files.verify if reads_files else lambda: None)
 
 
 def _serve_as_follower(supervisor: SupervisorLink, assignment: Assignment, runner: Runner) -> NoReturn:

@@ -10,7 +10,7 @@ from shard.architecture.cache import cache_bytes_per_token
 from shard.batch import Batch, Span, pages_for
 from shard.engine.cache_manager import CacheManager
 from shard.engine.engine import Engine
-from shard.engine.grammar import Compiler
+from shard.engine.grammar import MaskWorkers
 from shard.engine.scheduler import Scheduler
 from shard.load_model import load_model
 from shard.models.mapped_files import WeightFiles
@@ -58,7 +58,7 @@ def build_engine(assignment: Assignment, runner: Runner, run: Callable[[Batch], 
     cache = CacheManager(runner.pages, runner.backend.settings.page_size, prefix_cache_tokens)
     max_tiles = _IMAGE_TILES_PER_STEP[plan.device]
     scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles)
-    return Engine(scheduler, run, runner.reporter, Compiler(plan.model))
+    return Engine(scheduler, run, runner.reporter, MaskWorkers(plan.model))
 
 
 def _open(assignment: Assignment, progress: Progress) -> BackendSettings:
@@ -66,9 +66,9 @@ def _open(assignment: Assignment, progress: Progress) -> BackendSettings:
     plan = assignment.plan
     replica = plan.replicas[assignment.replica]
     os.environ.update(assignment.environment)
-    if not os.access(os.path.expanduser("~"), os.W_OK):  # as in a container; Triton must write what it compiles
-        run_directory = os.path.dirname(assignment.rendezvous)
-        os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(run_directory, "triton"))
+    has_writable_home = os.access(os.path.expanduser("~"), os.W_OK)  # not in a container, for one
+    if assignment.scratch_directory and not has_writable_home:  # Triton must write what it compiles
+        os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(assignment.scratch_directory, "triton"))
     torch.set_num_threads(plan.threads)
     device = cuda_device.open_device(replica.devices, assignment.rank) if plan.device == "cuda" else torch.device("cpu")
     return BackendSettings(
@@ -87,7 +87,7 @@ def _connect(assignment: Assignment, device: torch.device, progress: Progress) -
     if ranks <= 1:
         return RankGroup()
     progress.enter(Phase.CONNECTING)
-    return DistributedGroup(assignment.rank, ranks, device, assignment.rendezvous, progress)
+    return DistributedGroup(assignment.rank, ranks, device, assignment.store_file, progress)
 
 
 def _warm_up_cpu(runner: Runner) -> None:
@@ -96,4 +96,4 @@ def _warm_up_cpu(runner: Runner) -> None:
     logits = runner.run(batch)
     if logits is not None:
         sampling = Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1)
-        sample(logits, [SamplingRow(sampling, tokens=[0], prompt_length=1)])
+        sample(logits, [SamplingRow(sampling, position=0)])

@@ -20,6 +20,11 @@ def render(report: dict[str, Any], width: int, *, explain_last_incident: bool = 
     if "error" in report:
         return _text(report["error"], "red")
     parts: list[RenderableType] = [_heading(report)]
+    if report.get("installed_version", report["version"]) != report["version"]:
+        installed = report["installed_version"] or "none"
+        parts.append(
+            _text(f"version {report['version']} runs, and {installed} is installed; restart to change", "yellow")
+        )
     if report["detail"]:
         parts.append(_text(report["detail"]))
     for table in (_shard_table(report), _worker_table(report)):

@@ -9,6 +9,7 @@ from launcher.config.values import (
     AnyCase,
     ApiKey,
     AutoAmount,
+    AutoBytes,
     AutoCount,
     Command,
     Count,
@@ -77,7 +78,10 @@ class ServerConfig(Section):
     tls_cert: Text | None = None
     tls_key: Text | None = None
     max_queue: Count = 1024
+    max_connections: Count = 16384
+    client_timeout: StallSeconds = 60
     max_request_bytes: Count = 16 << 20
+    max_request_memory: AutoBytes = "auto"
     max_input_tokens: AutoCount = "auto"
     max_stop_sequences: Annotated[NonNegative, Field(le=256)] = 32
     max_images: NonNegative = 8

@@ -136,6 +136,10 @@ Url = Annotated[str, BeforeValidator(_url)]
 Count = Annotated[int, Field(ge=1, le=_INT32_MAX), Number]
 NonNegative = Annotated[int, Field(ge=0, le=_INT32_MAX), Number]
 AutoCount = Annotated[Literal["auto"] | Count, expecting('"auto" or a positive whole number')]
+AutoBytes = Annotated[
+    Literal["auto"] | Annotated[int, Field(ge=64 << 20, le=1 << 50), Number],
+    expecting(f'"auto" or a number of bytes, at least {64 << 20}'),
+]
 AutoAmount = Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a whole number')]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Gpus = Annotated[Literal["auto"] | list[str], BeforeValidator(_gpus)]

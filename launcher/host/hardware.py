@@ -35,6 +35,7 @@ class Gpu(BaseModel):
     tenants: list[Tenant] = []
     distances: dict[str, int] = {}  # By the other GPU's UUID. It is 0 over NVLink, and grows with each bridge.
     error: str | None = None
+    retired_after: Annotated[str | None, Field(exclude=True)] = None  # The Xid for which the supervisor retired it.
 
     @property
     def capability(self) -> tuple[int, int]:

@@ -2,11 +2,13 @@
 
 import io
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _LONGEST_SIDE = 65535  # resizing takes memory by the side, whatever the area
 _16_TO_8_BITS = 65535 / 255
+_UPRIGHT = 1
+_ROWS_AT_ONCE = 256
 
 
 class ImageError(Exception):
@@ -24,7 +26,7 @@ def decode(data: bytes, max_pixels: int) -> Image.Image:
         raise ImageError(f"is not one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
         raise ImageError(f"has too many pixels; server.max_image_pixels is {max_pixels}") from None
-    except ImageError:
+    except (ImageError, MemoryError):
         raise
     except Exception as error:  # each decoder has its own ways to fail
         raise ImageError(f"is damaged: {error}") from None
@@ -44,7 +46,10 @@ def as_shown(image: Image.Image) -> Image.Image:
 
 def _upright(image: Image.Image) -> Image.Image:
     try:
-        return ImageOps.exif_transpose(image)
+        is_turned = image.getexif().get(ExifTags.Base.Orientation, _UPRIGHT) != _UPRIGHT
+        return ImageOps.exif_transpose(image) if is_turned else image  # that would copy even an upright one
+    except MemoryError:
+        raise
     except Exception:  # cameras write all kinds of broken metadata around a good picture
         return image
 
@@ -53,6 +58,9 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip
         image = image.convert("I").point(lambda value: value / _16_TO_8_BITS).convert("L")
     if not image.has_transparency_data:
-        return image.convert("RGB")
-    background = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
+    on_white = Image.new("RGB", image.size)
+    for top in range(0, image.height, _ROWS_AT_ONCE):  # in strips, since each step copies what it works on
+        strip = image.crop((0, top, image.width, min(image.height, top + _ROWS_AT_ONCE))).convert("RGBA")
+        on_white.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip).convert("RGB"), (0, top))
+    return on_white

@@ -23,16 +23,19 @@ def is_remote(source: bytes | str) -> bool:
     return source[: len(_DATA_SCHEME)].lower() != _DATA_SCHEME
 
 
-async def read(source: bytes | str, hosts: Collection[str], max_bytes: int) -> bytes:
-    """Takes the content of a file, a data URL, or the URL of an image on one of the `hosts`."""
-    if isinstance(source, bytes):
-        _check_size(len(source), max_bytes)
-        return source
-    if not is_remote(source):
-        return await asyncio.to_thread(_from_data_url, source, max_bytes)
+def read(source: bytes | str, max_bytes: int) -> bytes:
+    """Takes the content of a file, or a data URL."""
+    if isinstance(source, str):
+        return _from_data_url(source, max_bytes)
+    _check_size(len(source), max_bytes)
+    return source
+
+
+async def fetch(url: str, hosts: Collection[str], max_bytes: int) -> bytes:
+    """Takes the URL of an image on one of the `hosts`."""
     try:
         async with asyncio.timeout(_FETCH_SECONDS):
-            return await _fetch(httpx.URL(source), hosts, max_bytes)
+            return await _fetch(httpx.URL(url), hosts, max_bytes)
     except TimeoutError:
         raise ImageError(f"was not fetched within {_FETCH_SECONDS} s") from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:  # their text may quote a signed URL

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 from launcher.errors import StartError
+from launcher.snapshot_runner import RUNNER_VARIABLE
 from shard_proto.child import EXIT_TEMPORARY
 from shard_proto.progress import IDLE_TICK, Progress
 
@@ -29,6 +30,10 @@ class ChildInterpreter:
         if key not in self._answers:
             self._answers[key] = self._run(doing, arguments, question)
         return self._answers[key]
+
+    def ask_module(self, doing: str, module: str, question: str) -> str:
+        """Runs one of our own modules, in the version that this process runs."""
+        return self.ask(doing, os.environ.get(RUNNER_VARIABLE, "-m"), module, question=question)
 
     def _run(self, doing: str, arguments: tuple[str, ...], question: str) -> str:
         command = [sys.executable, "-P", "-X", "faulthandler", *arguments]

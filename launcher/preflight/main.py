@@ -1,7 +1,7 @@
 """The preflight child: detects the hardware, fetches and checks the model, and reports a plan or every problem."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,10 +23,11 @@ from launcher.preflight.plan.make import make_plan
 from launcher.preflight.workers import check_commands, pin_gpus
 from shard.architecture.catalog import find_catalog
 from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.identity import identify_files
 from shard.checkpoint.listing import names_in
 from shard_proto.child import EXIT_CONFIG, SupervisorLink
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import FileIdentity, ModelPlan, Plan, PreflightResult, Report, Setup
+from shard_proto.v1.control_pb2 import ModelPlan, Plan, PreflightResult, Report, Setup
 
 
 def main(supervisor: SupervisorLink) -> None:
@@ -85,7 +86,7 @@ class _PreflightRun:
         if address := self._config.cluster.ray_address:
             plan = self._plan_for_cluster(address)
         else:
-            plan = self._plan_for_this_machine(hardware, worker_gpus)
+            plan = self._plan_for_this_machine(_with_retired(hardware, self._setup.retired_gpus), worker_gpus)
         if plan is None:
             return
 
@@ -118,7 +119,7 @@ class _PreflightRun:
         model = self._find_model(weights=True)
         model_plan = self._inspect_model(model)
         catalog = find_catalog(model.read_catalog, model.folder, names_in(model.folder))
-        model_plan.weights.extend(_file_identity(path) for path in catalog.files)
+        model_plan.weights.extend(identify_files(catalog.files, self._progress.advance))
         plan = make_plan(self._config, hardware, catalog, worker_gpus)
         plan.model.CopyFrom(model_plan)
         return plan
@@ -156,9 +157,7 @@ class _PreflightRun:
             vocab_size=model.spec.vocab_size,
         )
         with self._recording_problems():
-            run_directory = Path(self._setup.run_directory)
-            run_directory.mkdir(exist_ok=True)
-            tokenizer_file = run_directory / "tokenizer.json"
+            tokenizer_file = Path(self._setup.tokenizer_file)
             text_plan, warnings = inspect_tokenizer(
                 model, model_config.chat_template, tokenizer_file, self._interpreter
             )
@@ -170,6 +169,7 @@ class _PreflightRun:
         return model_plan
 
 
-def _file_identity(path: Path) -> FileIdentity:
-    stat = path.stat()
-    return FileIdentity(path=str(path), inode=stat.st_ino, size=stat.st_size, mtime_ns=stat.st_mtime_ns)
+def _with_retired(hardware: Hardware, reasons: Mapping[str, str]) -> Hardware:
+    """A card that the supervisor has retired stays so, even if the driver answers for it."""
+    gpus = [gpu.model_copy(update={"retired_after": reasons.get(gpu.uuid)}) for gpu in hardware.gpus]
+    return hardware.model_copy(update={"gpus": gpus})

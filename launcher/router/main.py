@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,9 @@ import uvloop
 from launcher.config import Config
 from launcher.errors import StartError
 from launcher.router.api.grpc.server import GrpcServer
-from launcher.router.api.http import HttpServer
+from launcher.router.api.http.server import HttpServer
 from launcher.router.api.security import Certificate
-from launcher.router.replicas.link import new_link
+from launcher.router.replicas.link import ZmqLink
 from launcher.router.requests.served_model import ServedModel
 from launcher.router.service import InferenceService
 from shard_proto.boot import Descriptor
@@ -23,7 +24,7 @@ from shard_proto.progress import IDLE_TICK, Phase
 from shard_proto.v1.control_pb2 import Order, Plan, Report, Setup
 
 log = logging.getLogger(__name__)
-_KEEP_ALIVE_SECONDS = 2.0
+_SWEEP_SECONDS = 1.0
 _EXIT_GRACE_SECONDS = 2.0  # for finished responses, and then traces, to leave
 
 
@@ -47,41 +48,42 @@ class _RouterProcess:
         self._loop.set_exception_handler(self._on_unhandled_error)
 
         config = Config.model_validate_json(setup.config_json)
-        link_factory = partial(new_link, secret=setup.link_secret)
-        self._service = InferenceService(config, supervisor.progress, supervisor.report, link_factory)
+        link_factory = partial(ZmqLink, secret=setup.link_secret)
+        self._service = InferenceService(config, setup.router, supervisor.progress, supervisor.report, link_factory)
         self._service.tracing.send_to(config.log.otlp_endpoint)
         self._certificate = Certificate(config.server) if config.server.tls_cert else None
-        self._grpc = GrpcServer(self._service, setup.grpc_address, self._certificate)
-        self._http = HttpServer(self._service, socket.socket(fileno=Descriptor.LISTENER), self._certificate)
+        self._grpc = GrpcServer(self._service, setup.grpc_address, self._certificate, setup.router.max_grpc_connections)
+        self._http = HttpServer(self._service, socket.socket(fileno=Descriptor.SOCKET), setup.router, self._certificate)
+        self._is_serving = False
 
     async def start(self) -> None:
-        await self._grpc.start()
+        """Clients of a restarted router must find it ready, so neither server starts before the first view."""
         self._supervisor.progress.enter(Phase.WAITING)
-        # Clients in a restarted router's backlog must find it ready, so HTTP waits for the supervisor's first view.
         while not self._service.view.status.launcher_pid:
             self._handle_order(self._supervisor.wait_for_order())
-            self._handle_pending_orders()
-        if not self._service.config.model.id:
+        self._is_serving = True
+        gc.freeze()  # what was loaded so far stays for good, and collections should not spend time on it
+        await self._http.start(self._supervisor.progress)
+        self._service.has_taken_over = True
+        await self._grpc.start()
+        if self._service.generations.models or not self._service.config.model.id:
             self._report_ready()
         self._loop.add_reader(self._supervisor.channel.socket, self._handle_pending_orders)
+        self._handle_pending_orders()
 
     async def serve_until_drained(self) -> None:
-        serving_http = asyncio.create_task(self._http.run_until_stopped())
-        gc.freeze()  # what was loaded so far stays for good, and collections should not spend time on it
         endings: list[asyncio.Future[Any]] = [
             asyncio.create_task(self._service.drained.wait()),
             asyncio.create_task(self._tick_forever()),
-            asyncio.create_task(self._keep_streams_alive_forever()),
-            serving_http,
+            asyncio.create_task(self._sweep_forever()),
             self._callback_failure,
         ]
         ended, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         for ending in ended:
             ending.result()  # raises if it failed
 
-        self._http.should_exit = True
-        stopping_grpc = asyncio.create_task(self._grpc.stop(_EXIT_GRACE_SECONDS))
-        await asyncio.wait([serving_http, stopping_grpc], timeout=_EXIT_GRACE_SECONDS)
+        stopping = [asyncio.create_task(self._http.stop()), asyncio.create_task(self._grpc.stop(_EXIT_GRACE_SECONDS))]
+        await asyncio.wait(stopping, timeout=_EXIT_GRACE_SECONDS)
         self._service.tracing.close(_EXIT_GRACE_SECONDS)
 
     def _handle_pending_orders(self) -> None:
@@ -98,8 +100,7 @@ class _RouterProcess:
             self._service.update(order.view)
 
     def _reconfigure(self, config: Config) -> None:
-        self._service.config = config
-        self._service.tracing.send_to(config.log.otlp_endpoint)
+        self._service.configure(config)
         if not self._certificate:
             return
         try:
@@ -108,19 +109,27 @@ class _RouterProcess:
             log.error("the old certificate stays", extra={"reason": str(error)})
 
     def _load_model(self, plan: Plan) -> None:
-        if self._service.generations.is_empty:
-            self._service.generations.add(ServedModel(plan))
+        generations = self._service.generations
+        if not self._is_serving:
+            self._add_model(plan.generation, partial(ServedModel, plan))
+        elif not generations.models:
+            generations.add(ServedModel(plan))
+            gc.freeze()
             self._report_ready()
-            return
-        # Streams are running, and a large tokenizer would hold them up.
-        loading = self._loop.run_in_executor(None, ServedModel, plan)
-        loading.add_done_callback(partial(self._on_model_loaded, plan.generation))
+        else:  # streams are running, and a large tokenizer would hold them up
+            loading = self._loop.run_in_executor(None, ServedModel, plan)
+            loading.add_done_callback(lambda _: self._add_model(plan.generation, loading.result))
 
-    def _on_model_loaded(self, generation: int, loading: asyncio.Future[ServedModel]) -> None:
-        was_abandoned = generation not in self._service.view.generations
-        if was_abandoned and loading.exception():
-            return  # its files may be gone, and nobody needs it
-        self._service.generations.add(loading.result())
+    def _add_model(self, generation: int, load: Callable[[], ServedModel]) -> None:
+        """If a reload's model cannot be loaded, that reload fails alone."""
+        generations = self._service.generations
+        try:
+            generations.add(load())
+        except Exception as error:
+            if not generations.models:
+                raise
+            generations.unloadable[generation] = f"the router cannot load the tokenizer or the template: {error}"
+        self._service.report_use()
 
     def _report_ready(self) -> None:
         self._supervisor.progress.enter(Phase.SERVING)
@@ -137,12 +146,14 @@ class _RouterProcess:
     async def _tick_forever(self) -> None:
         while True:
             self._supervisor.progress.advance()  # the event loop is the working thread, so its turning is progress
-            self._service.generations.report_to_supervisor()
+            self._service.report_use()
+            self._http.tick()
             self._supervisor.flush()
             self._grpc.publish_health()  # a link comes and goes without an order
             await asyncio.sleep(IDLE_TICK)
 
-    async def _keep_streams_alive_forever(self) -> None:
+    async def _sweep_forever(self) -> None:
         while True:
-            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-            self._service.wake_quiet_streams(_KEEP_ALIVE_SECONDS)
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self._service.sweep(_SWEEP_SECONDS)
+            self._http.sweep()

@@ -1,48 +1,51 @@
 """What /metrics shows: the figures that the router counts itself, and those of `supervisor_metrics`."""
 
+import logging
 import time
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import CollectorRegistry, Gauge
 
-from launcher.router.requests.errors import ErrorKind
-from launcher.router.requests.job import Job
+from launcher.router.answers.job import Job
+from launcher.router.counters import Cell, Histogram, LastingCounters
+from launcher.router.requests.errors import ErrorKind, Limit
 from launcher.router.supervisor_metrics import SupervisorMetrics
-from shard_proto.v1.control_pb2 import ReplicaId, View
+from shard_proto.v1.control_pb2 import View
 from shard_proto.v1.engine_pb2 import StepOutput
 
-_BUCKETS_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
-# A request that is unauthorized or too large is refused before it is counted.
-_OUTCOMES = (
-    "finished",
-    "cancelled",
-    ErrorKind.INVALID.label,
-    ErrorKind.NOT_FOUND.label,
-    ErrorKind.OVERLOADED.label,
-    ErrorKind.FAILED.label,
-    ErrorKind.UNAVAILABLE.label,
-)
+log = logging.getLogger(__name__)
+
+# A request that is unauthorized is refused before it is counted.
+_OUTCOMES = ("finished", "cancelled", *(kind.label for kind in ErrorKind if kind is not ErrorKind.UNAUTHORIZED))
+_LOG_A_LIMIT_EVERY = 1.0  # seconds
 
 
 class Metrics:
-    def __init__(self, view: Callable[[], View], *, local: bool) -> None:
+    def __init__(self, view: Callable[[], View], counters_file: str, *, local: bool) -> None:
         """`local` says that the shards run on this machine, where their memory can be read."""
-        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._lasting = LastingCounters(counters_file)
         self.registry = CollectorRegistry()
         self.registry.register(SupervisorMetrics(view, has_local_shards=local))
+        self.registry.register(self._lasting)
 
-        self.requests = self._counter("requests", "Generation requests, by how they ended", "outcome")
-        for outcome in _OUTCOMES:
-            self.requests.labels(outcome)  # from zero, or the first of each would not show as an increase
+        counters = self._lasting.counters
+        self.requests = counters("launcher_requests", "Generation requests, by how they ended", "outcome", _OUTCOMES)
+        self._refusals = counters("launcher_refusals", "Clients refused or dropped at a limit", "limit", list(Limit))
+        self._refusal_logged_at: dict[Limit, float] = {}
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts")
         self.migrated = self._counter("migrated_requests", "Requests submitted again after their replica was lost")
+        self.taken_over = self._counter("taken_over_requests", "Requests that went on after their router was lost")
+        self._lost = self._counter("lost_requests", "Requests whose connections ended with their router")
+        self.unkept_calls = self._lasting.cell()  # live ones on connections that cannot outlive this router
         self.live = self._gauge("requests_live", "Requests in the server, in any state")
         self.held = self._gauge("requests_held", "Requests waiting in the router for a replica")
+        self.connections = self._gauge("http_connections", "Open HTTP connections")
+        self.request_memory = self._gauge("request_memory_bytes", "Memory that the router holds for requests")
         self.duration = self._histogram("request_duration", "From arrival to the last token")
         self.recovery = self._histogram("recovery", "From losing a replica to having it back")
         self._generated = self._counter("generated_tokens", "Tokens generated")
         self._counters_by_step_field = {
-            "preemptions": self._counter("preemptions", "Requests that gave up their cache pages to older ones"),
+            "preemptions": self._counter("preemptions", "Requests that gave up their place or cache pages to others"),
             "reused_tokens": self._counter("reused_tokens", "Tokens found in the prefix cache"),
             "drafted_tokens": self._counter("drafted_tokens", "Tokens guessed by prompt lookup"),
             "accepted_tokens": self._counter("accepted_tokens", "Guessed tokens that were right"),
@@ -54,17 +57,34 @@ class Metrics:
         self._cache_usage = self._gauge(
             "cache_usage_ratio", "Share of a replica's KV cache that requests hold", "replica"
         )
-        # By a replica's index and then its generation, since two replicas have the same index during a reload.
+        # By a replica's index and then its endpoint, since two replicas have the same index during a reload.
         # The gauges read from here when they are scraped, so that a step costs only an assignment.
-        self._latest_steps: dict[int, dict[int, StepOutput]] = {}
+        self._latest_steps: dict[int, dict[str, StepOutput]] = {}
 
-    def observe_step(self, replica: ReplicaId, output: StepOutput) -> None:
-        if replica.index not in self._latest_steps:
-            self._add_replica_gauges(replica.index)
-        self._latest_steps[replica.index][replica.generation] = output
+        if cut := int(self.unkept_calls.value):
+            self.unkept_calls.add(-cut)
+            self.note_lost(cut, "their gRPC or TLS connections ended with the last router; their clients can resume")
+
+    def note_lost(self, count: int, reason: str, request_id: str | None = None) -> None:
+        self._lost.add(count)
+        log.error("requests were cut off", extra={"count": count, "reason": reason, "request_id": request_id})
+
+    def note_refusal(self, limit: Limit, reason: str) -> None:
+        """Counts each, but logs only one a second, since a flood of clients must not become a flood of lines."""
+        refusals = self._refusals[limit]
+        refusals.add()
+        now = time.monotonic()
+        if now - self._refusal_logged_at.get(limit, 0.0) >= _LOG_A_LIMIT_EVERY:
+            self._refusal_logged_at[limit] = now
+            log.warning("a client met a limit", extra={"limit": limit, "reason": reason, "total": int(refusals.value)})
+
+    def observe_step(self, index: int, endpoint: str, output: StepOutput) -> None:
+        if index not in self._latest_steps:
+            self._add_replica_gauges(index)
+        self._latest_steps[index][endpoint] = output
         for field, counter in self._counters_by_step_field.items():
             if count := getattr(output, field):
-                counter.inc(count)
+                counter.add(count)
 
     def observe_token(self, job: Job) -> None:
         """Call it before the job has the token. It moves the job's `last_token_at`."""
@@ -72,10 +92,10 @@ class Metrics:
         histogram = self._between_tokens if job.generated else self._first_token
         histogram.observe(now - job.last_token_at)
         job.last_token_at = now
-        self._generated.inc()
+        self._generated.add()
 
-    def forget_replica(self, replica: ReplicaId) -> None:
-        self._latest_steps.get(replica.index, {}).pop(replica.generation, None)
+    def forget_replica(self, index: int, endpoint: str) -> None:
+        self._latest_steps.get(index, {}).pop(endpoint, None)
 
     def _add_replica_gauges(self, index: int) -> None:
         self._latest_steps[index] = {}
@@ -84,11 +104,11 @@ class Metrics:
         self._waiting.labels(index).set_function(lambda: sum(step.waiting for step in steps))
         self._cache_usage.labels(index).set_function(lambda: max((step.cache_usage for step in steps), default=0))
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"launcher_{name}", meaning, labels, registry=self.registry)
+    def _counter(self, name: str, meaning: str) -> Cell:
+        return self._lasting.counter(f"launcher_{name}", meaning)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"launcher_{name}", meaning, labels, registry=self.registry)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"launcher_{name}_seconds", meaning, buckets=_BUCKETS_SECONDS, registry=self.registry)
+        return self._lasting.histogram(f"launcher_{name}_seconds", meaning)

@@ -8,7 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from launcher.router.requests.job import Job
+from launcher.router.answers.answer import Answer
+from launcher.router.answers.job import Job
 from launcher.router.requests.request import Caller
 from shard_proto import VERSION
 
@@ -35,7 +36,7 @@ class Tracing:
         sending.start()
         sending.join(timeout)
 
-    def record(self, job: Job, caller: Caller, outcome: str) -> str | None:
+    def record(self, answer: Answer, job: Job, caller: Caller, outcome: str) -> str | None:
         """Returns the trace's id, or None if tracing is off."""
         if not self._provider:
             return None
@@ -52,13 +53,13 @@ class Tracing:
             context=propagate.extract(headers),
             kind=trace.SpanKind.SERVER,
             attributes={
-                "gen_ai.response.id": job.request.id,
-                "gen_ai.response.model": job.model.name,
-                "gen_ai.usage.input_tokens": len(job.prompt),
+                "gen_ai.response.id": answer.call.id,
+                "gen_ai.response.model": answer.call.model_name,
+                "gen_ai.usage.input_tokens": len(job.prompt.tokens),
                 "gen_ai.usage.output_tokens": len(job.generated),
                 "launcher.outcome": outcome,
             },
-            start_time=wall_clock_ns(job.arrived_at),
+            start_time=wall_clock_ns(answer.arrived_at),
         )
         for name, moment in _span_events(job):
             span.add_event(name, timestamp=wall_clock_ns(moment))

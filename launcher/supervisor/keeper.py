@@ -8,19 +8,21 @@ With the arguments `--foreign FOLDER` first, the command starts in that folder a
 
 It runs as a script under `python -I -S`, and imports next to nothing, to stay small and quick.
 
-A launcher that was started before an upgrade still runs this file by its path. So the path, the arguments and the
-lines on the socket must stay as they are, or that launcher could not learn that it is out of date.
+A launcher of version 0.1.0 that was started before an upgrade still runs this file by its path. So the path, the
+arguments and the lines on the socket must stay as they are, or that launcher could not learn that it is out of date.
 """
 
 import contextlib
 import ctypes
 import os
+import resource
 import select
 import signal
 import sys
 
 LAUNCHER_SOCKET = 7  # the descriptors below it are the command's
 WORKER_FLAG = "--foreign"
+OPEN_FILES_VARIABLE = "SHARDKEEPER_OPEN_FILES"  # if it is set, the command's soft limit on open files
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -53,6 +55,9 @@ def _start(command: list[str]) -> int:
             for number in (*_IGNORED_SIGNALS, *_IGNORED_BY_PYTHON):
                 signal.signal(number, signal.SIG_DFL)
             os.chdir(folder)
+        if open_files := os.environ.pop(OPEN_FILES_VARIABLE, None):
+            _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(int(open_files), hard), hard))
         if os.getppid() == keeper:  # otherwise the keeper died before the parent-death signal was set
             os.execvp(command[0], command)
     except OSError as error:

@@ -8,8 +8,11 @@ from launcher.host.cgroup import Cgroups
 from launcher.logs.sink import Sink
 from launcher.supervisor.incidents.oom import OomWatch
 from launcher.supervisor.ports import Ports
+from launcher.supervisor.processes import open_files
+from launcher.supervisor.processes.memory_file import MemoryFile
 from launcher.supervisor.processes.process import Process
 from launcher.supervisor.processes.reactor import Reactor
+from launcher.supervisor.processes.snapshot import take_snapshot
 from launcher.supervisor.rundir import run_directory
 from launcher.supervisor.startup_log import StartupLog
 from launcher.supervisor.supervisor import Supervisor
@@ -30,7 +33,7 @@ def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
     with open_host(config, sink) as host:
         setup = Setup(
             config_json=config.model_dump_json(),
-            run_directory=str(host.run_directory),
+            tokenizer_file=MemoryFile.create("tokenizer").path,
             hardware_json=hardware_json,
             check_only=True,
         )
@@ -51,6 +54,8 @@ def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
 @contextmanager
 def open_host(config: Config, sink: Sink, node: ClusterNode | None = None) -> Iterator[Host]:
     """This machine, with its real clock and real processes. None of them is left after the block."""
+    open_files.raise_limit()
+    take_snapshot()
     reactor = Reactor()
     with run_directory() as folder:
         host = Host(config, folder, reactor, Process, OomWatch(Cgroups()), node)

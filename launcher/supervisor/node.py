@@ -55,6 +55,7 @@ class NodeSupervisor:
             if order.HasField("from_router"):
                 for replica in self._workload.current_replicas:
                     replica.handle_router_report(order.from_router)
+                self._workload.blame_request(order.from_router.blame.crashes)
 
     def _log_startup(self) -> None:
         units = [*self._workload.current.units, *self._workload.current_replicas]

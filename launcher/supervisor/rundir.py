@@ -1,4 +1,4 @@
-"""A private folder for one run's sockets and files."""
+"""A private folder for what one run may cache. Nothing that the server needs is kept in it."""
 
 import fcntl
 import os
@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from launcher.errors import StartError
-
 _PREFIX = "shardkeeper-run-"
 _LOCK_MARK = "locked"  # made once the folder is locked, so that a folder just being set up is never swept
-_LONGEST_PARENT = 55  # a Unix socket's path holds 107 bytes
 
 
 @contextmanager
-def run_directory() -> Iterator[Path]:
+def run_directory() -> Iterator[Path | None]:
     """Locked while the launcher lives, so the next start can tell which folders a killed run left behind."""
     folder = _make_folder()
+    if folder is None:
+        yield None
+        return
     lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with suppress(OSError):  # without locks, nothing is ever swept
@@ -31,13 +31,13 @@ def run_directory() -> Iterator[Path]:
         os.close(lock)
 
 
-def _make_folder() -> Path:
+def _make_folder() -> Path | None:
     parents = [os.environ.get("RUNTIME_DIRECTORY", ""), os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm"]
     for parent in parents:
-        if parent.startswith("/") and len(os.fsencode(parent)) <= _LONGEST_PARENT:
+        if parent.startswith("/"):
             with suppress(OSError):
                 return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-    raise StartError("no folder for sockets: /tmp and /dev/shm are not writable; set TMPDIR to a short path that is")
+    return None
 
 
 def _sweep(parent: Path) -> None:

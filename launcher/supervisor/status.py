@@ -35,11 +35,12 @@ def build_view(host: Host, workload: Workload, reload: Reload | None, *, has_ser
     ]
     return View(
         status=status,
-        routes=[replica.route for generation in workload.generations for replica in generation.replicas],
+        routes=[route for generation in workload.generations for route in generation.routes],
         generations=[version.number for version in workload.versions if not workload.error_of(version)],
         incident_counts=incident_counts,
         latest_generation=workload.latest_number,
         gpus=workload.current.gpu_health.samples.values(),
+        blames=host.blames.current,
         has_served=has_served,
         workers_remain=workload.workers.running,
     )
@@ -96,5 +97,5 @@ def _worker_detail(worker: Worker) -> str:
 
 def _reload_status(workload: Workload, reload: Reload) -> inference_pb2.Reload:
     coming_or_going = [rollout.transitional for rollout in workload.models.values() if rollout.transitional]
-    replicas = [replica.status for generation in coming_or_going for replica in generation.replicas]
+    replicas = [replica.status for generation in coming_or_going for replica in generation.own_replicas]
     return inference_pb2.Reload(state=reload.state, detail=reload.detail, replicas=replicas)

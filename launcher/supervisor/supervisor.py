@@ -13,12 +13,15 @@ from launcher.config import Config
 from launcher.errors import StartError
 from launcher.supervisor import status
 from launcher.supervisor.announce import announce_ready, warn_if_exposed
+from launcher.supervisor.generations.changed_weights import ChangedWeights
 from launcher.supervisor.generations.reload import Reload
 from launcher.supervisor.generations.workload import Workload
+from launcher.supervisor.installed_version import InstalledVersion
 from launcher.supervisor.ports import Ports
 from launcher.supervisor.shutdown import Shutdown
 from launcher.supervisor.startup_log import StartupLog
 from launcher.supervisor.systemd import Stage, Systemd
+from launcher.supervisor.units.helper import HelperUnit
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.router import RouterUnit
 from launcher.supervisor.units.spares import Spare
@@ -40,9 +43,10 @@ class Supervisor:
         self._systemd = Systemd()
         self._began = time.monotonic()
         self._workload = Workload(host)
-        self._router = RouterUnit(
-            host, ports.http.fileno(), ports.address(ports.grpc_port), self._workload.handle_router_report
-        )
+        self._helper = HelperUnit(host)
+        self._router = RouterUnit(host, ports, self._helper.address, self._workload.handle_router_report)
+        self._changed_weights = ChangedWeights(host, self._workload)
+        self._installed_version = InstalledVersion(host.reactor)
 
         # Once set, these stay set.
         self._has_served = False  # whether the router and something behind it have been ready together
@@ -135,7 +139,9 @@ class Supervisor:
     def _reconcile(self) -> None:
         router_error = self._poll_router()
         self._workload.poll(stopping=self._stopping)
+        self._poll_helper()
         self._poll_reload()
+        self._installed_version.poll()
         if self._router.ready and self._workload.serves:
             self._has_served = True
         self._stop_if_nothing_can_serve(self._workload_error() or router_error)
@@ -151,18 +157,34 @@ class Supervisor:
         if router.cannot_have_clients:  # its exit is no incident, although workers may still be draining
             return router.error
         was_ready = router.ready
-        router.poll(may_start=False)
-        has_just_crashed = was_ready and not router.children
-        if has_just_crashed and router.last_incident and not router.error:
+        router.poll(may_start=bool(router.connections))  # their streams must finish
+        has_just_crashed = was_ready and not router.ready
+        if has_just_crashed and router.last_incident and not router.error and not router.connections:
             return StartError(f"{router.last_incident.summary} during the drain", exit_code=EXIT_TEMPORARY)
         return router.error
 
-    def _poll_reload(self) -> None:
-        can_begin = self._has_served and not self._reloading and not self._stopping
-        if self._reload_requested and can_begin:
+    def _poll_helper(self) -> None:
+        """It starts only once the server serves, since the first start needs every core."""
+        if self._has_served and self._workload.generations:
+            self._helper.poll()
+            self._helper.inform([generation.plan for generation in self._workload.generations])
+
+    def _begin_reload_if_wanted(self) -> None:
+        if not self._has_served or self._reloading or self._stopping:
+            return
+        if self._reload_requested:
             self._log.info("reloading")
             self._reload_requested = False
             self._reload = Reload(self._host, self._workload, self._router, self._read_config)
+        elif self._changed_weights.need_a_reload:
+            self._log.info("reloading, because the weights have changed")
+            self._reload = Reload(self._host, self._workload, self._router, read_config=None)
+
+    def _poll_reload(self) -> None:
+        self._changed_weights.poll(reloading=self._reloading)
+        if self._changed_weights.stop_serving:
+            self._router.pause_intake()  # until a reload finds what new requests can go to
+        self._begin_reload_if_wanted()
         reload = self._reload
         if reload is None or reload.over:
             return
@@ -186,6 +208,8 @@ class Supervisor:
         if self._reload and self._reload.can_fail:
             return None  # the new config may yet save a server whose replicas have all failed
         if error := self._workload.error_of(self._workload.current):
+            return error
+        if error := self._changed_weights.error(self._reload, stopping=self._stopping):
             return error
         return self._workload.workers.error() if self._has_nothing_left() else None
 
@@ -216,6 +240,9 @@ class Supervisor:
         view.status.grpc_port = self._ports.grpc_port
         if pid := self._router.pid:
             view.status.router_pid = pid
+        if pid := self._helper.pid:
+            view.status.helper_pid = pid
+        view.status.installed_version = self._installed_version.value
         return view
 
     def _log_startup(self) -> None:

@@ -1,11 +1,12 @@
 """Splits a streamed answer into content and tool calls. The grammar has made sure of their form."""
 
-import secrets
+import random
 import string
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from launcher.text.stream import StopFilter
-from launcher.text.tools import Dialect, Tools
+from launcher.text.tools import Dialect
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
@@ -21,10 +22,12 @@ class CallDelta(NamedTuple):
 class CallParser:
     """An answer is content and then calls. The result does not depend on how its text is divided."""
 
-    def __init__(self, dialect: Dialect, tools: Tools) -> None:
+    def __init__(self, dialect: Dialect, names: Iterable[str], id_seed: str) -> None:
+        """The calls' ids follow from `id_seed`, so that an answer that is replayed has the same ones."""
+        self._id_seed = id_seed
         self.call_count = 0
         self._dialect = dialect
-        self._names_by_head = {dialect.call_head(each["name"]): each["name"] for each in tools.functions}
+        self._names_by_head = {dialect.call_head(name): name for name in names}
         self._opener_filter = StopFilter([dialect.opener])
         # At most one of these two becomes true, and then it stays so.
         self._in_calls = False
@@ -87,7 +90,7 @@ class CallParser:
         self._arguments = _ObjectScanner()
         number = self.call_count
         self.call_count += 1
-        return CallDelta(number, self._new_call_id(), self._names_by_head[head], arguments="")
+        return CallDelta(number, self._call_id(number), self._names_by_head[head], arguments="")
 
     def _continue_arguments(self, scanner: "_ObjectScanner") -> CallDelta:
         end = scanner.find_end(self._unparsed)
@@ -99,8 +102,9 @@ class CallParser:
         self._unparsed = self._unparsed[end:]
         return CallDelta(self.call_count - 1, id=None, name=None, arguments=arguments)
 
-    def _new_call_id(self) -> str:
-        return self._dialect.id_prefix + "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
+    def _call_id(self, number: int) -> str:
+        characters = random.Random(f"{self._id_seed} {number}").choices(_ID_CHARACTERS, k=_ID_LENGTH)
+        return self._dialect.id_prefix + "".join(characters)
 
 
 class _ObjectScanner:

@@ -1,6 +1,7 @@
 """Constraints on an answer, in llguidance's Lark syntax."""
 
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from shard.grammar_compiler import first_line
 
 MAX_CHARACTERS = 100_000
+_MAX_CPU_SECONDS = 10  # a shard compiles it again, and cannot be interrupted while it does
 # With a choice of white space, a small model can fill its whole answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # These cannot stand as they are between the slashes of a pattern.
@@ -63,7 +65,10 @@ def _bytes_as_tokens() -> LLTokenizer:
 
 
 def check(grammar: str) -> None:
-    """Compiles it, without the GIL. Call it on one of `compiler_threads`."""
+    """Compiles it. Call it on one of `compiler_threads`."""
+    began = time.thread_time()
     matcher = LLMatcher(_bytes_as_tokens(), grammar, log_level=0)
     if error := matcher.get_error():
         raise GrammarError(first_line(error))
+    if time.thread_time() - began > _MAX_CPU_SECONDS:
+        raise GrammarError(f"compiling it takes more than {_MAX_CPU_SECONDS} s of processor time")

@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from launcher.text.codec import Codec
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a whole character
+_MOST_PENDING_TOKENS = 16
+_LONGEST_CHARACTER = 4  # in bytes, and so at most in tokens
 
 
 class Detokenizer:
@@ -18,13 +20,13 @@ class Detokenizer:
         self._context = codec.mid_text_context if continues_text else []
         # The tokens after those, whose text is not certain yet.
         self._pending: list[int] = []
+        self._given = 0  # characters of their text that have been given out nevertheless
 
     def push(self, token: int) -> str:
         """Returns the text that has become certain."""
         if token in self._shown:
             text = self.flush() + self._codec.token_text(token)
-            self._context = self._codec.mid_text_context
-            self._pending = []
+            self._go_on_after(self._codec.mid_text_context)
             return text
         if not self._codec.has_text(token):
             return ""
@@ -33,11 +35,22 @@ class Detokenizer:
         if self._codec.is_byte(token):
             return ""
         text = self._pending_text()
-        if text.endswith(REPLACEMENT_CHARACTER):
+        if not text.endswith(REPLACEMENT_CHARACTER):
+            self._go_on_after(self._pending)
+            return text
+        if len(self._pending) < _MOST_PENDING_TOKENS:
             return ""
-        self._context = self._pending
+        # Text that never comes to a whole character would be decoded again and again. Only its last one can change.
+        tail = self._pending[-_LONGEST_CHARACTER:]
+        self._go_on_after([])
+        self._pending = tail
+        self._given = len(self._pending_text()) - 1
+        return text[:-1]
+
+    def _go_on_after(self, context: list[int]) -> None:
+        self._context = context
         self._pending = []
-        return text
+        self._given = 0
 
     def flush(self) -> str:
         """The rest of the text, when no more tokens will come."""
@@ -46,7 +59,7 @@ class Detokenizer:
     def _pending_text(self) -> str:
         known = self._codec.decode(self._context)
         whole = self._codec.decode(self._context + self._pending)
-        return whole[len(known) :]
+        return whole[len(known) + self._given :]
 
 
 class StopFilter:

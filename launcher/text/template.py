@@ -102,5 +102,7 @@ class ChatTemplate:
     def _render(self, messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]] | None) -> str:
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
+        except MemoryError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise ChatError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Where every child starts: `python -P -m shard_proto.boot module:function`.
+"""Where every child starts: this module is run, from the launcher's snapshot, with `module:function`.
 
 Crash and stall reporting are in place before anything but the standard library is imported.
 """
@@ -22,7 +22,7 @@ class Descriptor(IntEnum):
     CONTROL = 3
     PROGRESS = 4
     STACKS = 5
-    LISTENER = 6  # the router only
+    SOCKET = 6  # for the router, the one that brings its connections; for the helper, the one that it listens on
 
 
 class _ImportWatcher:

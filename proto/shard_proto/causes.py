@@ -9,7 +9,7 @@ To add one, add a member here and recognise it in one place:
 - from an Xid, in launcher/supervisor/recovery/gpu_health.py and allocator.py;
 - from a signal or a stall, in launcher/supervisor/incidents/diagnosis.py.
 
-A new cause is retried, may be blamed on a request, and has no remedy. The lists at the top of judge.py and remedies.py,
+A new cause is retried, may be blamed on a request, and has no remedy. The lists at the top of judge.py and ladders.py,
 in launcher/supervisor/recovery/, change that.
 """
 
@@ -101,7 +101,8 @@ class Cause(StrEnum):
     )
     WEIGHTS_CHANGED = (
         "weights_changed",
-        "Weights are read in place, so never overwrite them. Put new ones in another folder and reload the server.",
+        "The server loads the new weights by itself. To change weights without ending a stream, put the new ones in "
+        "another folder and reload the server.",
     )
     SELF_TEST_FAILED = (
         "self_test_failed",
@@ -138,5 +139,9 @@ class Cause(StrEnum):
     )
     UNREACHABLE = (
         "unreachable",
-        "Ray reaches the node, but the router does not. Allow TCP from the head to its ephemeral ports.",
+        "The router cannot connect to the replica. In a cluster, allow TCP from the head to a node's ephemeral ports.",
+    )
+    UNATTENDED = (
+        "unattended",
+        f"The replica had lost track of a request, which is submitted again. {_REPORT}",
     )

@@ -1,19 +1,16 @@
 """One step of a replica. `launch` schedules it and queues its work on the device; `collect` takes in its results."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
 from shard.batch import Batch
 from shard.engine.batch_builder import BatchLayout, ScoredTokens, build_batch
 from shard.engine.chunk import Chunk
-from shard.engine.grammar import Compiler, Constraint
+from shard.engine.grammar import MaskWorkers
 from shard.engine.scheduler import Scheduler
 from shard.engine.sequence import SequenceState
-from shard.grammar_compiler import first_line
 from shard.runner.progress import ProgressReporter
 from shard.sampling.logprobs import DeviceLogprobs, score_prompt
 from shard.sampling.penalties import has_penalties
@@ -23,8 +20,6 @@ from shard.sampling.transfer import HostTransfer, HostValues
 from shard_proto.v1.engine_pb2 import StepOutput, Token
 
 _NOT_FINITE = "the model produced non-finite logits; if it runs in float16, set model.dtype to bfloat16 or float32"
-_DEAD_END = "the grammar cannot go on: it is too complex, or no token of this model fits it"
-_UNFIT_TOKENIZER = "this model's tokenizer does not work with grammars"
 
 
 @dataclass(slots=True)
@@ -39,52 +34,39 @@ class LaunchedStep:
     transfer: HostTransfer | None = None  # of the tokens and the scores, if there are any
 
 
-class _Compiling(NamedTuple):
-    sequence: SequenceState
-    constraint: Future[Constraint]
-
-
 class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
         run: Callable[[Batch], Tensor | None],
         reporter: ProgressReporter,
-        compiler: Compiler,
+        masks: MaskWorkers,
     ) -> None:
         self.scheduler = scheduler
+        self.is_stuck = False  # whether the last step had requests, and neither it nor a grammar's thread ran any
         self._run = run
         self._reporter = reporter
-        self._compiler = compiler
-        # A request is either in the scheduler or, until its grammar is compiled, in here.
-        self._compiling: dict[int, _Compiling] = {}
-
-    @property
-    def has_requests(self) -> bool:
-        return bool(self.scheduler or self._compiling)
-
-    @property
-    def has_work(self) -> bool:
-        """Whether a step would do anything. It would not while all requests wait for their grammars."""
-        return bool(self.scheduler) or any(each.constraint.done() for each in self._compiling.values())
+        self._masks = masks
+        # By request, every sequence. One with a grammar is in the scheduler only once it has its first mask.
+        self.sequences: dict[int, SequenceState] = {}
 
     def add(self, sequence: SequenceState) -> None:
         """Takes on a request, in place of any earlier attempt at it."""
         self.remove(sequence.request)
-        if grammar := sequence.sampling.grammar:
-            generated = sequence.tokens[sequence.prompt_length :]
-            self._compiling[sequence.request] = _Compiling(sequence, self._compiler.compile(grammar, generated))
+        self.sequences[sequence.request] = sequence
+        if sequence.constraint:
+            self._masks.request(sequence.constraint)
         else:
             self.scheduler.add(sequence)
 
     def remove(self, request: int) -> None:
         self.scheduler.remove(request)
-        if compiling := self._compiling.pop(request, None):
-            compiling.constraint.cancel()
+        sequence = self.sequences.pop(request, None)
+        if sequence and sequence.constraint:
+            sequence.constraint.is_abandoned = True
 
     def clear(self) -> None:
-        self.scheduler.clear()
-        for request in list(self._compiling):
+        for request in list(self.sequences):
             self.remove(request)
 
     def step(self) -> StepOutput:
@@ -97,14 +79,15 @@ class Engine:
         The sequences lack the step's tokens until it is collected, so that must be the next call on the engine.
         """
         launched = LaunchedStep(StepOutput())
-        if self._compiling:
-            self._schedule_compiled(launched.output)
-        if not self.scheduler:
-            return launched
-
+        if self._masks.outstanding:
+            self._take_masks(launched.output)
         schedule = self.scheduler.schedule()
         launched.output.preemptions = schedule.preemptions
         launched.output.reused_tokens = schedule.reused_tokens
+        self.is_stuck = bool(self.sequences) and not schedule.chunks and not self._masks.are_working
+        if not schedule.chunks:
+            return launched
+
         layout = build_batch(schedule.chunks, self.scheduler.cache)
         logits = self._run(layout.batch)
         launched.layers_launched = self._reporter.layers_launched
@@ -128,21 +111,23 @@ class Engine:
             if launched.tokens is not None:
                 self._extend_sequences(launched.sampled, launched.tokens.read(host), output)
         output.running = len(self.scheduler.running)
-        output.waiting = len(self.scheduler.waiting) + len(self._compiling)
+        output.waiting = len(self.sequences) - output.running
         output.cache_usage = self.scheduler.cache.usage
         return output
 
-    def _schedule_compiled(self, output: StepOutput) -> None:
-        """Hands the sequences whose grammars are ready to the scheduler."""
-        finished = [each for each in self._compiling.values() if each.constraint.done()]
-        for sequence, constraint in finished:
-            del self._compiling[sequence.request]
-            if error := constraint.exception():
+    def _take_masks(self, output: StepOutput) -> None:
+        """Lets the sequences run whose masks are ready, and fails those whose grammars cannot go on."""
+        is_idle = all(sequence.waits_for_mask for sequence in self.scheduler.running)
+        for constraint in self._masks.take_finished(is_idle=is_idle):
+            sequence = self.sequences[constraint.request]
+            if constraint.error:
                 message = _add_token(output, sequence)
-                message.error = f"{_UNFIT_TOKENIZER}: {first_line(str(error))}"
+                message.error = constraint.error
                 message.is_client_error = True
-            else:
-                sequence.constraint = constraint.result()
+                self.remove(sequence.request)
+                continue
+            constraint.is_ready = True
+            if sequence not in self.scheduler:
                 self.scheduler.add(sequence)
 
     def _extend_sequences(self, chunks: Sequence[Chunk], tokens: Sequence[SampledToken], output: StepOutput) -> None:
@@ -151,7 +136,9 @@ class Engine:
             end = start + 1 + len(chunk.draft)
             last_message = _extend_sequence(chunk, tokens[start:end], output)
             if last_message.error or last_message.finish_reason:
-                self.scheduler.remove(chunk.sequence.request)
+                self.remove(chunk.sequence.request)
+            elif chunk.sequence.constraint:
+                self._masks.request(chunk.sequence.constraint)
             start = end
 
 
@@ -174,12 +161,10 @@ def _sampling_rows(chunks: Sequence[Chunk]) -> list[SamplingRow]:
     rows = []
     for chunk in chunks:
         sequence = chunk.sequence
-        forbidden = sequence.constraint.forbidden() if sequence.constraint else None
-        tokens = sequence.tokens
-        rows.append(SamplingRow(sequence.sampling, tokens, sequence.prompt_length, forbidden))
-        for drafted in chunk.draft:  # a sequence with a grammar has no draft
-            tokens = [*tokens, drafted]
-            rows.append(SamplingRow(sequence.sampling, tokens, sequence.prompt_length))
+        forbidden = sequence.constraint.forbidden if sequence.constraint else None  # such a sequence has no draft
+        for drafted in range(1 + len(chunk.draft)):
+            position = sequence.generated_count + drafted
+            rows.append(SamplingRow(sequence.sampling, position, sequence.counts, chunk.draft[:drafted], forbidden))
     return rows
 
 
@@ -207,10 +192,6 @@ def _extend_sequence(chunk: Chunk, tokens: Sequence[SampledToken], output: StepO
         output.drafted_tokens += len(chunk.draft)
     for index, token in enumerate(tokens):
         message = _add_token(output, sequence)
-        if sequence.constraint and sequence.constraint.failed:
-            message.error = _DEAD_END
-            message.is_client_error = True
-            break
         if token.id is None:
             message.error = _NOT_FINITE
             break

@@ -8,10 +8,9 @@ import zmq
 from shard.engine.engine import Engine
 from shard.engine.sequence import SequenceState
 from shard_proto.progress import IDLE_TICK, Progress
-from shard_proto.v1.engine_pb2 import Command, StepOutput
+from shard_proto.v1.engine_pb2 import Command, RollCall, StepOutput
 
 _IDLE_POLL_MS = int(IDLE_TICK * 1000)
-_COMPILING_POLL_MS = 2  # a compiled grammar does not wake the loop, so the loop looks often
 
 
 class EngineLoop:
@@ -21,28 +20,30 @@ class EngineLoop:
         self._progress = progress
         # The identity of the connection that all the engine's requests came from. A later one compares as greater.
         self._router = b""
+        self._roll_call: RollCall | None = None  # the answer that the next output carries
 
     def serve(self, verify_weights: Callable[[], None]) -> NoReturn:
         progress = self._progress
         while True:
-            progress.busy = self._engine.has_requests
+            progress.busy = bool(self._engine.sequences)
             if not self._wait_for_work():
                 verify_weights()
-                progress.advance()
+                if not self._engine.sequences:
+                    progress.advance()
                 continue
-            progress.busy = True
             self._receive_commands()
+            progress.busy = bool(self._engine.sequences)
             output = self._engine.step()
-            progress.advance()
+            if not self._engine.is_stuck:  # a request that nothing works on is a stall
+                progress.advance()
             verify_weights()  # before any token from changed weights gets out
             self._send(output)
 
     def _wait_for_work(self) -> bool:
         """Returns whether there is a step to run or a command to read. It never waits longer than an idle tick."""
-        if self._engine.has_work:
+        if self._engine.sequences and not self._engine.is_stuck:
             return True
-        timeout = _COMPILING_POLL_MS if self._engine.has_requests else _IDLE_POLL_MS
-        return bool(self._socket.poll(timeout))
+        return bool(self._socket.poll(_IDLE_POLL_MS))
 
     def _receive_commands(self) -> None:
         while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
@@ -56,13 +57,19 @@ class EngineLoop:
             self._router = router
             self._engine.clear()
         command = Command.FromString(message)
-        if command.HasField("submit"):
+        if command.roll_call:
+            self._roll_call = RollCall(requests=self._engine.sequences)
+        elif command.HasField("submit"):
+            self._progress.busy = True
             self._engine.add(SequenceState(command.submit))
+            self._progress.advance()
         else:
             self._engine.remove(command.cancel)
-        self._progress.advance()
 
     def _send(self, output: StepOutput) -> None:
+        if self._roll_call is not None:
+            output.roll_call.CopyFrom(self._roll_call)
+            self._roll_call = None
         try:
             self._socket.send_multipart([self._router, output.SerializeToString()])
         except zmq.ZMQError as error:

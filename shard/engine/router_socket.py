@@ -1,9 +1,11 @@
 """The socket on which a replica waits for its router."""
 
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
 import zmq
 
+from shard_proto.local_sockets import socket_name
 from shard_proto.v1.control_pb2 import RemoteAccess, Route
 
 if TYPE_CHECKING:
@@ -27,10 +29,11 @@ class _OnlyKey(NamedTuple):
         return key == self.key
 
 
-def listen_locally(path: str) -> RouterSocket:
-    """Listens on a Unix socket, for a router on this machine."""
-    endpoint = f"ipc://{path}"
+def listen_locally(rendezvous: str) -> RouterSocket:
+    """Listens on a Unix socket, for a router of this user on this machine."""
+    endpoint = f"ipc://@{socket_name(rendezvous, 'router')}"
     socket = _new_socket(zmq.Context.instance())
+    socket.set(zmq.IPC_FILTER_UID, os.geteuid())
     socket.bind(endpoint)
     return RouterSocket(socket, Route(endpoint=endpoint))
 

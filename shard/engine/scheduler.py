@@ -1,20 +1,24 @@
 """Decides what each step computes: continuous batching with chunked prefill, prefix reuse, drafts and pre-emption.
 
-Requests are served in order of arrival. When the cache runs out, the youngest gives up its share and is computed
-again later. So the oldest always moves, as long as the cache holds one sequence of the longest allowed length.
+`FairShare` says who runs. When the cache runs out, a sequence gives up its share and is computed again later. That is
+never the oldest that runs, so the oldest always moves, as long as the cache holds one sequence of the longest length.
 """
 
-from collections import deque
+from bisect import insort
+from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from shard.engine.cache_manager import CacheManager
 from shard.engine.chunk import Chunk
+from shard.engine.fair_share import FairShare
 from shard.engine.sequence import SequenceState
 from shard.engine.tile_budget import TileBudget
 
 _MUCH_LONGER = 4  # a prompt that is this many times as long as another leaves room for it
 _STEP_COST_IN_ROWS = 5  # on a CPU, reading the weights takes about as long as computing this many rows
 _DRAFT_MARGIN = 0.1  # by which the chance of a drafted token must beat the chance at which it breaks even
+_BY_ARRIVAL = attrgetter("arrival")
 
 
 class Schedule(NamedTuple):
@@ -32,19 +36,31 @@ class Scheduler:
         self._max_step_tokens = max_step_tokens
         self._max_draft = max_draft
         self._tile_budget = TileBudget(max_tiles)
-        self._tokens_left = 0  # of the step that is being scheduled
-        # Every sequence is in one of these two. Running and then waiting, they are in order of arrival.
+        self._share = FairShare()
+        # Every sequence is in one of these two, each of which is in order of arrival.
         self.running: list[SequenceState] = []
-        self.waiting: deque[SequenceState] = deque()
+        self.waiting: list[SequenceState] = []
         self._by_request: dict[int, SequenceState] = {}
+        self._arrivals = count()
+        self._was_cache_full = False  # when the last step tried to admit a sequence
+
+        # Of the step that is being scheduled:
+        self._chunks: dict[SequenceState, Chunk] = {}
+        self._tokens_left = 0
+        self._scored_rows_left = 0
+        self._reused_tokens = 0
 
     def __len__(self) -> int:
         return len(self._by_request)
+
+    def __contains__(self, sequence: SequenceState) -> bool:
+        return self._by_request.get(sequence.request) is sequence
 
     def add(self, sequence: SequenceState) -> None:
         """Queues a sequence, in place of any earlier attempt at its request."""
         self.remove(sequence.request)
         self._by_request[sequence.request] = sequence
+        sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, request: int) -> None:
@@ -52,117 +68,128 @@ class Scheduler:
         if sequence is None:
             return
         if sequence in self.running:
-            self.running.remove(sequence)
+            self._stop_running(sequence)
         else:
             self.waiting.remove(sequence)
-        self._release(sequence)
         self.cache.forget(sequence)
-
-    def clear(self) -> None:
-        for request in list(self._by_request):
-            self.remove(request)
 
     def schedule(self) -> Schedule:
         """Decides the next step. Its tokens count as cached from here on, but a drafted one only once accepted."""
+        evictions = self._make_room_for_a_smaller_call()
         preemptions = self._grow_or_preempt()
         for sequence in self.running:
             self.cache.publish(sequence)
 
-        self._tokens_left = self._max_step_tokens
-        chunks = self._continue_running()
-        admitted = [] if preemptions else self._admit_waiting()
-        chunks += admitted
-        self._hand_out_leftover(chunks)
+        self._begin_step()
+        prefills = [chunk for chunk in self._chunks.values() if chunk.sequence.uncached > 1 or chunk.sequence.crops]
+        if prefills:
+            self._serve_much_shorter_prompts(prefills, may_admit=not preemptions)
+        for chunk in prefills:
+            self._lengthen(chunk, self._tokens_left)
+        if not preemptions:
+            self._admit_waiting()
 
-        self._limit_scored_rows(chunks)
-        self._limit_image_tiles(chunks)
+        chunks = [self._chunks[sequence] for sequence in self.running if sequence in self._chunks]
         chunks = [chunk for chunk in chunks if chunk.length]
-
+        self._chunks = {}
         for chunk in chunks:
             chunk.sequence.cached += chunk.length
         self._add_drafts(chunks)
-        return Schedule(chunks, preemptions, reused_tokens=sum(chunk.start for chunk in admitted))
+        return Schedule(chunks, evictions + preemptions, self._reused_tokens)
+
+    def _make_room_for_a_smaller_call(self) -> int:
+        """Takes a place from a call that holds more than its share. Returns how many sequences had to make way."""
+        is_full = self._was_cache_full or len(self.running) >= self._max_running
+        if not (is_full and self.waiting and self._share.is_owed_a_place(self._share.next_to_run(self.waiting))):
+            return 0
+        self._preempt_one()
+        return 1
 
     def _grow_or_preempt(self) -> int:
         """Makes room in the cache for each running sequence's new token. Returns how many had to make way."""
         preemptions = 0
-        grown = 0
-        while grown < len(self.running):
-            sequence = self.running[grown]
-            if self.cache.grow(sequence, len(sequence.tokens)):
-                grown += 1
-            else:
-                self._preempt_youngest()
+        for sequence in list(self.running):
+            while sequence.cached and not self.cache.grow(sequence, len(sequence.tokens)):
+                self._preempt_one()  # if that is this one, it has nothing cached any more
                 preemptions += 1
         return preemptions
 
-    def _preempt_youngest(self) -> None:
-        youngest = self.running.pop()
-        self._release(youngest)
-        self.waiting.appendleft(youngest)
+    def _preempt_one(self) -> None:
+        sequence = self._share.next_to_stop(self.running)
+        self._stop_running(sequence)
+        insort(self.waiting, sequence, key=_BY_ARRIVAL)
 
-    def _continue_running(self) -> list[Chunk]:
-        """Gives every running sequence one token, so that streams keep flowing, and lets prompts share the rest."""
-        chunks = [Chunk(sequence, sequence.cached, 1) for sequence in self.running]
-        self._tokens_left -= len(chunks)
+    def _stop_running(self, sequence: SequenceState) -> None:
+        self.running.remove(sequence)
+        self._share.note_stopped(sequence)
+        self.cache.release(sequence)
+        sequence.cached = 0
 
-        prefills = [chunk for chunk in chunks if chunk.sequence.uncached > 1]
-        if not prefills:
-            return chunks
-        shortest = min(chunk.sequence.uncached for chunk in prefills)
-        if self.waiting:
-            shortest = min(shortest, self.waiting[0].uncached)
-        for chunk in prefills:
-            # A long prompt leaves half of the step to a much shorter one, which would otherwise wait for all of it.
-            is_long = chunk.sequence.uncached > max(self._tokens_left, _MUCH_LONGER * shortest)
-            allowance = self._tokens_left // 2 if is_long else self._tokens_left
-            self._lengthen(chunk, allowance)
-        return chunks
+    def _begin_step(self) -> None:
+        """Gives every running sequence one token, so that streams keep flowing. Prompts share the rest."""
+        self._chunks = {each: Chunk(each, each.cached, 1) for each in self.running if not each.waits_for_mask}
+        self._tokens_left = self._max_step_tokens - len(self._chunks)
+        self._scored_rows_left = self._max_running  # memory is set aside for only two full batches of logits
+        self._reused_tokens = 0
+        self._was_cache_full = False
+        self._tile_budget.begin_step()
 
-    def _admit_waiting(self) -> list[Chunk]:
-        """Admits sequences in order of arrival, until the step, the batch or the cache is full."""
-        chunks = []
+    def _serve_much_shorter_prompts(self, prefills: list[Chunk], *, may_admit: bool) -> None:
+        """Gives them up to half of the step, shortest first. They would otherwise wait for all of a long prompt."""
+        longest = max(chunk.sequence.uncached for chunk in prefills)
+        if longest <= self._tokens_left:
+            return
+        candidates = [chunk.sequence for chunk in prefills]
+        if may_admit:
+            candidates += self.waiting
+        shorter = [each for each in candidates if _MUCH_LONGER * each.uncached < longest and not each.crops]
+        kept_for_the_long = self._tokens_left // 2
+        for sequence in sorted(shorter, key=attrgetter("uncached")):
+            allowance = self._tokens_left - kept_for_the_long
+            if allowance <= 0:
+                return
+            if chunk := self._chunks.get(sequence) or self._admit(sequence):
+                self._lengthen(chunk, allowance)
+
+    def _admit_waiting(self) -> None:
+        """Admits sequences until the step, the batch or the cache is full."""
         while self.waiting and self._tokens_left and len(self.running) < self._max_running:
-            sequence = self.waiting[0]
-            # Only a computed token has logits. They are needed for the last token, and to score a prompt for all.
-            reusable_tokens = 0 if sequence.scoring else len(sequence.tokens) - 1
-            reused_tokens = self.cache.admit(sequence, reusable_tokens)
-            if reused_tokens is None:
-                break
-            sequence.cached = reused_tokens
-            self.waiting.popleft()
-            self.running.append(sequence)
-            chunk = Chunk(sequence, sequence.cached, 0)
+            chunk = self._admit(self._share.next_to_run(self.waiting))
+            if chunk is None:
+                return
             self._lengthen(chunk, self._tokens_left)
-            chunks.append(chunk)
-        return chunks
 
-    def _hand_out_leftover(self, chunks: list[Chunk]) -> None:
-        """Gives back to the long prompts what the shorter ones did not use."""
-        for chunk in chunks:
-            if chunk.length < chunk.sequence.uncached:
-                self._lengthen(chunk, self._tokens_left)
+    def _admit(self, sequence: SequenceState) -> Chunk | None:
+        """Gives a waiting sequence a place and an empty chunk, if there is room."""
+        if len(self.running) >= self._max_running or sequence.waits_for_mask:
+            return None
+        # Only a computed token has logits. They are needed for the last token, and to score a prompt for all.
+        reusable_tokens = 0 if sequence.scoring else len(sequence.tokens) - 1
+        reused_tokens = self.cache.admit(sequence, reusable_tokens)
+        if reused_tokens is None:
+            self._was_cache_full = True
+            return None
+        sequence.cached = reused_tokens
+        self._reused_tokens += reused_tokens
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_BY_ARRIVAL)
+        self._share.note_running(sequence)
+        self._chunks[sequence] = Chunk(sequence, sequence.cached, 0)
+        return self._chunks[sequence]
 
     def _lengthen(self, chunk: Chunk, allowance: int) -> None:
-        added = min(chunk.sequence.uncached - chunk.length, allowance)
-        chunk.length += added
-        self._tokens_left -= added
-
-    def _limit_scored_rows(self, chunks: list[Chunk]) -> None:
-        """Shortens the chunks that score a prompt. Memory is set aside for only two full batches of logits."""
-        extra_rows_left = self._max_running
-        for chunk in chunks:
-            if chunk.length > 1 and chunk.sequence.scoring:
-                extra_rows = min(chunk.length - 1, extra_rows_left)
-                chunk.length = 1 + extra_rows
-                extra_rows_left -= extra_rows
-
-    def _limit_image_tiles(self, chunks: list[Chunk]) -> None:
-        """Ends a chunk before the first crop that the step has no time to encode, which may leave it empty."""
-        self._tile_budget.begin_step()
-        for chunk in chunks:
-            if chunk.sequence.crops:
-                chunk.length = self._tile_budget.take(chunk)
+        """Charges the step only for what the chunk can use, so that the rest is left for others."""
+        sequence = chunk.sequence
+        length_before = chunk.length
+        chunk.length = min(sequence.uncached, length_before + allowance)
+        free_rows = max(1, length_before)
+        if sequence.scoring:
+            chunk.length = min(chunk.length, free_rows + self._scored_rows_left)
+        if sequence.crops:  # it ends before the first crop that the step has no time to encode, and may be empty
+            chunk.length = self._tile_budget.take(chunk)
+        if sequence.scoring:
+            self._scored_rows_left -= max(0, chunk.length - free_rows)
+        self._tokens_left -= chunk.length - length_before
 
     def _add_drafts(self, chunks: list[Chunk]) -> None:
         """Spends what is left of the step on guesses at the next tokens of the sequences that are decoding."""
@@ -184,7 +211,3 @@ class Scheduler:
             if draft and self.cache.grow_if_plentiful(sequence, len(sequence.tokens) + len(draft)):
                 chunk.draft = draft
                 self._tokens_left -= len(draft)
-
-    def _release(self, sequence: SequenceState) -> None:
-        self.cache.release(sequence)
-        sequence.cached = 0

@@ -2,6 +2,7 @@
 
 from shard.engine.grammar import Constraint
 from shard.engine.ngram_draft import NgramDrafter
+from shard.sampling.counts import TokenCounts, counts_tokens
 from shard_proto.v1.engine_pb2 import Submit
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 
@@ -9,7 +10,9 @@ from shard_proto.v1.inference_pb2 import TokenLogprobs
 class SequenceState:
     def __init__(self, submit: Submit) -> None:
         self.request = submit.request
+        self.call = submit.call or submit.request
         self.attempt = submit.attempt
+        self.arrival = 0  # its place in the order in which the scheduler got its sequences
         self.sampling = submit.sampling
         self.prompt_length = len(submit.prompt)
         self.tokens = [*submit.prompt, *submit.generated]  # only ever appended to
@@ -18,7 +21,10 @@ class SequenceState:
         # waits. Between steps it is less than all of them, since the next token comes from computing the last.
         self.cached = 0
         self.drafter = NgramDrafter()
+        self.counts = TokenCounts(submit.prompt, submit.generated) if counts_tokens(self.sampling) else None
         self.constraint: Constraint | None = None
+        if grammar := self.sampling.grammar:
+            self.constraint = Constraint(self.request, self.call, submit.choices, grammar, submit.generated)
         self.prompt_logprobs: list[TokenLogprobs] = []  # from the prompt's second token on, as far as it is scored
         self._stop_tokens = frozenset(submit.sampling.stop_token_ids)
 
@@ -28,6 +34,8 @@ class SequenceState:
         The step has cached an accepted token already, and has computed the logits for the token after it.
         """
         self.tokens.append(token)
+        if self.counts:
+            self.counts.add(token)
         if self.constraint:
             self.constraint.advance(token)
         if token != drafted or self.finish_reason:
@@ -42,6 +50,10 @@ class SequenceState:
     @property
     def uncached(self) -> int:
         return len(self.tokens) - self.cached
+
+    @property
+    def waits_for_mask(self) -> bool:
+        return self.constraint is not None and not self.constraint.is_ready
 
     @property
     def scoring(self) -> bool:

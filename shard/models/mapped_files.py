@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from shard.checkpoint.identity import have_same_bytes, identify, is_untouched
 from shard.checkpoint.stored import StoredTensor
 from shard_proto.causes import Cause
 from shard_proto.child import EXIT_TEMPORARY, Fault
@@ -42,13 +43,14 @@ class WeightFiles:
         return list(self._maps)
 
     def verify(self) -> None:
-        """Raises unless the open files are as preflight saw them. Renaming another file over one leaves it intact."""
-        for descriptor, identity in self._identities.items():
-            now = os.fstat(descriptor)
-            if now.st_ino != identity.inode:
-                raise _changed(identity, "was replaced")
-            if now.st_size != identity.size or now.st_mtime_ns != identity.mtime_ns:
-                raise _changed(identity, "was modified")
+        """Raises unless the open files have the bytes that preflight saw. Renaming a file over one leaves it intact."""
+        for descriptor, known in self._identities.items():
+            if is_untouched(known, os.fstat(descriptor)):
+                continue
+            now = identify(known.path, descriptor, known.stride, self._progress.advance)
+            if not have_same_bytes([known], [now]):
+                raise _changed(known, "was modified" if now.inode == known.inode else "was replaced")
+            self._identities[descriptor] = now
 
     def view(self, stored: StoredTensor) -> Tensor:
         """The tensor where it lies in the file. Nothing is read yet."""

@@ -23,14 +23,14 @@ _LINK_TEST_PERIOD = 251  # a prime, so that a misplaced block shows, and small, 
 
 
 class DistributedGroup(RankGroup):
-    def __init__(self, rank: int, size: int, device: torch.device, rendezvous: str, progress: Progress) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, store_file: str, progress: Progress) -> None:
         self.size = size
         self._rank = rank
         self._device = device
         self._progress = progress
         with self._collective():
             progress.collectives_entered += 1
-            self._connect(rendezvous)
+            self._connect(store_file)
             self._test_link()
         # How many of the issued collectives are accounted for. The others are the all-reduces of the current step.
         self._confirmed = self._count_issued()
@@ -71,11 +71,11 @@ class DistributedGroup(RankGroup):
         self._confirmed = self._count_issued()
         return result
 
-    def _connect(self, rendezvous: str) -> None:
+    def _connect(self, store_file: str) -> None:
         for name, value in _LOOPBACK_ONLY.items():
             os.environ.setdefault(name, value)
         # The store is a file, because a TCP store listens on every interface, without authentication.
-        store = distributed.FileStore(f"{rendezvous}.store", self.size)  # type: ignore[attr-defined]
+        store = distributed.FileStore(store_file, self.size)  # type: ignore[attr-defined]
         store.set_timeout(_TIMEOUT)
         library = "nccl" if self._device.type == "cuda" else "gloo"
         distributed.init_process_group(library, store=store, rank=self._rank, world_size=self.size, timeout=_TIMEOUT)

@@ -9,6 +9,7 @@ from shard.batch import Batch, Span, pages_for
 from shard.parallel.group import RankGroup
 from shard.runner.cuda_graphs import DecodeGraphs, cuda_recorder
 from shard.runner.runner import Runner
+from shard.sampling.counts import TokenCounts
 from shard.sampling.row import SamplingRow
 from shard.sampling.sampler import sample
 from shard_proto.causes import Cause
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 _GRAPH_BYTES = 256 << 20
 _GRAPH_BYTES_PER_LOGIT = 12
 _COSTLIEST_ROW = SamplingRow(
-    Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=20), tokens=[0], prompt_length=1
+    Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=20), position=0, counts=TokenCounts([0])
 )
 
 

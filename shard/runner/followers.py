@@ -4,6 +4,7 @@ It goes over ZeroMQ and not through a collective: a rank that waits in one canno
 it would spin.
 """
 
+import os
 from typing import NoReturn
 
 import zmq
@@ -13,6 +14,7 @@ from shard.batch import Batch, ImageRows, Span
 from shard.runner.runner import Runner
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
+from shard_proto.local_sockets import socket_name
 from shard_proto.progress import IDLE_TICK, Progress
 from shard_proto.v1.engine_pb2 import BatchMessage, Crop
 
@@ -45,6 +47,7 @@ class Follower:
         self._runner = runner
         self._progress = progress
         self._socket = _new_socket(zmq.PULL)
+        self._socket.set(zmq.IPC_FILTER_UID, os.geteuid())
         self._socket.bind(_endpoint(rendezvous, rank))
 
     def serve(self) -> NoReturn:
@@ -63,7 +66,7 @@ class Follower:
 
 
 def _endpoint(rendezvous: str, rank: int) -> str:
-    return f"ipc://{rendezvous}.rank{rank}"
+    return f"ipc://@{socket_name(rendezvous, f'rank{rank}')}"
 
 
 def _new_socket(kind: int) -> "zmq.Socket[bytes]":

@@ -5,16 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from shard.sampling.counts import TokenCounts
 from shard_proto.v1.engine_pb2 import Sampling
 
 
 class SamplingRow(NamedTuple):
     sampling: Sampling
-    tokens: Sequence[int]  # the prompt, then what was generated
-    prompt_length: int
+    position: int  # of the token to be drawn, among the generated tokens
+    counts: TokenCounts | None = None  # if the sampling has a penalty
+    draft: Sequence[int] = ()  # the tokens just before this row that are only guessed, and so not in `counts`
     forbidden: Tensor | None = None  # a grammar's flag for each token of the vocabulary, on the host
-
-    @property
-    def position(self) -> int:
-        """The position of the token to be drawn, among the generated tokens."""
-        return len(self.tokens) - self.prompt_length

@@ -30,10 +30,12 @@ _ENTRIES = {
     "shard": "shard.main:main",
     "router": "launcher.router.main:main",
     "preflight": "launcher.preflight.main:main",
+    "helper": "launcher.router.helpers.main:main",
 }
 _PRELOADED = (
     "shard.main",
     "launcher.router.main",
+    "launcher.router.helpers.main",
     "launcher.preflight.main",
     "launcher.__main__",
     "launcher.cli",
@@ -204,7 +206,7 @@ def _run_keeper(arguments, environment, file_actions):
     _set_environment(environment)
     os.posix_spawn = _real_posix_spawn
     os.execvp = _run_child
-    keeper.main(arguments[arguments.index(keeper.__file__) + 1 :])
+    keeper.main(arguments[arguments.index("-S") + 2 :])
 
 
 def _run_child(_program, command):

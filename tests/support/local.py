@@ -28,7 +28,7 @@ def config(model, settings=None, file=None):
 def preflight(model, settings=None, hardware=None, file=None):
     setup = Setup(
         config_json=config(model, settings, file).model_dump_json(),
-        run_directory=tempfile.mkdtemp(dir=_RUN.name),
+        tokenizer_file=f"{tempfile.mkdtemp(dir=_RUN.name)}/tokenizer.json",
         hardware_json=json.dumps({"gpus": []} if hardware is None else hardware),
         check_only=True,
     )
@@ -72,8 +72,8 @@ class Local:
         for index, prompt in enumerate(prompts):
             tokens, crops = prompt if isinstance(prompt, Encoded) else (prompt, ())
             submit = Submit(request=index, prompt=tokens, crops=crops, generated=generated, sampling=sampling(**values))
-            self.engine.scheduler.add(SequenceState(submit))
-        while self.engine.scheduler:
+            self.engine.add(SequenceState(submit))
+        while self.engine.sequences:
             step = self.engine.step()
             self.totals.update(
                 steps=1, preemptions=step.preemptions, reused=step.reused_tokens, drafted=step.drafted_tokens

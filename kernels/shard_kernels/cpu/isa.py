@@ -9,10 +9,12 @@ in `_TORCH_ISA_VARIABLES` in launcher/supervisor/recovery/remedies.py.
 
 import hashlib
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _HERE = Path(__file__).parent
+SOURCES = ("activation.h", "attention.h", "library.cpp", "linear.h", "norm.h", "simd.h", "thread_pool.h")
 
 
 class InstructionSet(NamedTuple):
@@ -52,12 +54,17 @@ def for_machine(machine: str) -> list[InstructionSet]:
     return [each for each in INSTRUCTION_SETS.values() if each.machine in (machine, None)]
 
 
+def read_installed(path: Path) -> bytes:
+    """A file beside this one. It comes from where this module came from, which an upgrade on the disk may not reach."""
+    loader: Any = __spec__.loader if __spec__ else None  # setup.py runs this file without importing it
+    return bytes(loader.get_data(str(path))) if loader else path.read_bytes()
+
+
 def source_hash() -> str:
     """Identifies the C++ source. Each library embeds it, because a failed build leaves the old library in place."""
-    sources = [*_HERE.glob("src/*.h"), *_HERE.glob("src/*.cpp")]
     digest = hashlib.sha256()
-    for path in sorted(sources):
-        digest.update(path.read_bytes())
+    for name in SOURCES:
+        digest.update(read_installed(_HERE / "src" / name))
     return digest.hexdigest()
 
 
@@ -67,5 +74,9 @@ def current_builds() -> list[str]:
     It searches each file for the hash, because loading a library may run instructions that this processor lacks.
     """
     current_hash = source_hash().encode()
-    present = [each for each in INSTRUCTION_SETS.values() if each.library.exists()]
-    return [each.name for each in present if current_hash in each.library.read_bytes()]
+    builds = []
+    for each in INSTRUCTION_SETS.values():
+        with suppress(FileNotFoundError):
+            if current_hash in read_installed(each.library):
+                builds.append(each.name)
+    return builds

@@ -1,9 +1,11 @@
 """Loads one build of the C++ kernels. The structures mirror those in src/ field for field, and are explained there."""
 
 import ctypes
+from contextlib import suppress
 from ctypes import Structure, c_char_p, c_double, c_int, c_int64, c_void_p
+from pathlib import Path
 
-from shard_kernels.cpu.isa import INSTRUCTION_SETS, source_hash
+from shard_kernels.cpu.isa import INSTRUCTION_SETS, read_installed, source_hash
 
 # The tokens in a page of the KV cache. It must equal kPage in src/attention.h.
 PAGE = 16
@@ -91,7 +93,7 @@ def load(isa: str) -> ctypes.CDLL:
     Import torch first, so that both share one pool of OpenMP threads.
     """
     path = INSTRUCTION_SETS[isa].library
-    library = ctypes.CDLL(str(path))
+    library = _open_library(path)
 
     library.sk_source_hash.restype = c_char_p
     if library.sk_source_hash().decode() != source_hash():
@@ -102,3 +104,15 @@ def load(isa: str) -> ctypes.CDLL:
         kernel.argtypes = argument_types
         kernel.restype = None
     return library
+
+
+def _open_library(path: Path) -> ctypes.CDLL:
+    """Opens the library that belongs to this code, even if an upgrade has replaced its file."""
+    contents = read_installed(path)
+    with suppress(OSError):
+        if path.read_bytes() == contents:
+            return ctypes.CDLL(str(path))
+    descriptor = ctypes.CDLL(None).memfd_create(path.name.encode(), 0)
+    copy = Path(f"/proc/self/fd/{descriptor}")
+    copy.write_bytes(contents)
+    return ctypes.CDLL(str(copy))

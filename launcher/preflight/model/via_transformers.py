@@ -67,7 +67,7 @@ def _ask_transformers(config_json: Mapping[str, Any], interpreter: ChildInterpre
     if not (importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate")):
         return {"problem": "the extra `transformers`, through which other models run, is not installed"}
     question = json.dumps(config_json)
-    answer = interpreter.ask("asking transformers", "-m", "shard.via_transformers.describe", question=question)
+    answer = interpreter.ask_module("asking transformers", "shard.via_transformers.describe", question)
     return dict(json.loads(answer))
 
 

@@ -116,6 +116,8 @@ def _without_unusable_gpus(config: ShardsConfig, hardware: Hardware, gpus: Seque
 
 
 def _why_unusable(gpu: Gpu, hardware: Hardware) -> str | None:
+    if gpu.retired_after:
+        return f"was retired after {gpu.retired_after}; reset it, and restart the launcher"
     if gpu.error:
         return f"does not answer: {gpu.error}; see nvidia-smi and the kernel log"
     if hardware.torch_arch_list and not builds.runs_on(hardware.torch_arch_list, gpu.capability):

@@ -2,8 +2,8 @@
 
 To add a protocol on HTTP, give it a folder like `tgi/` and list it in `registry.py`:
 
-    bodies.py   its request bodies, and how each becomes a `Request`
-    answers.py  how it serialises a job's tokens, whole and streamed
+    bodies.py   its request bodies, and how each becomes a `Request`; this may run in a helper
+    answers.py  its `Speller`s, which spell out an answer's events, whole and streamed
     errors.py   how it serialises a `RequestError`
     routes.py   its paths, and its `PROTOCOL`
 

@@ -1,40 +1,35 @@
 """The HTTP mechanics that the protocols share: bounded bodies, clients that leave, and server-sent events."""
 
 import asyncio
-import codecs
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import closing, suppress
 
 import pydantic_core
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from launcher.router.api.protocol import ErrorFormat
+from launcher.router.answers.answer import Answer
+from launcher.router.answers.events import Usage
+from launcher.router.answers.record import Record
+from launcher.router.api.protocol import ErrorFormat, Speller, sse_event
 from launcher.router.api.statuses import STATUSES
-from launcher.router.requests.errors import ErrorKind, RequestError
+from launcher.router.requests.errors import ErrorKind, Limit, RequestError
+from launcher.router.requests.memory import Charge
+from launcher.router.requests.preparation import ReadRequest, Work
 from launcher.router.requests.request import Caller
-from launcher.router.requests.validation import parse_json
+from launcher.router.service import Incoming, InferenceService
 
-KEEP_ALIVE = b": keep-alive\n\n"
+_KEEP_ALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_MAX_SILENCE_IN_BODY_SECONDS = 60
-
-Handler = Callable[["Exchange", Any], Awaitable[None]]
-"""Takes the exchange and its parsed body. It answers with `reply` or with `write`, or raises a RequestError."""
 
 
 class _ClientLeft(Exception):
     pass
-
-
-def sse_event(payload: Any) -> bytes:
-    return b"data: " + pydantic_core.to_json(payload) + b"\n\n"
 
 
 def error_response(error: RequestError, format_error: ErrorFormat) -> Response:
@@ -42,88 +37,127 @@ def error_response(error: RequestError, format_error: ErrorFormat) -> Response:
     return Response(pydantic_core.to_json(body), status, STATUSES[error.kind].headers, "application/json")
 
 
-class Exchange(Response):
-    """One request with a JSON body, and its answer. The handler is cancelled if the client leaves.
+class Exchanges:
+    """Makes what a route returns. The body is not read until then, so FastAPI stands in the way of nothing."""
 
-    A route returns it as its response, before the body is read, and so gets the connection without FastAPI between.
-    """
-
-    def __init__(self, handler: Handler, max_body_bytes: int, format_error: ErrorFormat) -> None:
-        super().__init__()
-        self._handler = handler
-        self._max_body_bytes = max_body_bytes
+    def __init__(self, service: InferenceService, format_error: ErrorFormat) -> None:
+        self._service = service
         self._format_error = format_error
+
+    def answer(self, read: ReadRequest, new_speller: Callable[[Answer], Speller]) -> Response:
+        async def handle(exchange: _Exchange, incoming: Incoming) -> None:
+            async with self._service.answer(read, incoming) as answer:
+                await exchange.send_answer(answer, new_speller(answer), incoming.caller)
+
+        return _Exchange(self._service, self._format_error, handle)
+
+    def reply(self, work: Work[bytes]) -> Response:
+        """For a route that generates nothing. The work gives the JSON of the response."""
+
+        async def handle(exchange: _Exchange, incoming: Incoming) -> None:
+            content = await self._service.prepare(work, incoming)
+            incoming.charge.add(len(content))
+            await exchange.send_whole(content)
+
+        return _Exchange(self._service, self._format_error, handle)
+
+
+class _Exchange(Response):
+    """One request with a body, and its response. The handler is cancelled if the client leaves."""
+
+    def __init__(
+        self,
+        service: InferenceService,
+        format_error: ErrorFormat,
+        handler: Callable[["_Exchange", Incoming], Awaitable[None]],
+    ) -> None:
+        super().__init__()
+        self._service = service
+        self._format_error = format_error
+        self._handler = handler
         self._is_streaming = False  # once it is, the status has been sent, and an error can only be an event
         self._extra_headers: list[tuple[bytes, bytes]] = []
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, _: Send) -> None:
         self._scope = scope
         self._receive = receive
-        self._send = send
-        self.caller = Caller.from_headers(Headers(scope=scope))
+        self._send: Send = scope["state"]["send"]  # without FastAPI's layers, which each token would pass through
+        record: Record = scope["state"]["record"]
         try:
-            with suppress(_ClientLeft):
-                body = await self._read_json()
-                await self._handle_until_client_leaves(body)
+            with suppress(_ClientLeft), closing(Charge(self._service.memory)) as charge:
+                body = await self._read_body(charge, may_refuse=not record.begun)
+                caller = Caller.from_headers(Headers(scope=scope))
+                await self._handle_until_client_leaves(Incoming(body, caller, record, charge))
         except RequestError as error:
             await self._send_error(error)
 
-    def set_request_id(self, request_id: str) -> None:
-        """An id that the client sent takes precedence."""
-        shown = self.caller.request_id or request_id
-        self._extra_headers = [(b"x-request-id", shown.encode())]
+    async def send_answer(self, answer: Answer, speller: Speller, caller: Caller) -> None:
+        shown_id = caller.request_id or answer.call.id  # an id that the client sent takes precedence
+        self._extra_headers = [(b"x-request-id", shown_id.encode())]
+        if not speller.is_stream:
+            answer.spelled_size = speller.size
+            async for events in answer.batches():
+                content = b"".join(map(speller.spell, events))
+            await self.send_whole(content)
+            return
 
-    async def reply(self, body: Any) -> None:
-        """Sends the whole answer. Takes a value, or its JSON as bytes."""
-        content = body if isinstance(body, bytes) else pydantic_core.to_json(body)
+        self._is_streaming = True
+        headers = _STREAM_HEADERS + self._extra_headers
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._write(b"" if answer.call.is_resumed else speller.opening())
+        async for event in answer.seen_events():
+            speller.spell(event)
+        async for events in answer.batches():
+            if events:
+                await self._write(b"".join(map(speller.spell, events)), last=isinstance(events[-1], Usage))
+            else:
+                await self._write(_KEEP_ALIVE)
+
+    async def send_whole(self, content: bytes) -> None:
         response = Response(content, media_type="application/json")
         response.raw_headers += self._extra_headers
         await response(self._scope, self._receive, self._send)
 
-    async def write(self, data: bytes, *, last: bool = False) -> None:
-        """Sends part of an event stream. The first call sends the headers."""
-        if not self._is_streaming:
-            self._is_streaming = True
-            headers = _STREAM_HEADERS + self._extra_headers
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+    def _write(self, data: bytes, *, last: bool = False) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _send_error(self, error: RequestError) -> None:
+        if error.limit:
+            self._service.metrics.note_refusal(error.limit, str(error))
         if self._is_streaming:
-            await self.write(sse_event(self._format_error(error).body), last=True)
+            await self._write(sse_event(self._format_error(error).body), last=True)
         else:
             response = error_response(error, self._format_error)
             await response(self._scope, self._receive, self._send)
 
-    async def _read_json(self) -> Any:
-        data = await self._read_body()
-        return parse_json(data.removeprefix(codecs.BOM_UTF8), "body")
-
-    async def _read_body(self) -> bytes:
+    async def _read_body(self, charge: Charge, *, may_refuse: bool) -> bytes:
         headers = dict(self._scope["headers"])
         self._check_body_size(int(headers.get(b"content-length", 0)))
+        timeout = self._service.config.server.client_timeout
         body = bytearray()
         while True:
             try:
-                async with asyncio.timeout(_MAX_SILENCE_IN_BODY_SECONDS):
+                async with asyncio.timeout(timeout):
                     message = await self._receive()
             except TimeoutError:
-                problem = f"the body stopped coming for {_MAX_SILENCE_IN_BODY_SECONDS} s"
-                raise RequestError(ErrorKind.INVALID, problem) from None
+                problem = f"the body stopped coming for {Limit.CLIENT_TIMEOUT} ({timeout:g} s)"
+                raise RequestError(ErrorKind.INVALID, problem, limit=Limit.CLIENT_TIMEOUT) from None
             if message["type"] == "http.disconnect":
                 raise _ClientLeft
+            self._check_body_size(len(body) + len(message["body"]))  # a chunked body declares no length
+            charge.add(len(message["body"]), may_refuse=may_refuse)
             body += message["body"]
-            self._check_body_size(len(body))  # a chunked body declares no length
             if not message["more_body"]:
                 return bytes(body)
 
     def _check_body_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            problem = f"the body is larger than server.max_request_bytes ({self._max_body_bytes})"
-            raise RequestError(ErrorKind.TOO_LARGE, problem)
+        limit = self._service.config.server.max_request_bytes
+        if size > limit:
+            problem = f"the body is larger than {Limit.REQUEST_BYTES} ({limit})"
+            raise RequestError(ErrorKind.TOO_LARGE, problem, limit=Limit.REQUEST_BYTES)
 
-    async def _handle_until_client_leaves(self, body: Any) -> None:
-        handling = asyncio.ensure_future(self._handler(self, body))
+    async def _handle_until_client_leaves(self, incoming: Incoming) -> None:
+        handling = asyncio.ensure_future(self._handler(self, incoming))
         leaving = asyncio.ensure_future(self._receive())  # this also returns once the response is complete
         try:
             await asyncio.wait([handling, leaving], return_when=asyncio.FIRST_COMPLETED)

@@ -8,28 +8,26 @@ from launcher.records import as_dict
 from launcher.router.api.protocol import HttpProtocol
 from launcher.router.service import InferenceService
 
-_MIN_SILENCE_SECONDS = 2  # however short the stall timeout, the supervisor may be silent for this long
-
 
 def _routes(service: InferenceService) -> APIRouter:
     router = APIRouter()
 
     @router.api_route("/livez", methods=["GET", "HEAD"])
     async def livez() -> Response:
-        silence = service.supervisor_silence
-        if silence > max(_MIN_SILENCE_SECONDS, service.config.supervisor.stall_timeout):
-            return JSONResponse({"alive": False, "detail": f"the supervisor has not run for {silence:.0f} s"}, 503)
+        if not service.has_supervisor:
+            detail = f"the supervisor has not run for {service.supervisor_silence:.0f} s"
+            return JSONResponse({"alive": False, "detail": detail}, 503)
         return JSONResponse({"alive": True})
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        status = service.view.status
+        status = service.status
         status_code = 200 if service.healthy else 503
         return JSONResponse({"state": status.state, "detail": status.detail}, status_code)
 
     @router.get("/status")
     async def status() -> Response:
-        return JSONResponse(as_dict(service.view.status))
+        return JSONResponse(as_dict(service.status))
 
     @router.get("/metrics")
     async def metrics() -> Response:

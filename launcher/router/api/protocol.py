@@ -1,15 +1,42 @@
 """What the HTTP server needs to know of a protocol."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter
+from pydantic_core import to_json
 
+from launcher.router.answers.events import Event
 from launcher.router.requests.errors import RequestError
 from launcher.router.service import InferenceService
 
 Json = dict[str, Any]
+
+
+class Speller(ABC):
+    """Spells out one answer. What it gives must follow from the call and the events alone, since it may be replayed.
+
+    Its work for an event must not grow with the answer.
+    """
+
+    is_stream: bool
+
+    def opening(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def size(self) -> int:
+        """About how many bytes it holds of a whole answer."""
+
+    @abstractmethod
+    def spell(self, event: Event) -> bytes:
+        """Gives the event's part of a stream. A whole answer has no parts, and is given for `Usage`."""
+
+
+def sse_event(payload: Any) -> bytes:
+    return b"data: " + to_json(payload) + b"\n\n"
 
 
 class HttpError(NamedTuple):

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 # If a link broke because the shard crashed, its supervisor is about to say whether a request may have done that.
 _WAIT_FOR_SUPERVISOR_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
-_TIMEOUTS_UNTIL_UNREACHABLE = 3
+_REMOTE_TIMEOUTS_UNTIL_UNREACHABLE = 3
+_READ_FOR_SECONDS = 0.005  # then others get a turn on the event loop, however much is left
 _HEARTBEATS_PER_TIMEOUT = 4
 _WATCHED_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
@@ -36,6 +37,10 @@ class LinkCallbacks(NamedTuple):
 class Link(Protocol):
     """What the dispatcher needs of a connection. No method blocks."""
 
+    @property
+    def is_connected(self) -> bool:
+        """Turns false at once when the connection breaks, which is some time before `on_down`."""
+
     def open(self) -> None: ...
 
     def send(self, command: Command) -> None: ...
@@ -44,14 +49,7 @@ class Link(Protocol):
 
 
 LinkFactory = Callable[[Route, LinkCallbacks, float], Link]
-"""Takes what `new_link` does, without the secret."""
-
-
-def new_link(route: Route, callbacks: LinkCallbacks, timeout: float, *, secret: bytes) -> Link:
-    """The timeout, in seconds, and the router's secret key matter only for a replica on another machine."""
-    if route.key:
-        return RemoteLink(route, callbacks, timeout, secret)
-    return LocalLink(route, callbacks)
+"""Takes what `ZmqLink` does, without the secret."""
 
 
 class _SocketReader:
@@ -75,20 +73,38 @@ class _SocketReader:
             self.socket.close(linger=0)
 
     def _drain(self) -> None:
+        deadline = time.monotonic() + _READ_FOR_SECONDS
         while not self.socket.closed and int(self.socket.get(zmq.EVENTS)) & zmq.POLLIN:
+            if time.monotonic() > deadline:
+                self.drain_soon()
+                return
             self._on_message(self.socket.recv_multipart())
 
 
-class LocalLink:
-    """To a replica on this machine, where a connection breaks only when one end dies. It is up once it is open."""
+class ZmqLink:
+    """It is up only after a handshake. To another machine it is encrypted, and each end is known by its key."""
 
-    def __init__(self, route: Route, callbacks: LinkCallbacks) -> None:
+    def __init__(self, route: Route, callbacks: LinkCallbacks, timeout: float, secret: bytes) -> None:
+        """`timeout` is how long the other end may take to answer, in seconds. `secret` is the router's key."""
+        self.is_connected = False
         self._route = route
         self._callbacks = callbacks
+        self._timeout = timeout
+        self._unreachable_after = timeout * (_REMOTE_TIMEOUTS_UNTIL_UNREACHABLE if route.key else 1)
+        self._secret = secret
+        self._loop = asyncio.get_running_loop()
+        # None from a call of `on_up` until the next call of `on_down`.
+        self._down_since: float | None = self._loop.time()
 
     def open(self) -> None:
-        self._connect(_new_socket())
-        self._callbacks.on_up()
+        socket = _new_socket()
+        if self._route.key:
+            self._secure(socket)
+        monitor = socket.get_monitor_socket(_WATCHED_EVENTS, f"inproc://{time.monotonic_ns()}")
+        self._events = _SocketReader(monitor, self._on_event)
+        self._reconnect_timer = self._loop.call_later(self._timeout, self._reconnect)
+        socket.connect(self._route.endpoint)
+        self._outputs = _SocketReader(socket, self._on_output)
 
     def send(self, command: Command) -> None:
         with suppress(zmq.Again):  # the link has just broken, and the dispatcher is about to hear so
@@ -96,51 +112,29 @@ class LocalLink:
         self._outputs.drain_soon()
 
     def close(self) -> None:
+        self.is_connected = False
+        self._reconnect_timer.cancel()
+        self._outputs.socket.disable_monitor()
+        self._events.close()
         self._outputs.close()
 
-    def _connect(self, socket: "zmq.Socket[bytes]") -> None:
-        socket.connect(self._route.endpoint)
-        self._outputs = _SocketReader(socket, self._on_output)
-
-    def _on_output(self, frames: list[bytes]) -> None:
-        self._callbacks.on_output(StepOutput.FromString(frames[0]))
-
-
-class RemoteLink(LocalLink):
-    """To a replica on another machine: encrypted, with each end known by its key, and up only after a handshake."""
-
-    def __init__(self, route: Route, callbacks: LinkCallbacks, timeout: float, secret: bytes) -> None:
-        super().__init__(route, callbacks)
-        self._timeout = timeout
-        self._secret_key = z85.encode(secret)
-        self._loop = asyncio.get_running_loop()
-        # None from a call of `on_up` until the next call of `on_down`.
-        self._down_since: float | None = self._loop.time()
-
-    def open(self) -> None:
-        socket = _new_socket()
-        socket.set(zmq.CURVE_SECRETKEY, self._secret_key)
-        socket.set(zmq.CURVE_PUBLICKEY, zmq.curve_public(self._secret_key))
+    def _secure(self, socket: "zmq.Socket[bytes]") -> None:
+        secret_key = z85.encode(self._secret)
+        socket.set(zmq.CURVE_SECRETKEY, secret_key)
+        socket.set(zmq.CURVE_PUBLICKEY, zmq.curve_public(secret_key))
         socket.set(zmq.CURVE_SERVERKEY, self._route.key)
-        socket.set(zmq.RECONNECT_IVL, -1)  # if ZeroMQ reconnected by itself, that would hide a loss of messages
         timeout_ms = self._timeout * 1000
         socket.set(zmq.HEARTBEAT_IVL, int(timeout_ms / _HEARTBEATS_PER_TIMEOUT))
         socket.set(zmq.HEARTBEAT_TIMEOUT, int(timeout_ms))
         socket.set(zmq.IPV6, "[" in self._route.endpoint)
-        monitor = socket.get_monitor_socket(_WATCHED_EVENTS, f"inproc://{time.monotonic_ns()}")
-        self._events = _SocketReader(monitor, self._on_event)
-        self._reconnect_timer = self._loop.call_later(self._timeout, self._reconnect)
-        self._connect(socket)
 
-    def close(self) -> None:
-        self._reconnect_timer.cancel()
-        self._outputs.socket.disable_monitor()
-        self._events.close()
-        super().close()
+    def _on_output(self, frames: list[bytes]) -> None:
+        self._callbacks.on_output(StepOutput.FromString(frames[0]))
 
     def _on_event(self, frames: list[bytes]) -> None:
         self._reconnect_timer.cancel()
-        if parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        self.is_connected = parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        if self.is_connected:
             self._down_since = None
             self._callbacks.on_up()
             return
@@ -154,7 +148,7 @@ class RemoteLink(LocalLink):
             log.warning("the link to a replica broke", extra={"replica": self._route.replica.index})
             self._down_since = self._loop.time()
             self._callbacks.on_down()
-        elif self._loop.time() - self._down_since > _TIMEOUTS_UNTIL_UNREACHABLE * self._timeout:
+        elif self._loop.time() - self._down_since > self._unreachable_after:
             self._callbacks.on_unreachable()
         self.open()
 
@@ -163,6 +157,7 @@ def _new_socket() -> "zmq.Socket[bytes]":
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     # At a high-water mark ZeroMQ would block or drop. server.max_queue is the bound.
     socket.set_hwm(0)
+    socket.set(zmq.RECONNECT_IVL, -1)  # if ZeroMQ reconnected by itself, that would hide a loss of messages
     # The id is greater than that of any earlier connection, whose last messages the shard may yet have to read.
     socket.set(zmq.ROUTING_ID, b"%020d" % time.monotonic_ns())
     return socket

@@ -1,1 +1,1 @@
-"""A request from its validation to its last token, whichever protocol brought it."""
+"""A request from its body to a `PreparedCall`, whichever protocol brought it."""

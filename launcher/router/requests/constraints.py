@@ -1,9 +1,8 @@
 """Reads the format that a client asks for, and builds the grammar that a request's format and tools come to."""
 
-import asyncio
 import json
 import reprlib
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from launcher.router.requests.errors import invalid
@@ -15,7 +14,7 @@ from launcher.text.codec import Codec
 from launcher.text.grammar import Format
 from shard.grammar_compiler import compiler_threads
 
-_compiler_threads = cache(compiler_threads)
+compiler_thread = cache(partial(compiler_threads, 1))
 
 
 def schema_format(field: str, schema: Any) -> Format:
@@ -33,7 +32,7 @@ def regex_format(field: str, pattern: Any) -> Format:
     return Format(field, pattern)
 
 
-async def grammar_for(request: Request, codec: Codec, *, has_end_token: bool) -> str:
+def grammar_for(request: Request, codec: Codec, *, has_end_token: bool) -> str:
     """A grammar that is known to compile, or "" if the request constrains nothing."""
     if request.offered_tools:
         field = "tools"
@@ -46,13 +45,12 @@ async def grammar_for(request: Request, codec: Codec, *, has_end_token: bool) ->
     if not has_end_token:
         raise invalid(field, "needs an end token, and this model has none")
     try:
-        return await asyncio.get_running_loop().run_in_executor(_compiler_threads(), build_grammar, request, codec)
+        return compiler_thread().submit(build_grammar, request, codec).result()
     except grammar.GrammarError as error:
         raise invalid(field, f"cannot be enforced: {error}") from None
 
 
 def build_grammar(request: Request, codec: Codec) -> str:
-    """Blocks while the grammar compiles."""
     answer_rule = request.format.rule if request.format else None
     tools = request.offered_tools
     if not tools:

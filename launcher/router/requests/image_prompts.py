@@ -1,22 +1,21 @@
-"""Turns a chat with a vision-language model into tokens and crops, off the event loop."""
+"""Turns a chat with a vision-language model into tokens and crops."""
 
-import asyncio
 import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from launcher.config.schema import ServerConfig
 from launcher.images import sources, tiling
 from launcher.images.decode import ImageError, decode
-from launcher.router.requests.errors import invalid, overloaded
+from launcher.router.requests.errors import invalid
+from launcher.router.requests.prepared import NeedsImages
 from launcher.router.requests.request import Chat, Encoded
 from launcher.text.codec import Codec
 from shard_proto.v1.control_pb2 import Plan
 from shard_proto.v1.engine_pb2 import Crop
 
 warnings.filterwarnings("ignore", module="PIL")  # they are about a client's file, and nothing for the operator
-_decoder_threads = ThreadPoolExecutor(2, "images")  # few, since each may hold several copies of the largest image
+_LONGEST_URL = (1 << 16) + 1  # one more than httpx takes
 
 
 class ImagePrompts:
@@ -24,10 +23,22 @@ class ImagePrompts:
         self._vision = plan.model.vision
         self._max_context = plan.max_context
         self._codec = codec
-        # The files of all chats that are inside `encode`. Once a chat is a job, the service counts its pixels.
-        self._undecoded_bytes = 0
 
-    def render(self, chat: Chat) -> list[str]:
+    def encode(self, chat: Chat, limits: ServerConfig, fetched: Mapping[int, bytes]) -> Encoded:
+        """`fetched` has the files of the images that are given by a URL, by their place in the chat."""
+        texts = self._render(chat)
+        if len(chat.images) > limits.max_images:
+            raise invalid("messages", f"hold {len(chat.images)} images; server.max_images is {limits.max_images}")
+        urls = {index: str(source) for index, source in enumerate(chat.images) if sources.is_remote(source)}
+        if urls and not fetched:
+            raise NeedsImages({index: url[:_LONGEST_URL] for index, url in urls.items()})
+        files = []
+        for index, source in enumerate(chat.images):
+            with _blaming_image(index):
+                files.append(fetched[index] if index in urls else sources.read(source, limits.max_image_bytes))
+        return self._assemble(texts, files, limits.max_image_pixels)
+
+    def _render(self, chat: Chat) -> list[str]:
         """The texts before, between and after the chat's images: always one more than there are images."""
         placeholder = self._vision.placeholder
         text = self._codec.render(chat.messages, chat.tools, placeholder)
@@ -37,29 +48,6 @@ class ImagePrompts:
             why = "leave it out of the text" if placeholders > images else "the chat template drops images"
             raise invalid("messages", f"hold {images} images, but {placeholder} {placeholders} times; {why}")
         return text.split(placeholder)
-
-    async def encode(self, chat: Chat, texts: Sequence[str], limits: ServerConfig) -> Encoded:
-        """`texts` is what `render` gave for the chat."""
-        if len(chat.images) > limits.max_images:
-            raise invalid("messages", f"hold {len(chat.images)} images; server.max_images is {limits.max_images}")
-        with self._room_for_files(chat, limits):
-            files = await _read_files(chat, limits)
-            threads = _decoder_threads if files else None  # text does not queue behind images
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, self._assemble, texts, files, limits.max_image_pixels)
-
-    @contextmanager
-    def _room_for_files(self, chat: Chat, limits: ServerConfig) -> Iterator[None]:
-        # What is yet to be fetched may be as large as is allowed.
-        size = sum(limits.max_image_bytes if sources.is_remote(source) else len(source) for source in chat.images)
-        is_over_limit = self._undecoded_bytes + size > limits.max_image_queue_bytes
-        if size and self._undecoded_bytes and is_over_limit:  # a chat that is alone always has room
-            raise overloaded("server.max_image_queue_bytes", limits.max_image_queue_bytes)
-        self._undecoded_bytes += size
-        try:
-            yield
-        finally:
-            self._undecoded_bytes -= size
 
     def _assemble(self, texts: Sequence[str], files: Sequence[bytes], max_pixels: int) -> Encoded:
         tokens: list[int] = []
@@ -99,11 +87,12 @@ class ImagePrompts:
         yield texts[-1]
 
 
-async def _read_files(chat: Chat, limits: ServerConfig) -> list[bytes]:
-    files = []
-    for index, source in enumerate(chat.images):
+async def fetch_images(urls: Mapping[int, str], limits: ServerConfig) -> dict[int, bytes]:
+    """This only waits, so it is the router's own work."""
+    files = {}
+    for index, url in urls.items():
         with _blaming_image(index):
-            files.append(await sources.read(source, limits.image_hosts, limits.max_image_bytes))
+            files[index] = await sources.fetch(url, limits.image_hosts, limits.max_image_bytes)
     return files
 
 

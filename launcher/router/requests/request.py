@@ -19,6 +19,8 @@ MAX_CHOICES = 128
 MAX_TOOLS = 128
 MAX_BIASES = 2048
 MAX_MESSAGES = 4096
+MAX_MESSAGE_PARTS = 1 << 16  # of all messages together: their parts of content, and their tool calls
+MAX_CALL_TOKENS = 1 << 23  # the prompts of all choices together
 MAX_INT32 = 2**31 - 1
 
 _HARMLESS_HEADER = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
@@ -34,6 +36,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), AcceptWholeFloat]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], at_most(MAX_STOPS), BeforeValidator(_string_as_list)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, le=MAX_INT32)]], Field(fail_fast=True)]
 _TokenIdKey = Annotated[int, Strict(False)]  # a key in JSON is always a string
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -77,25 +80,31 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt that is to get one answer. A call with several choices is several requests with the same id."""
+    """What one call asks for: `n` choices for each prompt in turn. A call has at most one chat."""
 
-    id: str
-    prompt: Prompt
+    id_prefix: str
+    prompts: Sequence[Prompt]
     parameters: Parameters
+    n: int = 1
+    style: Any = None  # how its protocol is to spell the answer; it must be small, and fit to be pickled
     logprobs: int | None = None  # how many alternatives to report beside each token; with None, no logprobs at all
     model: str | None = None
     default_max_tokens: int | None = None  # for a protocol whose default is not the rest of the context
     format: Format | None = None
+    echo: bool = False  # the answer repeats the prompt's text
     score_prompt: bool = False
     keeps_stop: bool = False  # the text runs to the end of the token that completes a stop string
     truncate: int | None = None  # only so many of the prompt's last tokens count
+    resumed: Sequence[Sequence[int]] = ()  # for each choice, the tokens that the client has from a stream that broke
+
+    @property
+    def chat(self) -> Chat | None:
+        return self.prompts[0] if isinstance(self.prompts[0], Chat) else None
 
     @property
     def offered_tools(self) -> Tools | None:
         """The tools that the model may call in its answer."""
-        if not isinstance(self.prompt, Chat):
-            return None
-        tools = self.prompt.tools
+        tools = self.chat.tools if self.chat else None
         if tools is None or tools.choice == "none":
             return None
         return tools

@@ -1,5 +1,6 @@
-"""Parses and validates the JSON that clients send, with bounds on how long that can hold up the event loop."""
+"""Parses and validates the JSON that clients send, with bounds on what that can cost."""
 
+import codecs
 import reprlib
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ _MAX_QUOTED_KEY = 64  # characters of a client's key that an error repeats
 
 
 def parse_json(data: bytes, field: str) -> Any:
-    """The parser holds the GIL, and takes its time per value. It refuses a nesting deeper than 200 itself."""
+    """The parser takes its time and memory per value. It refuses a nesting deeper than 200 itself."""
     if len(data) > MAX_JSON_VALUES:
         separators = data.count(b",") + data.count(b"[") + data.count(b"{")
         if separators > MAX_JSON_VALUES:
@@ -42,7 +43,7 @@ def _check_entries(value: Any, limit: int) -> Any:
 
 
 def at_most(limit: int) -> BeforeValidator:
-    """Counts the entries before they are validated, since validating a million would hold up every stream."""
+    """Counts the entries before they are validated, since validating a million takes seconds."""
     return BeforeValidator(lambda value: _check_entries(value, limit))
 
 
@@ -58,6 +59,10 @@ class Body(BaseModel):
             return data
         _check_entries(data, _MAX_KEYS)
         return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def parse_bytes(cls, body: bytes) -> Self:
+        return cls.parse(parse_json(body.removeprefix(codecs.BOM_UTF8), "body"))
 
     @classmethod
     def parse(cls, data: Any) -> Self:

@@ -1,9 +1,8 @@
 """One numbered reading of the config, with what it needs that belongs to no single model."""
 
-import shutil
-
 from launcher.config import Config
 from launcher.errors import StartError
+from launcher.supervisor.processes.memory_file import MemoryFile
 from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.gpu_monitor import GpuMonitor
 from launcher.supervisor.units.host import Host
@@ -20,10 +19,15 @@ class ConfigVersion:
         """In a reload, `running` is what is being served, whose memory will be free again."""
         self.config = config
         self.number = number  # `generation` in /status
-        self.folder = host.run_directory / str(number)
         self._host = host
+        free_files = host.free_tokenizer_files
+        self._tokenizer_file = free_files.pop(0) if free_files else MemoryFile.create("tokenizer")
         setup = Setup(
-            config_json=config.model_dump_json(), run_directory=str(self.folder), generation=number, running=running
+            config_json=config.model_dump_json(),
+            tokenizer_file=self._tokenizer_file.path,
+            generation=number,
+            running=running,
+            retired_gpus=host.devices.retired,
         )
         self.preflight = Preflight(host, config.supervisor, setup)
         host.devices.open(number)
@@ -56,7 +60,7 @@ class ConfigVersion:
         for unit in self.units:
             unit.suspend()
         self._host.devices.close(self.number)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._host.free_tokenizer_files.append(self._tokenizer_file)
 
     def _accept(self, result: PreflightResult) -> None:
         if result.problems:

@@ -1,29 +1,54 @@
 """One model under one config: the plan that preflight made for it, and the replicas that carry it out."""
 
+from collections.abc import Collection
+
 import structlog
 
 from launcher.errors import StartError
 from launcher.supervisor.generations.config_version import ConfigVersion
+from launcher.supervisor.generations.unconcerned import unconcerned_replicas
 from launcher.supervisor.recovery.remedies import Remedies
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.local_replica import LocalReplica
 from launcher.supervisor.units.remote_replica import RemoteReplica
 from launcher.supervisor.units.replica import GenerationState, Replica
-from shard_proto.v1.control_pb2 import Plan
+from shard_proto.child import EXIT_TEMPORARY
+from shard_proto.v1.control_pb2 import Plan, ReplicaId, Route
 
 
 class Generation:
-    def __init__(self, host: Host, version: ConfigVersion, plan: Plan) -> None:
+    def __init__(self, host: Host, version: ConfigVersion, plan: Plan, previous: "Generation | None" = None) -> None:
+        """It shares with `previous` the replicas that the change of config does not concern."""
         assert version.preflight_result, "a plan comes from a preflight that has passed"
+        crowded = version.preflight_result.crowded
         self.number = version.number
         self.plan = plan
-        self.state = GenerationState(version.config, plan, version.folder, Remedies(version.config))
+        self.state = GenerationState(version.config, plan, Remedies(version.config))
         self.replicas: list[Replica] = []  # by index; there is at least one
         self._host = host
+        self._placements = [host.devices.place(self.number, each, crowded) for each in plan.replicas]
+        kept = previous.replicas_that_fit(self.state, crowded) if previous else {}
         kind = RemoteReplica if plan.bundle else LocalReplica
-        for index, replica_plan in enumerate(plan.replicas):
-            placement = host.devices.place(self.number, replica_plan, version.preflight_result.crowded)
-            self.replicas.append(kind(host, self.state, index, placement))
+        for index, placement in enumerate(self._placements):
+            self.replicas.append(kept.get(index) or kind(host, self.state, index, placement))
+
+    @property
+    def own_replicas(self) -> list[Replica]:
+        """A replica that two generations share belongs to the old one until `take_over`, and then to the new."""
+        return [replica for replica in self.replicas if replica.generation is self.state]
+
+    @property
+    def routes(self) -> list[Route]:
+        routes = []
+        for replica in self.replicas:
+            route = Route(replica=ReplicaId(generation=self.number, index=replica.index))
+            route.MergeFrom(replica.route)
+            routes.append(route)
+        return routes
+
+    @property
+    def weights_changed(self) -> bool:
+        return any(replica.weights_changed for replica in self.own_replicas)
 
     @property
     def serves(self) -> bool:
@@ -49,7 +74,7 @@ class Generation:
 
     def poll(self) -> None:
         """Replicas are restarted even while the server stops, since its streams must finish."""
-        for replica in self.replicas:
+        for replica in self.own_replicas:
             was_ready = replica.ready
             replica.poll()
             if replica.ready and not was_ready:
@@ -58,5 +83,34 @@ class Generation:
             self.state.has_served = True
 
     def suspend(self) -> None:
-        for replica in self.replicas:
+        for replica in self.own_replicas:
             replica.suspend()
+
+    def replicas_that_fit(self, new: GenerationState, crowded: Collection[str]) -> dict[int, Replica]:
+        """By index, those that a new generation can take over as they run."""
+        healthy = [
+            replica.index
+            for replica, planned in zip(self.replicas, self.plan.replicas, strict=True)
+            if replica.ready and not replica.remedies and replica.placement.devices == list(planned.devices)
+        ]
+        indexes = unconcerned_replicas(self.state.config, self.plan, new.config, new.plan, healthy, crowded)
+        return {index: self.replicas[index] for index in indexes}
+
+    def take_over(self) -> None:
+        for replica, placement in zip(self.replicas, self._placements, strict=True):
+            if replica.generation is not self.state:
+                placement.devices = replica.placement.devices
+                replica.move_to(self.state, placement)
+
+    def blame_request(self, crashes: Collection[int]) -> None:
+        """Ends the remedies that these crashes alone had led to."""
+        before = self.state.remedies.in_force
+        self.state.remedies.blame_request(crashes)
+        if self.state.remedies.in_force != before:
+            for replica in self.own_replicas:
+                replica.follow_remedies()
+
+    def give_up_on_old_weights(self) -> None:
+        for replica in self.own_replicas:
+            if replica.weights_changed and replica.last_incident:
+                replica.error = StartError(replica.last_incident.summary, exit_code=EXIT_TEMPORARY)

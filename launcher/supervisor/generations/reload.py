@@ -20,7 +20,14 @@ from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.router import RouterUnit
 
 # What the listening sockets and the log's writer were made with.
-_FIXED_SETTINGS = ("server.host", "server.http_port", "server.grpc_port", "server.max_request_bytes", "log.format")
+_FIXED_SETTINGS = (
+    "server.host",
+    "server.http_port",
+    "server.grpc_port",
+    "server.max_connections",
+    "server.max_request_bytes",
+    "log.format",
+)
 # These may change, but not between set and unset.
 _FIXED_PRESENCE = {
     "server.tls_cert": "whether TLS is on",
@@ -30,7 +37,10 @@ _FIXED_PRESENCE = {
 
 
 class Reload:
-    def __init__(self, host: Host, workload: Workload, router: RouterUnit, read_config: Callable[[], Config]) -> None:
+    def __init__(
+        self, host: Host, workload: Workload, router: RouterUnit, read_config: Callable[[], Config] | None
+    ) -> None:
+        """Without `read_config`, the config in force stays, and only changed weights are loaded."""
         self.state: Literal["checking", "starting", "draining", "done", "failed"] = "checking"
         self.detail = ""
         self._host = host
@@ -39,7 +49,11 @@ class Reload:
         self._old = workload.current
         self._began = host.now
         self._read_result: Config | Exception | None = None  # written once, by the thread that reads
-        host.reactor.run_in_thread(lambda: self._read(read_config))  # a mount can hang
+        self._is_only_for_weights = read_config is None
+        if read_config:
+            host.reactor.run_in_thread(lambda: self._read(read_config))  # a mount can hang
+        else:
+            self._read_result = self._old.config
 
     @property
     def can_fail(self) -> bool:
@@ -100,6 +114,16 @@ class Reload:
             self.fail(str(new.error))
         elif new.preflight_result:
             self.state = "starting"
+            for rollout in self._workload.models.values():
+                rollout.restart_if_weights_are_back()
+            if self._is_only_for_weights and not self._workload.weights_changed:
+                self._end_as_needless()
+
+    def _end_as_needless(self) -> None:
+        self.state = "done"
+        structlog.get_logger().info("the weights are as they were, so the old generation goes on")
+        self._workload.end_reload()
+        self._router.set_intake(self._old.number)
 
     def _start(self, new: ConfigVersion) -> None:
         """Asks the reload policy for each model's next step, and carries it out."""
@@ -136,6 +160,9 @@ class Reload:
         self._router.set_intake(new.number)
 
     def _drain(self) -> None:
+        for rollout in self._workload.models.values():
+            if rollout.transitional:
+                rollout.transitional.give_up_on_old_weights()
         if self._workload.error_of(self._old) or self._router.is_done_with(self._old.number):
             self._workload.end_reload()
             self.state = "done"

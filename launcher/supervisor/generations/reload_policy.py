@@ -29,6 +29,7 @@ class Snapshot(NamedTuple):
     new: Sequence[NewReplica]
     workers_settled: bool = True
     router_has_new_plan: bool = True
+    router_error: str | None = None  # why it cannot load the new plan
     has_stopped_old: bool = False  # whether this reload has decided on `StopOld` before
     intake_paused: bool = False
     old_has_requests: bool = True  # or may still get some
@@ -76,6 +77,9 @@ Decision = Wait | Fail | StopUnplaced | StartNew | PauseIntake | StopOld | Switc
 def decide(snapshot: Snapshot) -> Decision:
     old = snapshot.old
     new = snapshot.new
+
+    if snapshot.router_error is not None:
+        return Fail(snapshot.router_error)
 
     # One new replica that gives up fails the whole reload.
     for replica in new:

@@ -5,6 +5,7 @@ from launcher.supervisor.generations.generation import Generation
 from launcher.supervisor.recovery.allocator import DeviceAllocator
 from launcher.supervisor.units.replica import Replica
 from launcher.supervisor.units.router import RouterUnit
+from shard.checkpoint.identity import have_same_bytes
 
 
 class Rollout:
@@ -30,8 +31,15 @@ class Rollout:
         """The new replicas are suspended until the reload finds room for them."""
         new.suspend()
         self.transitional = new
-        self._competitors = new.replicas
+        self._competitors = new.own_replicas
         self._has_stopped_old = False
+
+    def restart_if_weights_are_back(self) -> None:
+        """A file that is copied over itself has other bytes only for a while."""
+        assert self.transitional
+        if have_same_bytes(self.current.plan.model.weights, self.transitional.plan.model.weights):
+            for replica in self.current.replicas:
+                replica.weights_changed = False
 
     def snapshot(self, router: RouterUnit, *, workers_settled: bool) -> reload_policy.Snapshot:
         """Between `begin` and `switch`."""
@@ -40,6 +48,7 @@ class Rollout:
             old=[reload_policy.OldReplica(replica.ready, replica.waits_for_room) for replica in self.current.replicas],
             new=[self._describe_new(replica) for replica in self.transitional.replicas],
             workers_settled=workers_settled,
+            router_error=router.why_unloadable(self.transitional.number),
             router_has_new_plan=router.has_loaded(self.transitional.number),
             has_stopped_old=self._has_stopped_old,
             intake_paused=router.intake_paused,
@@ -65,7 +74,8 @@ class Rollout:
         old = self.current
         self.current = self.transitional
         self.transitional = old
-        self._competitors = old.replicas
+        self.current.take_over()
+        self._competitors = old.own_replicas
 
     def drop_transitional(self) -> None:
         """Ends the new generation if there has been no switch, and otherwise the old one."""
@@ -92,5 +102,7 @@ class Rollout:
         return [
             competitor
             for competitor in competitors
-            if self._devices.in_each_others_way(replica.placement, competitor.placement) and competitor.occupies_devices
+            if competitor is not replica
+            and self._devices.in_each_others_way(replica.placement, competitor.placement)
+            and competitor.occupies_devices
         ]

@@ -1,6 +1,6 @@
 """All that the config asks a host to run: its models and its workers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from launcher.config import Config
 from launcher.errors import StartError
@@ -52,7 +52,7 @@ class Workload:
     def units(self) -> list[Unit]:
         units = [unit for version in self.versions for unit in version.units]
         for generation in self.generations:
-            units += generation.replicas
+            units += generation.own_replicas
         return [*units, *self._host.spares.all, *self.workers.all]
 
     @property
@@ -60,6 +60,10 @@ class Workload:
         if self.current.config.model.id:
             return any(generation.serves for generation in self.current_generations)
         return self.workers.settled(self.current.workers) and self.workers.any_ready
+
+    @property
+    def weights_changed(self) -> bool:
+        return any(generation.weights_changed for generation in self.current_generations)
 
     @property
     def has_nothing_left(self) -> bool:
@@ -104,16 +108,20 @@ class Workload:
 
     def handle_router_report(self, report: Report) -> None:
         """Passes it to each replica that it names, unless that replica's generation has ended."""
-        if report.HasField("blame"):
-            named = list(report.blame.replicas)
-        elif report.HasField("unreachable"):
-            named = [report.unreachable]
-        else:
-            named = [report.request_finished]
+        kind = report.WhichOneof("kind")
+        assert kind
+        named = list(report.blame.replicas) if kind == "blame" else [getattr(report, kind)]
         for replica in named:
             for generation in self.generations:
                 if generation.number == replica.generation:
                     generation.replicas[replica.index].handle_router_report(report)
+        if kind == "blame":
+            self._host.blames.add(report.blame)
+            self.blame_request(report.blame.crashes)
+
+    def blame_request(self, crashes: Collection[int]) -> None:
+        for generation in self.generations:
+            generation.blame_request(crashes)
 
     def begin_reload(self, config: Config) -> None:
         self.latest_number += 1
@@ -140,11 +148,10 @@ class Workload:
     def _add_generations(self, version: ConfigVersion) -> None:
         for key, plan in version.plans.items():
             announce_plan(plan)
-            generation = Generation(self._host, version, plan)
-            if key in self.models:
-                self.models[key].begin(generation)
+            if rollout := self.models.get(key):
+                rollout.begin(Generation(self._host, version, plan, previous=rollout.current))
             else:
-                self.models[key] = Rollout(generation, self._host.devices)
+                self.models[key] = Rollout(Generation(self._host, version, plan), self._host.devices)
         self.workers.forget_failed()
 
     def _poll_workers(self, *, stopping: bool) -> None:

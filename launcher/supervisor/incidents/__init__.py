@@ -6,6 +6,7 @@ One failure takes these forms, in this order:
     Failure     the message in which a child reports that, or any other exception
     Finding     the detector's result: which process died, failed or stalled
     Incident    a finding with its cause, evidence and advice; this is what operators see
-    Judgement   whether a restart can help, and with which remedy (recovery/judge.py)
+    Evidence    an incident with all else that bears on it
+    Verdict     who is at fault, whether a restart can help, and with which remedy (recovery/judge.py)
     Failed      the event that tells the restart policy of it
 """

@@ -9,7 +9,7 @@ from shard_proto.causes import Cause
 from shard_proto.v1.inference_pb2 import Incident
 
 _INCIDENTS_KEPT = 50
-_ROLES_COUNTED_FROM_ZERO = ("shard", "router", "worker", "placer")
+_ROLES_COUNTED_FROM_ZERO = ("shard", "router", "helper", "worker", "placer")
 
 
 class IncidentHistory:

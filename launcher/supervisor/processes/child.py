@@ -1,6 +1,5 @@
 """A supervised process, with its channel, progress page and stack file."""
 
-import ctypes
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import structlog
 
 from launcher.logs.console import who
+from launcher.supervisor.processes.memory_file import MemoryFile, memory_descriptor
 from launcher.supervisor.processes.process import Command, Spawn
 from launcher.supervisor.processes.reactor import Reactor
 from shard_proto import VERSION
@@ -25,21 +25,11 @@ from shard_proto.progress import PAGE_BYTES, Phase, Progress
 from shard_proto.v1.control_pb2 import Assignment, Failure, Log, Order, Report
 from shard_proto.v1.inference_pb2 import ShardStatus
 
-_MFD_CLOEXEC = 1  # from memfd_create(2)
 _MAX_STACK_FILE = 1 << 20
 _MAX_STACK = 16_000
 _STACK_HEAD = 2000  # what is kept of the start of a stack that is too long
 _MAX_LOG_EVENT = 16_000
 _LINES_PER_READ = 250
-
-
-def _memory_file(name: str) -> int:
-    # Through libc, because portable builds of Python lack os.memfd_create.
-    libc = ctypes.CDLL(None, use_errno=True)
-    descriptor = int(libc.memfd_create(name.encode(), _MFD_CLOEXEC))
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
 
 
 def ignore_report(_: Report) -> None:
@@ -57,7 +47,7 @@ class Child:
         role: str,
         arguments: Sequence[str],
         environment: Mapping[str, str],
-        listener: int | None = None,
+        own_socket: int | None = None,
     ) -> None:
         self.role = role
         self.environment = environment
@@ -79,11 +69,11 @@ class Child:
             near, far = socket.socketpair()
             close_on_error.enter_context(near)
             close_always.enter_context(far)
-            page = _memory_file("progress")
+            page = memory_descriptor("progress")
             close_always.callback(os.close, page)
             os.ftruncate(page, PAGE_BYTES)
             self.progress = Progress.map(page)
-            self._stack_file = _memory_file("stacks")
+            self._stack_file = memory_descriptor("stacks")
             close_on_error.callback(os.close, self._stack_file)
 
             descriptors: dict[int, int] = {}
@@ -91,8 +81,8 @@ class Child:
                 descriptors[Descriptor.CONTROL] = far.fileno()
                 descriptors[Descriptor.PROGRESS] = page
                 descriptors[Descriptor.STACKS] = self._stack_file
-            if listener is not None:
-                descriptors[Descriptor.LISTENER] = listener
+            if own_socket is not None:
+                descriptors[Descriptor.SOCKET] = own_socket
             self.process = spawn(reactor, Command(arguments, environment, descriptors), self._handle_output)
             self._resources = close_on_error.pop_all()
         near.setblocking(False)
@@ -140,6 +130,12 @@ class Child:
 
     def send(self, order: Order) -> None:
         self.channel.send(order)
+
+    def share(self, file: MemoryFile) -> str:
+        """Returns a path to the file that stays valid for as long as this child lives."""
+        duplicate = file.duplicate()
+        self._resources.callback(duplicate.close)
+        return duplicate.path
 
     def observe(self) -> None:
         """Notes any progress since the last look."""

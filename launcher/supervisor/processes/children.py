@@ -5,9 +5,12 @@ import sys
 from collections.abc import Callable, Mapping
 
 from launcher.config.schema import WorkerConfig
+from launcher.supervisor import keeper
+from launcher.supervisor.processes import open_files
 from launcher.supervisor.processes.child import Child
 from launcher.supervisor.processes.process import Process, Spawn
 from launcher.supervisor.processes.reactor import Reactor
+from launcher.supervisor.processes.snapshot import take_snapshot
 from launcher.supervisor.processes.worker_child import WorkerChild
 
 UNKILLABLE_AFTER = 5.0
@@ -16,6 +19,9 @@ _DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's pool is never used
+    # By default OpenMP's threads spin for milliseconds while they wait, on a core that the thread they wait for may
+    # need. This many turns take some tens of microseconds, which still bridges the gap between two kernels.
+    "GOMP_SPINCOUNT": "2000",
     "GRPC_VERBOSITY": "ERROR",
 }
 _LAUNCHER_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "PYTHONINSPECT", "LAUNCHER_SERVER__API_KEY")
@@ -23,7 +29,8 @@ _LAUNCHER_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "PYTHONINSPE
 
 def child_environment(extra_env: Mapping[str, str]) -> dict[str, str]:
     """The whole environment of one of our own children that is started with these variables."""
-    return {**_DEFAULT_ENVIRONMENT, **_inherited_environment(), **extra_env}
+    same_encoding = {"PYTHONUTF8": "1"} if sys.flags.utf8_mode else {}
+    return {**_DEFAULT_ENVIRONMENT, **_inherited_environment(), **same_encoding, **extra_env}
 
 
 def _inherited_environment() -> dict[str, str]:
@@ -37,10 +44,11 @@ class Children:
         self._reactor = reactor
         self._spawn = spawn
 
-    def start(self, role: str, entry: str, extra_env: Mapping[str, str] = {}, listener: int | None = None) -> Child:
+    def start(self, role: str, entry: str, extra_env: Mapping[str, str] = {}, own_socket: int | None = None) -> Child:
         """Starts one of our own processes. `entry` is its `module:function`."""
-        arguments = [sys.executable, "-P", "-m", "shard_proto.boot", entry]  # with -P, no local file shadows an import
-        child = Child(self._reactor, self._spawn, role, arguments, child_environment(extra_env), listener)
+        # With -P, no local file shadows an import.
+        arguments = [sys.executable, "-P", take_snapshot().runner, "shard_proto.boot", entry]
+        child = Child(self._reactor, self._spawn, role, arguments, child_environment(extra_env), own_socket)
         self.all.append(child)
         return child
 
@@ -51,6 +59,7 @@ class Children:
             "PYTHONUNBUFFERED": "1",
             **_inherited_environment(),
             "PWD": config.cwd,
+            keeper.OPEN_FILES_VARIABLE: str(open_files.raise_limit().given),
             **config.env,
             **extra_env,
         }

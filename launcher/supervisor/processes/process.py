@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from launcher.supervisor import keeper
 from launcher.supervisor.processes import procfs
 from launcher.supervisor.processes.output import LineSplitter
 from launcher.supervisor.processes.reactor import Reactor
+from launcher.supervisor.processes.snapshot import take_snapshot
 
 _TAIL_LINES = 30
 _READ_BYTES = 1 << 14  # small, so that a flood of output leaves time for everything else
@@ -62,7 +63,7 @@ def spawn_under_keeper(
             actions.append((os.POSIX_SPAWN_DUP2, above_targets, target))
 
         # Not Popen: it reports a child that someone else reaped as having exited with 0.
-        arguments = [sys.executable, "-I", "-S", keeper.__file__, *command]
+        arguments = [sys.executable, "-I", "-S", take_snapshot().keeper, *command]
         pid = os.posix_spawn(sys.executable, arguments, environment, file_actions=actions, setsid=True)
         close_on_error.pop_all()
     return pid, near_socket, output
@@ -125,6 +126,9 @@ class Process:
 
     def main_thread_activity(self) -> object:
         return procfs.main_thread_activity(self.pid)
+
+    def holds_any_socket(self, inodes: Collection[int]) -> bool:
+        return procfs.holds_any_socket(self.pid, inodes)
 
     def python_pids(self) -> list[int]:
         return procfs.python_pids(self.pid)

@@ -3,6 +3,7 @@
 import os
 import signal
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _STATES = {
     "t": "stopped by a debugger",
     "Z": "dead",
 }
+_LISTENING = "0A"  # a state in /proc/net/tcp
 _MOST_ZOMBIES = 20
 _MOST_LIVING = 10
 
@@ -118,6 +120,30 @@ def python_pids(pid: int | None) -> list[int]:
             if "python" in Path(process.exe()).name:
                 found.append(process.pid)
     return found
+
+
+def listening_sockets(port: int) -> set[int]:
+    """The inodes of the TCP sockets that listen on a port, in this network namespace."""
+    inodes = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            for row in Path(f"/proc/net/{table}").read_text().splitlines()[1:]:
+                _, address, _, state, *_, inode = row.split()[:10]
+                if state == _LISTENING and int(address.rpartition(":")[2], 16) == port:
+                    inodes.add(int(inode))
+    return inodes
+
+
+def holds_any_socket(pid: int | None, inodes: Collection[int]) -> bool:
+    """Whether a process or one of its descendants has one of these sockets open."""
+    wanted = {f"socket:[{inode}]" for inode in inodes}
+    for process in _tree(pid):
+        with suppress(OSError):
+            for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+                with suppress(OSError):
+                    if os.readlink(descriptor) in wanted:
+                        return True
+    return False
 
 
 def main_thread_activity(pid: int | None) -> object:

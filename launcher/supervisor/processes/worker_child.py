@@ -60,7 +60,9 @@ class WorkerChild(Child):
 
         super().__init__(reactor, spawn, "worker", [keeper.WORKER_FLAG, config.cwd, *config.command], environment)
         self.more_tags["worker"] = config.name
-        self._poller = ReadyUrlPoller(config.ready_url, self._poll_interval) if config.ready_url else None
+        self._poller: ReadyUrlPoller | None = None
+        if config.ready_url:
+            self._poller = ReadyUrlPoller(config.ready_url, self._poll_interval, self.process.holds_any_socket)
 
     @property
     def has_ready_check(self) -> bool:

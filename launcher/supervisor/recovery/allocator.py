@@ -27,17 +27,17 @@ class Placement:
 class DeviceAllocator:
     """Keeps its accounts by generation number.
 
-    Each generation has a monitor of its own and starts with every card in good standing. So a reload that succeeds
-    gives a retired GPU another chance, and one that fails changes nothing.
+    Each generation has a monitor of its own. A retired GPU stays so for all of them, since only a reset mends it.
     """
 
     def __init__(self, clock: Clock) -> None:
+        self.retired: dict[str, str] = {}  # by UUID, why
         self._clock = clock
         self._health: dict[int, GpuHealth] = {}
         self._placements: list[Placement] = []
 
     def open(self, generation: int) -> None:
-        self._health[generation] = GpuHealth(self._clock)
+        self._health[generation] = GpuHealth(self._clock, self.retired)
 
     def close(self, generation: int) -> None:
         del self._health[generation]
@@ -59,22 +59,20 @@ class DeviceAllocator:
         return bool(newer.crowded & set(one.devices) & set(other.devices))
 
     def has_retired_gpu(self, placement: Placement) -> bool:
-        retired = self.health(placement.generation).retired
-        return any(device in retired for device in placement.devices)
+        return any(device in self.retired for device in placement.devices)
 
     def promote_standby(self, placement: Placement) -> None:
         """Replaces the retired GPUs of a replica that is about to start, as far as free ones go."""
-        retired = self.health(placement.generation).retired
         for rank, device in enumerate(placement.devices):
-            if device in retired:
+            if device in self.retired:
                 placement.devices[rank] = self._free_standby(placement) or device
 
     def check_device(self, placement: Placement, rank: int, *, serving: bool) -> Failure | None:
         """Why the shard of this rank must go, if it must."""
         health = self.health(placement.generation)
         device = placement.devices[rank]
-        if device in health.retired:
-            summary = f"{device} is retired after {health.retired[device]}"
+        if device in self.retired:
+            summary = f"{device} is retired after {self.retired[device]}"
             if self._free_standby(placement):
                 return Failure(cause=Cause.GPU_FAULT, summary=f"{summary}, and another takes over")
             return Failure(cause=Cause.GPU_FAULT, summary=f"{summary}, and no other is free", exit_code=EXIT_TEMPORARY)
@@ -85,7 +83,7 @@ class DeviceAllocator:
         return None
 
     def _free_standby(self, placement: Placement) -> str | None:
-        unavailable = set(self.health(placement.generation).retired)
+        unavailable = set(self.retired)
         for other in self._placements:
             if other.generation == placement.generation:
                 unavailable.update(other.devices)

@@ -41,9 +41,9 @@ class _SeenXid(NamedTuple):
 class GpuHealth:
     """Every mapping here is by the card's UUID."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, retired: dict[str, str]) -> None:
         self.samples: dict[str, GpuSample] = {}
-        self.retired: dict[str, str] = {}  # the Xid that retired it, in words
+        self.retired = retired  # the Xid that retired it, in words; all generations share this one
         self._clock = clock
         self._latest_xids: dict[str, _SeenXid] = {}
         self._pending_faults: dict[str, _SeenXid] = {}  # each is acted on at most once

@@ -9,7 +9,7 @@ from launcher.supervisor.incidents.detector import FailureDetector, Finding
 from launcher.supervisor.incidents.diagnosis import diagnose, new_incident
 from launcher.supervisor.processes.child import Child
 from launcher.supervisor.recovery import restart_policy
-from launcher.supervisor.recovery.judge import Judgement, judge_failure
+from launcher.supervisor.recovery.judge import Evidence, Verdict, judge
 from shard_proto.causes import Cause
 from shard_proto.progress import Phase
 from shard_proto.v1.inference_pb2 import Incident
@@ -46,6 +46,11 @@ class Unit(ABC):
     @property
     def restarts(self) -> int:
         return max(0, self.starts - 1)
+
+    @property
+    def pid(self) -> int | None:
+        """Of its first process."""
+        return self.children[0].process.pid if self.children else None
 
     @property
     def ready(self) -> bool:
@@ -111,7 +116,7 @@ class Unit(ABC):
         except OSError as error:
             summary = f"cannot start a {self.role}: {error}"
             incident = new_incident(Cause.SPAWN_FAILED, summary, process=self.role, phase=Phase.STARTING.label)
-            self._restart_or_give_up(incident, Judgement())
+            self._restart_or_give_up(incident, Verdict())
         else:
             self._watch()
 
@@ -119,31 +124,42 @@ class Unit(ABC):
         self._detector = FailureDetector(self.children)
 
     def _handle_failure(self, finding: Finding, incident: Incident) -> None:
-        self._restart_or_give_up(incident, self._judge_failure(finding, incident))
+        self._restart_or_give_up(incident, judge(self._evidence(finding, incident)))
 
-    def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
-        """Each kind of unit gives recovery/judge.py the facts that only it knows."""
-        return judge_failure(finding, incident, has_worked=False)
+    @property
+    def _has_worked(self) -> bool:
+        """Whether the same code has run well here before this start."""
+        return False
 
-    def _restart_or_give_up(self, incident: Incident, judgement: Judgement) -> None:
+    def _evidence(self, finding: Finding, incident: Incident) -> Evidence:
+        failure = finding.culprit.failure
+        return Evidence(
+            incident,
+            self.host.now,
+            reported_exit_code=failure.exit_code if failure else 0,
+            was_stopped=finding.stopped,
+            has_worked=self._has_worked or finding.culprit.ready,
+        )
+
+    def _restart_or_give_up(self, incident: Incident, verdict: Verdict) -> None:
         self.stop()
-        remedied = judgement.remedy is not None
-        action = self.tell_policy(restart_policy.Failed(judgement.exit_code, remedied, judgement.requests_suspected))
+        remedied = verdict.remedy is not None
+        action = self.tell_policy(restart_policy.Failed(verdict.exit_code, remedied, verdict.requests_suspected))
         if isinstance(action, restart_policy.GiveUp):
-            reason = "a restart cannot help" if judgement.exit_code else f"failure {self.state.failures} in a row"
+            reason = "a restart cannot help" if verdict.exit_code else f"failure {self.state.failures} in a row"
             incident.action = f"gave up: {reason}"
             message = f"{incident.summary}; {incident.action}. {incident.advice}"
             self.error = StartError(message, exit_code=action.exit_code)
         else:
-            incident.action = self._describe_restart(judgement)
+            incident.action = self._describe_restart(verdict)
         self.last_incident = incident
         self.host.incidents.record(incident)
 
-    def _describe_restart(self, judgement: Judgement) -> str:
+    def _describe_restart(self, verdict: Verdict) -> str:
         text = "restarted"
         delay = self.state.since - self.host.now
         if delay > 0:
             text += f" after {delay:g} s"
-        if judgement.remedy:
-            text += f" with {judgement.remedy.setting} = {judgement.remedy.value}"
+        if verdict.remedy:
+            text += f" with {verdict.remedy.setting} = {verdict.remedy.value}"
         return text

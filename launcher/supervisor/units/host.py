@@ -8,9 +8,11 @@ from launcher.config import Config
 from launcher.supervisor.incidents.history import IncidentHistory
 from launcher.supervisor.incidents.oom import OomWatch
 from launcher.supervisor.processes.children import Children
+from launcher.supervisor.processes.memory_file import MemoryFile
 from launcher.supervisor.processes.process import Spawn
 from launcher.supervisor.processes.reactor import Reactor
 from launcher.supervisor.recovery.allocator import DeviceAllocator
+from launcher.supervisor.recovery.blames import Blames
 from launcher.supervisor.units.spares import Spares
 from shard_proto.progress import IDLE_TICK
 from shard_proto.v1.control_pb2 import RemoteAccess
@@ -33,7 +35,7 @@ class Host:
     def __init__(
         self,
         config: Config,
-        run_directory: Path,
+        run_directory: Path | None,
         reactor: Reactor,
         spawn: Spawn,
         oom: OomWatch,
@@ -48,7 +50,11 @@ class Host:
         self.children = Children(reactor, spawn)
         self.incidents = IncidentHistory()
         self.devices = DeviceAllocator(reactor.clock)
+        self.blames = Blames(reactor.clock)
         self.spares = Spares(self)
+        # Those of generations that have ended. One is used again and never closed, since a child may be about to open
+        # its path, which must not come to mean some other file.
+        self.free_tokenizer_files: list[MemoryFile] = []
 
     @property
     def now(self) -> float:

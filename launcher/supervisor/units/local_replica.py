@@ -1,14 +1,19 @@
 """A replica whose shards run on this machine."""
 
+import os
+import secrets
 import socket
 from collections.abc import Sequence
+from contextlib import closing
 
 from launcher.supervisor.incidents.detector import Finding
+from launcher.supervisor.processes.memory_file import MemoryFile
+from launcher.supervisor.recovery import restart_policy
 from launcher.supervisor.recovery.allocator import Placement
-from launcher.supervisor.recovery.judge import Judgement, judge_shard_failure
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.replica import GenerationState, Replica
-from shard_proto.v1.control_pb2 import Assignment, Order, Report, Route
+from shard_proto.causes import Cause
+from shard_proto.v1.control_pb2 import Assignment, Failure, Order, Report, Route
 from shard_proto.v1.inference_pb2 import Incident, Remedy, ReplicaStatus
 
 
@@ -20,7 +25,7 @@ class LocalReplica(Replica):
     def __init__(self, host: Host, generation: GenerationState, index: int, placement: Placement) -> None:
         super().__init__(host, generation, index, placement)
         self._listening = Route()  # as rank 0 reported it
-        self._requests_suspected = False  # of causing its latest loss from service
+        self._latest_loss = Route()  # what the router must know about its latest loss from service
 
     @property
     def remedies(self) -> Sequence[Remedy]:
@@ -35,13 +40,13 @@ class LocalReplica(Replica):
 
     @property
     def route(self) -> Route:
-        return Route(
-            replica=self.id,
+        route = Route(
             endpoint=self._listening.endpoint if self.ready else "",
             key=self._listening.key,
-            requests_suspected=self._requests_suspected,
             prefix_tokens=self._prefix_tokens,
         )
+        route.MergeFrom(self._latest_loss)
+        return route
 
     @property
     def _prefix_tokens(self) -> int:
@@ -52,36 +57,53 @@ class LocalReplica(Replica):
         replica_plan = plan.replicas[self.index]
         return min(replica_plan.cache_tokens, replica_plan.prefix_cache_tokens)
 
-    @property
-    def _file_stem(self) -> str:
-        """Begins the names of this start's sockets and files, so that no start finds those of another."""
-        return f"{self.index}-{self.restarts}"
-
     def poll(self, *, may_start: bool = True) -> None:
         for rank, child in enumerate(self.children):
             if not child.failure:
                 child.failure = self.host.devices.check_device(self.placement, rank, serving=self.ready)
-        super().poll(may_start=may_start)
+        super().poll(may_start=may_start and not self.weights_changed)
 
     def suspend(self) -> None:
         super().suspend()
-        self._requests_suspected = False
+        self._latest_loss = Route()
 
-    def stop(self) -> None:
-        super().stop()
-        for path in self.generation.folder.glob(f"{self._file_stem}.*"):
-            path.unlink(missing_ok=True)
+    def move_to(self, generation: GenerationState, placement: Placement) -> None:
+        super().move_to(generation, placement)
+        self.follow_remedies()
+
+    def follow_remedies(self) -> None:
+        """Restarts it if it runs under a remedy that has ended. That is no failure, and its requests move."""
+        assignment = self.children[0].assignment if self.children else None
+        if assignment and _remedied_settings(assignment) != _remedied_settings(self._assignment(rank=0)):
+            self.suspend()
+            self.resume()
+
+    def handle_router_report(self, report: Report) -> None:
+        super().handle_router_report(report)
+        if not self.ready:
+            return
+        leader = self.children[0]
+        if report.HasField("unreachable"):
+            leader.failure = Failure(cause=Cause.UNREACHABLE, summary="the router cannot connect to it")
+        elif report.HasField("unattended"):
+            leader.failure = Failure(cause=Cause.UNATTENDED, summary="it does not have a request that it was sent")
+        elif report.HasField("silent") and not leader.progress.busy:  # in a long step, its progress decides
+            leader.failure = Failure(cause=Cause.UNATTENDED, summary="it is idle, although it was sent a request")
 
     def _launch(self) -> None:
         self.host.devices.promote_standby(self.placement)
-        for rank in range(len(self.placement.devices)):
-            child = self.host.spares.take(self.generation.remedies.torch_environment())
-            self.children.append(child)
-            child.assignment = self._assignment(rank)
-            child.on_report = self._handle_report
-            if node := self.host.node:
-                child.more_tags = {"replica": node.replica, "node": node.name}
-            child.send(Order(assignment=child.assignment))
+        rendezvous = secrets.token_hex()
+        with closing(MemoryFile.create("store")) as store:
+            for rank in range(len(self.placement.devices)):
+                child = self.host.spares.take(self.generation.remedies.torch_environment())
+                self.children.append(child)
+                child.assignment = self._assignment(rank)
+                child.assignment.rendezvous = rendezvous
+                child.assignment.store_file = child.share(store)
+                child.on_report = self._handle_report
+                if node := self.host.node:
+                    child.more_tags = {"replica": node.replica, "node": node.name}
+                child.send(Order(assignment=child.assignment))
 
     def _assignment(self, rank: int) -> Assignment:
         plan = self.generation.plan
@@ -90,7 +112,7 @@ class LocalReplica(Replica):
             plan=plan,
             replica=self.index,
             rank=rank,
-            rendezvous=str(self.generation.folder / self._file_stem),
+            scratch_directory=str(self.host.run_directory or ""),
             backend=remedies.backend(plan.replicas[self.index]),
             cpu_isa=remedies.cpu_isa(plan),
             cache_scale=remedies.cache_scale,
@@ -106,18 +128,32 @@ class LocalReplica(Replica):
     def _handle_failure(self, finding: Finding, incident: Incident) -> None:
         gpu_health = self.host.devices.health(self.placement.generation)
         incident.evidence.extend(gpu_health.evidence(self.placement.devices))
-        judgement = self._judge_failure(finding, incident)
-        if self.ready:  # a later failed start must not change what the router hears about this loss
-            self._requests_suspected = judgement.requests_suspected
-        self._restart_or_give_up(incident, judgement)
-
-    def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
-        leader = self.children[0]
-        return judge_shard_failure(
-            finding,
-            incident,
-            self.generation.remedies,
-            has_worked=self.generation.has_served,
-            had_requests=self.ready and bool(leader.progress.busy),
-            gpu_retired=self.host.devices.has_retired_gpu(self.placement),
+        if incident.cause == Cause.WEIGHTS_CHANGED and self.generation.has_served and not self.host.node:
+            self._make_way_for_new_weights(incident)
+            return
+        evidence = self._evidence(finding, incident)._replace(
+            had_requests=self.ready and bool(self.children[0].progress.busy),
+            assignment=finding.culprit.assignment,
+            card_is_retired=self.host.devices.has_retired_gpu(self.placement),
+            operators_variables=set(os.environ),
         )
+        crash = secrets.randbits(64)  # unique in a cluster too
+        verdict = self.generation.remedies.judge(crash, evidence)
+        if self.ready:  # a later failed start must not change what the router hears about this loss
+            self._latest_loss = Route(
+                requests_suspected=verdict.requests_suspected, crash=crash, remedy_remains=verdict.rung is not None
+            )
+        self._restart_or_give_up(incident, verdict)
+
+    def _make_way_for_new_weights(self, incident: Incident) -> None:
+        self.stop()
+        self.state = restart_policy.State()
+        self._latest_loss = Route()
+        self.weights_changed = True
+        incident.action = "loading the new weights, as by a reload"
+        self.last_incident = incident
+        self.host.incidents.record(incident)
+
+
+def _remedied_settings(assignment: Assignment) -> tuple[object, ...]:
+    return assignment.backend, assignment.cpu_isa, assignment.cache_scale, dict(assignment.environment)

@@ -1,13 +1,10 @@
 """The job that looks at the hardware, fetches the model and makes the plan. It is retried until it has a result."""
 
 from launcher.config.schema import SupervisorConfig
-from launcher.supervisor.incidents.detector import Finding
 from launcher.supervisor.recovery import restart_policy
-from launcher.supervisor.recovery.judge import Judgement, judge_preflight_failure
 from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.host import Host
 from shard_proto.v1.control_pb2 import Order, PreflightResult, Report, Setup
-from shard_proto.v1.inference_pb2 import Incident
 
 
 class Preflight(Unit):
@@ -41,6 +38,3 @@ class Preflight(Unit):
     def _handle_report(self, report: Report) -> None:
         if report.HasField("preflight_result"):
             self.result = report.preflight_result
-
-    def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
-        return judge_preflight_failure(finding, incident)

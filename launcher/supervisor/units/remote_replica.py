@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from launcher.supervisor.incidents.detector import Finding
 from launcher.supervisor.processes.child import ignore_report
 from launcher.supervisor.recovery.allocator import Placement
-from launcher.supervisor.recovery.judge import Judgement, is_cluster_outage, judge_failure
+from launcher.supervisor.recovery.gpu_health import GpuHealth
+from launcher.supervisor.recovery.judge import is_cluster_outage
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.replica import GenerationState, Replica
 from shard_proto.causes import Cause
@@ -18,7 +19,7 @@ class RemoteReplica(Replica):
 
     def __init__(self, host: Host, generation: GenerationState, index: int, placement: Placement) -> None:
         super().__init__(host, generation, index, placement)
-        self._gpu_health = host.devices.health(placement.generation)
+        self._gpu_health: GpuHealth = host.devices.health(placement.generation)
         self._node = NodeView()  # the latest word from its node; empty while it has none
         self._restarts_on_earlier_nodes = 0
         self._unplaced_since: float | None = None  # runs on through restarts of the placer, until a node answers
@@ -43,10 +44,7 @@ class RemoteReplica(Replica):
 
     @property
     def route(self) -> Route:
-        route = Route()
-        route.CopyFrom(self._node.route)
-        route.replica.CopyFrom(self.id)  # the node knows it as its only replica
-        return route
+        return self._node.route
 
     @property
     def remedies(self) -> Sequence[Remedy]:
@@ -62,6 +60,10 @@ class RemoteReplica(Replica):
     @property
     def details(self) -> list[str]:
         return [self._node.detail] if self._node.detail else super().details
+
+    def move_to(self, generation: GenerationState, placement: Placement) -> None:
+        super().move_to(generation, placement)
+        self._gpu_health = self.host.devices.health(placement.generation)
 
     def handle_router_report(self, report: Report) -> None:
         super().handle_router_report(report)
@@ -111,8 +113,7 @@ class RemoteReplica(Replica):
             self.last_incident = incident
             self.host.incidents.record(incident)
 
-    def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
-        has_served = self.generation.has_served
+    def _handle_failure(self, finding: Finding, incident: Incident) -> None:
         # A node can be away for hours, and must find its replica still waiting.
-        self.gives_up = not (has_served and is_cluster_outage(incident))
-        return judge_failure(finding, incident, has_worked=has_served)
+        self.gives_up = not (self.generation.has_served and is_cluster_outage(incident))
+        super()._handle_failure(finding, incident)

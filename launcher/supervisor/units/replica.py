@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from launcher.config import Config
 from launcher.config.schema import SupervisorConfig
@@ -12,7 +11,7 @@ from launcher.supervisor.recovery.allocator import Placement
 from launcher.supervisor.recovery.remedies import Remedies
 from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.host import Host
-from shard_proto.v1.control_pb2 import Plan, ReplicaId, Report, Route
+from shard_proto.v1.control_pb2 import Plan, Report, Route
 from shard_proto.v1.inference_pb2 import Remedy, ReplicaStatus
 
 
@@ -22,7 +21,6 @@ class GenerationState:
 
     config: Config
     plan: Plan  # never changes; the allocator knows which devices have been replaced
-    folder: Path  # for its sockets and files
     remedies: Remedies
     has_served: bool = False  # whether any of its replicas has ever been ready
 
@@ -33,11 +31,13 @@ class Replica(Unit):
         self.generation = generation
         self.index = index
         self.placement = placement
+        # Set once its weight files have other bytes. It does not start again unless they change back.
+        self.weights_changed = False
 
     @property
     @abstractmethod
     def route(self) -> Route:
-        """How the router reaches it."""
+        """How the router reaches it. The route names no replica, since this one may be in two generations."""
 
     @property
     @abstractmethod
@@ -45,8 +45,8 @@ class Replica(Unit):
         """Those that it runs under."""
 
     @property
-    def id(self) -> ReplicaId:
-        return ReplicaId(generation=self.generation.plan.generation, index=self.index)
+    def _has_worked(self) -> bool:
+        return self.generation.has_served
 
     @property
     def limits(self) -> SupervisorConfig:
@@ -67,7 +67,7 @@ class Replica(Unit):
     @property
     def occupies_devices(self) -> bool:
         """Whether it has processes on its devices, or may start some."""
-        return not self.suspended or self.dying
+        return self.dying or not (self.suspended or self.weights_changed)
 
     @property
     def waits_for_room(self) -> bool:
@@ -84,6 +84,14 @@ class Replica(Unit):
             details.append(f"replica {self.index} has made way for a reload")
         details += [child.activity for child in self.children]
         return details
+
+    def follow_remedies(self) -> None:
+        """Is called when a remedy may have ended. One on a cluster's node leaves that to the node."""
+
+    def move_to(self, generation: GenerationState, placement: Placement) -> None:
+        """Goes on, without a restart, under a config that changes nothing for it."""
+        self.generation = generation
+        self.placement = placement
 
     def handle_router_report(self, report: Report) -> None:
         """Takes a report once for each time that it names this replica."""

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from launcher.config import Config
+from launcher.supervisor.connections import HeldConnections
 from launcher.supervisor.incidents.detector import Finding
+from launcher.supervisor.ports import Ports
+from launcher.supervisor.processes import open_files
+from launcher.supervisor.processes.memory_file import MemoryFile
 from launcher.supervisor.recovery import restart_policy
-from launcher.supervisor.recovery.judge import Judgement, judge_failure
+from launcher.supervisor.recovery.judge import judge
 from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.host import Host
 from shard_proto.progress import Phase
-from shard_proto.v1.control_pb2 import Intake, Order, Plan, Report, RouterGenerations, Setup, View
+from shard_proto.v1.control_pb2 import Intake, Order, Plan, Report, RouterGenerations, RouterResources, Setup, View
 from shard_proto.v1.inference_pb2 import Incident
 
 _NO_GENERATION = 0
@@ -19,14 +23,27 @@ class RouterUnit(Unit):
     role = "router"
 
     def __init__(
-        self, host: Host, listener: int, grpc_address: str, on_replica_report: Callable[[Report], None]
+        self, host: Host, ports: Ports, helper_address: str, on_replica_report: Callable[[Report], None]
     ) -> None:
         super().__init__(host)
-        self.intake = Intake(serial=1, generation=1)  # outlives any one router
-        self._listener = listener
         self._on_replica_report = on_replica_report
+
+        # These outlive any one router.
+        limits = open_files.connection_limits(host.config.server.max_connections, open_files.raise_limit().raised)
+        self.intake = Intake(serial=1, generation=1)
+        self.connections = HeldConnections(host.reactor, ports.http, limits.http)
+        resources = RouterResources(
+            journal_file=MemoryFile.create("journal").path,
+            counters_file=MemoryFile.create("counters").path,
+            helper_address=helper_address,
+            max_http_connections=limits.http,
+            max_grpc_connections=limits.grpc,
+        )
         self._setup = Setup(
-            config_json=host.config.model_dump_json(), grpc_address=grpc_address, link_secret=host.link_secret
+            config_json=host.config.model_dump_json(),
+            grpc_address=ports.address(ports.grpc_port),
+            link_secret=host.link_secret,
+            router=resources,
         )
         self._server_has_served = False
 
@@ -36,19 +53,23 @@ class RouterUnit(Unit):
         self._reported = RouterGenerations()
 
     @property
-    def pid(self) -> int | None:
-        return self.children[0].process.pid if self.children else None
+    def settled(self) -> bool:
+        return super().settled and not self.connections.has_backlog
 
     @property
     def cannot_have_clients(self) -> bool:
-        """Whether it has exited cleanly, or is not listening."""
+        """Whether it has exited cleanly, or neither listens nor has connections to go on with."""
         for child in self.children:
-            is_listening = child.phase in (Phase.WAITING, Phase.SERVING)
             end = child.process.exit
-            exited_cleanly = end is not None and end.code == 0
-            if is_listening and not exited_cleanly:
+            if end is not None and end.code == 0:
+                return True
+            if child.phase in (Phase.WAITING, Phase.SERVING):
                 return False
-        return True
+        return self.error is not None or not self.connections
+
+    @property
+    def _has_worked(self) -> bool:
+        return self._server_has_served
 
     @property
     def intake_paused(self) -> bool:
@@ -65,6 +86,9 @@ class RouterUnit(Unit):
 
     def has_loaded(self, generation: int) -> bool:
         return generation in self._reported.loaded
+
+    def why_unloadable(self, generation: int) -> str | None:
+        return self._reported.unloadable.get(generation)
 
     def is_done_with(self, generation: int) -> bool:
         """Whether it has no request for this generation, and can get none."""
@@ -88,11 +112,20 @@ class RouterUnit(Unit):
                 self._sent_view = view
                 child.send(Order(view=view))
 
+    def poll(self, *, may_start: bool = True) -> None:
+        super().poll(may_start=may_start)
+        self.connections.poll()
+
+    def stop(self) -> None:
+        super().stop()
+        self.connections.close_handover()
+
     def _launch(self) -> None:
         self._sent_plans = set()
         self._sent_view = None
         self._reported = RouterGenerations()
-        child = self.host.children.start(self.role, "launcher.router.main:main", listener=self._listener)
+        with self.connections.open_handover() as handover:
+            child = self.host.children.start(self.role, "launcher.router.main:main", own_socket=handover.fileno())
         self.children.append(child)
         child.on_report = self._handle_report
         child.send(Order(setup=self._setup))
@@ -105,5 +138,8 @@ class RouterUnit(Unit):
         if report.HasField("request_finished"):
             self.tell_policy(restart_policy.FinishedRequest())
 
-    def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
-        return judge_failure(finding, incident, has_worked=self._server_has_served)
+    def _handle_failure(self, finding: Finding, incident: Incident) -> None:
+        evidence = self._evidence(finding, incident)._replace(had_requests=bool(self.connections))
+        verdict = judge(evidence)
+        self._setup.router.predecessor_crashed = verdict.requests_suspected
+        self._restart_or_give_up(incident, verdict._replace(requests_suspected=False))

@@ -10,7 +10,6 @@ from launcher.supervisor.processes.child import Child
 from launcher.supervisor.processes.worker_child import WorkerChild
 from launcher.supervisor.recovery import restart_policy
 from launcher.supervisor.recovery.gpu_health import GpuHealth
-from launcher.supervisor.recovery.judge import Judgement, judge_failure
 from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.host import Host
 from shard_proto.causes import Cause
@@ -129,8 +128,9 @@ class Worker(Unit):
         else:
             super()._handle_failure(finding, incident)
 
-    def _judge_failure(self, finding: Finding, incident: Incident) -> Judgement:
-        return judge_failure(finding, incident, has_worked=self._has_been_ready)
+    @property
+    def _has_worked(self) -> bool:
+        return self._has_been_ready
 
     def _leave_running(self, child: Child, incident: Incident) -> None:
         incident.advice = "It may only be idle. With ready_url or ready_log, a worker that hangs is restarted."

@@ -253,6 +253,7 @@ class ModelPlan(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     TOKENIZER_FILE_FIELD_NUMBER: _builtins.int
+    TOKENIZER_CHECKSUM_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     NO_CHAT_REASON_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
@@ -266,7 +267,8 @@ class ModelPlan(_message.Message):
     config_json: _builtins.str
     vocab_size: _builtins.int
     tokenizer_file: _builtins.str
-    """A copy in the run directory, so that a restarted router reads the same one."""
+    """A copy in the launcher's memory, so that a restarted router reads the same one."""
+    tokenizer_checksum: _builtins.int
     chat_template: _builtins.str
     no_chat_reason: _builtins.str
     """set if there is no usable template"""
@@ -296,6 +298,7 @@ class ModelPlan(_message.Message):
         weights: _abc.Iterable[Global___FileIdentity] | None = ...,
         vocab_size: _builtins.int = ...,
         tokenizer_file: _builtins.str = ...,
+        tokenizer_checksum: _builtins.int = ...,
         chat_template: _builtins.str = ...,
         no_chat_reason: _builtins.str = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
@@ -306,7 +309,7 @@ class ModelPlan(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_file", b"tokenizer_file", "vision", b"vision", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_checksum", b"tokenizer_checksum", "tokenizer_file", b"tokenizer_file", "vision", b"vision", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -384,10 +387,16 @@ class FileIdentity(_message.Message):
     INODE_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     MTIME_NS_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    STRIDE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     inode: _builtins.int
     size: _builtins.int
     mtime_ns: _builtins.int
+    checksum: _builtins.int
+    """tells new bytes from a file that was only touched or copied"""
+    stride: _builtins.int
+    """the checksum covers one block in so many"""
     def __init__(
         self,
         *,
@@ -395,10 +404,12 @@ class FileIdentity(_message.Message):
         inode: _builtins.int = ...,
         size: _builtins.int = ...,
         mtime_ns: _builtins.int = ...,
+        checksum: _builtins.int = ...,
+        stride: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inode", b"inode", "mtime_ns", b"mtime_ns", "path", b"path", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "inode", b"inode", "mtime_ns", b"mtime_ns", "path", b"path", "size", b"size", "stride", b"stride"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -416,6 +427,7 @@ class Order(_message.Message):
     VIEW_FIELD_NUMBER: _builtins.int
     PRELOAD_FIELD_NUMBER: _builtins.int
     FROM_ROUTER_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     preload: _builtins.str
     """for a spare: a module that its assignment will need"""
     @_builtins.property
@@ -430,6 +442,10 @@ class Order(_message.Message):
     def from_router(self) -> Global___Report:
         """for a node: what the router has said of its replica"""
 
+    @_builtins.property
+    def models(self) -> Global___Models:
+        """for the helper: those that requests may be prepared for"""
+
     def __init__(
         self,
         *,
@@ -439,16 +455,37 @@ class Order(_message.Message):
         view: Global___View | None = ...,
         preload: _builtins.str = ...,
         from_router: Global___Report | None = ...,
+        models: Global___Models | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "from_router", b"from_router", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "from_router", b"from_router", "kind", b"kind", "models", b"models", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "from_router", b"from_router", "kind", b"kind", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "from_router", b"from_router", "kind", b"kind", "models", b"models", "plan", b"plan", "preload", b"preload", "setup", b"setup", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["setup", "assignment", "plan", "view", "preload", "from_router"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["setup", "assignment", "plan", "view", "preload", "from_router", "models"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class Models(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLANS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Plan]: ...
+    def __init__(
+        self,
+        *,
+        plans: _abc.Iterable[Global___Plan] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["plans", b"plans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Models: _TypeAlias = Models  # noqa: Y015
 
 @_typing.final
 class Setup(_message.Message):
@@ -458,8 +495,28 @@ class Setup(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RetiredGpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
-    RUN_DIRECTORY_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FILE_FIELD_NUMBER: _builtins.int
     GRPC_ADDRESS_FIELD_NUMBER: _builtins.int
     HARDWARE_JSON_FIELD_NUMBER: _builtins.int
     CHECK_ONLY_FIELD_NUMBER: _builtins.int
@@ -468,8 +525,11 @@ class Setup(_message.Message):
     LINK_SECRET_FIELD_NUMBER: _builtins.int
     REMOTE_ACCESS_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
+    RETIRED_GPUS_FIELD_NUMBER: _builtins.int
+    ROUTER_FIELD_NUMBER: _builtins.int
     config_json: _builtins.str
-    run_directory: _builtins.str
+    tokenizer_file: _builtins.str
+    """for preflight to write"""
     grpc_address: _builtins.str
     hardware_json: _builtins.str
     """facts that replace this machine's"""
@@ -487,11 +547,17 @@ class Setup(_message.Message):
     def remote_access(self) -> Global___RemoteAccess:
         """for a node"""
 
+    @_builtins.property
+    def retired_gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """in a reload: by UUID, why each was retired"""
+
+    @_builtins.property
+    def router(self) -> Global___RouterResources: ...
     def __init__(
         self,
         *,
         config_json: _builtins.str = ...,
-        run_directory: _builtins.str = ...,
+        tokenizer_file: _builtins.str = ...,
         grpc_address: _builtins.str = ...,
         hardware_json: _builtins.str = ...,
         check_only: _builtins.bool = ...,
@@ -500,14 +566,53 @@ class Setup(_message.Message):
         link_secret: _builtins.bytes = ...,
         remote_access: Global___RemoteAccess | None = ...,
         replica: _builtins.int = ...,
+        retired_gpus: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        router: Global___RouterResources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["remote_access", b"remote_access", "running", b"running"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["remote_access", b"remote_access", "router", b"router", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "link_secret", b"link_secret", "remote_access", b"remote_access", "replica", b"replica", "run_directory", b"run_directory", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "link_secret", b"link_secret", "remote_access", b"remote_access", "replica", b"replica", "retired_gpus", b"retired_gpus", "router", b"router", "running", b"running", "tokenizer_file", b"tokenizer_file"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Setup: _TypeAlias = Setup  # noqa: Y015
+
+@_typing.final
+class RouterResources(_message.Message):
+    """What the supervisor keeps for its routers, so that each can go on where the last one stopped."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOURNAL_FILE_FIELD_NUMBER: _builtins.int
+    COUNTERS_FILE_FIELD_NUMBER: _builtins.int
+    HELPER_ADDRESS_FIELD_NUMBER: _builtins.int
+    MAX_HTTP_CONNECTIONS_FIELD_NUMBER: _builtins.int
+    MAX_GRPC_CONNECTIONS_FIELD_NUMBER: _builtins.int
+    PREDECESSOR_CRASHED_FIELD_NUMBER: _builtins.int
+    journal_file: _builtins.str
+    counters_file: _builtins.str
+    helper_address: _builtins.str
+    max_http_connections: _builtins.int
+    max_grpc_connections: _builtins.int
+    predecessor_crashed: _builtins.bool
+    """by itself, so that a request may have done it"""
+    def __init__(
+        self,
+        *,
+        journal_file: _builtins.str = ...,
+        counters_file: _builtins.str = ...,
+        helper_address: _builtins.str = ...,
+        max_http_connections: _builtins.int = ...,
+        max_grpc_connections: _builtins.int = ...,
+        predecessor_crashed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters_file", b"counters_file", "helper_address", b"helper_address", "journal_file", b"journal_file", "max_grpc_connections", b"max_grpc_connections", "max_http_connections", b"max_http_connections", "predecessor_crashed", b"predecessor_crashed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RouterResources: _TypeAlias = RouterResources  # noqa: Y015
 
 @_typing.final
 class RemoteAccess(_message.Message):
@@ -571,14 +676,20 @@ class Assignment(_message.Message):
     CACHE_SCALE_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
     REMOTE_ACCESS_FIELD_NUMBER: _builtins.int
+    STORE_FILE_FIELD_NUMBER: _builtins.int
+    SCRATCH_DIRECTORY_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     rank: _builtins.int
     rendezvous: _builtins.str
-    """the start of the paths of this start's sockets and files"""
+    """a secret from which the names of this start's sockets are made"""
     backend: _builtins.str
     cpu_isa: _builtins.str
     cache_scale: _builtins.float
     """below 1 after a GPU ran out of memory"""
+    store_file: _builtins.str
+    """through which several ranks find each other"""
+    scratch_directory: _builtins.str
+    """for a cache that has no other place; it may be gone at any time"""
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     @_builtins.property
@@ -599,10 +710,12 @@ class Assignment(_message.Message):
         cache_scale: _builtins.float = ...,
         environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         remote_access: Global___RemoteAccess | None = ...,
+        store_file: _builtins.str = ...,
+        scratch_directory: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "remote_access", b"remote_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "remote_access", b"remote_access", "rendezvous", b"rendezvous", "replica", b"replica"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "remote_access", b"remote_access", "rendezvous", b"rendezvous", "replica", b"replica", "scratch_directory", b"scratch_directory", "store_file", b"store_file"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -646,6 +759,7 @@ class View(_message.Message):
     RELOADS_FIELD_NUMBER: _builtins.int
     LATEST_GENERATION_FIELD_NUMBER: _builtins.int
     WORKERS_REMAIN_FIELD_NUMBER: _builtins.int
+    BLAMES_FIELD_NUMBER: _builtins.int
     has_served: _builtins.bool
     refuse_requests: _builtins.bool
     """finish the live ones, then exit"""
@@ -672,6 +786,10 @@ class View(_message.Message):
     def reloads(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """by outcome"""
 
+    @_builtins.property
+    def blames(self) -> _containers.RepeatedCompositeFieldContainer[Global___Blame]:
+        """the requests that must be refused"""
+
     def __init__(
         self,
         *,
@@ -687,10 +805,11 @@ class View(_message.Message):
         reloads: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         latest_generation: _builtins.int = ...,
         workers_remain: _builtins.bool = ...,
+        blames: _abc.Iterable[Global___Blame] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["intake", b"intake", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "blames", b"blames", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -728,9 +847,30 @@ class RouterGenerations(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class UnloadableEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SERIAL_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
+    UNLOADABLE_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """of the intake that it follows"""
     @_builtins.property
@@ -739,16 +879,21 @@ class RouterGenerations(_message.Message):
     def in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """generations that have requests, or that the intake names"""
 
+    @_builtins.property
+    def unloadable(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """by generation, why its plan could not be loaded"""
+
     def __init__(
         self,
         *,
         serial: _builtins.int = ...,
         loaded: _abc.Iterable[_builtins.int] | None = ...,
         in_use: _abc.Iterable[_builtins.int] | None = ...,
+        unloadable: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_use", b"in_use", "loaded", b"loaded", "serial", b"serial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_use", b"in_use", "loaded", b"loaded", "serial", b"serial", "unloadable", b"unloadable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -887,7 +1032,7 @@ Global___Xid: _TypeAlias = Xid  # noqa: Y015
 
 @_typing.final
 class Route(_message.Message):
-    """How the router reaches one replica."""
+    """How the router reaches one replica. One that a reload keeps has a route, with the same endpoint, in both generations."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -896,6 +1041,8 @@ class Route(_message.Message):
     REQUESTS_SUSPECTED_FIELD_NUMBER: _builtins.int
     PREFIX_TOKENS_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    CRASH_FIELD_NUMBER: _builtins.int
+    REMEDY_REMAINS_FIELD_NUMBER: _builtins.int
     endpoint: _builtins.str
     """new for each start; empty unless the replica serves"""
     requests_suspected: _builtins.bool
@@ -904,6 +1051,10 @@ class Route(_message.Message):
     """about how many tokens its prefix cache holds"""
     key: _builtins.bytes
     """the public key of a replica on another machine"""
+    crash: _builtins.int
+    """names the replica's latest failure"""
+    remedy_remains: _builtins.bool
+    """whether a setting that has not yet been tried may get past that failure"""
     @_builtins.property
     def replica(self) -> Global___ReplicaId: ...
     def __init__(
@@ -914,10 +1065,12 @@ class Route(_message.Message):
         requests_suspected: _builtins.bool = ...,
         prefix_tokens: _builtins.int = ...,
         key: _builtins.bytes = ...,
+        crash: _builtins.int = ...,
+        remedy_remains: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "key", b"key", "prefix_tokens", b"prefix_tokens", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash", "endpoint", b"endpoint", "key", b"key", "prefix_tokens", b"prefix_tokens", "remedy_remains", b"remedy_remains", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1010,6 +1163,8 @@ class Report(_message.Message):
     LISTENING_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
+    UNATTENDED_FIELD_NUMBER: _builtins.int
+    SILENT_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """the child's version"""
     ready: _builtins.bool
@@ -1041,6 +1196,14 @@ class Report(_message.Message):
     def unreachable(self) -> Global___ReplicaId:
         """from the router: its link to this replica does not come up"""
 
+    @_builtins.property
+    def unattended(self) -> Global___ReplicaId:
+        """from the router: this replica's roll call lacks a request that it was sent"""
+
+    @_builtins.property
+    def silent(self) -> Global___ReplicaId:
+        """from the router: this replica does not answer a roll call"""
+
     def __init__(
         self,
         *,
@@ -1057,12 +1220,14 @@ class Report(_message.Message):
         listening: Global___Route | None = ...,
         node: Global___NodeView | None = ...,
         unreachable: Global___ReplicaId | None = ...,
+        unattended: Global___ReplicaId | None = ...,
+        silent: Global___ReplicaId | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable", "unattended", "silent"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1197,18 +1362,28 @@ class Blame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPLICAS_FIELD_NUMBER: _builtins.int
+    CRASHES_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.int
+    """of the request"""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaId]:
         """one entry per crash"""
+
+    @_builtins.property
+    def crashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """as routes have named them"""
 
     def __init__(
         self,
         *,
         replicas: _abc.Iterable[Global___ReplicaId] | None = ...,
+        crashes: _abc.Iterable[_builtins.int] | None = ...,
+        fingerprint: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crashes", b"crashes", "fingerprint", b"fingerprint", "replicas", b"replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

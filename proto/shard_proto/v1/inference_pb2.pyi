@@ -90,6 +90,7 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int
+    RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Give exactly one of these three."""
     max_tokens: _builtins.int
@@ -121,6 +122,10 @@ class GenerateRequest(_message.Message):
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def resume_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """To go on with a stream that broke: all the token_ids that it had given. The other fields stay as they were."""
+
     def __init__(
         self,
         *,
@@ -144,10 +149,11 @@ class GenerateRequest(_message.Message):
         model: _builtins.str = ...,
         json_schema: _builtins.str = ...,
         regex: _builtins.str = ...,
+        resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "resume_token_ids", b"resume_token_ids", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -427,6 +433,8 @@ class Status(_message.Message):
     GRPC_PORT_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     RELOAD_FIELD_NUMBER: _builtins.int
+    INSTALLED_VERSION_FIELD_NUMBER: _builtins.int
+    HELPER_PID_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """starting, ready, degraded, recovering, draining or failed"""
     detail: _builtins.str
@@ -439,6 +447,9 @@ class Status(_message.Message):
     grpc_port: _builtins.int
     generation: _builtins.int
     """1 at the start; each reload takes the next number"""
+    installed_version: _builtins.str
+    """differs from `version` after an upgrade, until the launcher is restarted"""
+    helper_pid: _builtins.int
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
@@ -473,17 +484,23 @@ class Status(_message.Message):
         grpc_port: _builtins.int = ...,
         generation: _builtins.int = ...,
         reload: Global___Reload | None = ...,
+        installed_version: _builtins.str = ...,
+        helper_pid: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "model", b"model", "reload", b"reload", "router_pid", b"router_pid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "helper_pid", b"helper_pid", "model", b"model", "reload", b"reload", "router_pid", b"router_pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "detail", b"detail", "generation", b"generation", "grpc_port", b"grpc_port", "http_port", b"http_port", "incidents", b"incidents", "launcher_pid", b"launcher_pid", "model", b"model", "reload", b"reload", "remedies", b"remedies", "replicas", b"replicas", "router_pid", b"router_pid", "spares", b"spares", "state", b"state", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "detail", b"detail", "generation", b"generation", "grpc_port", b"grpc_port", "helper_pid", b"helper_pid", "http_port", b"http_port", "incidents", b"incidents", "installed_version", b"installed_version", "launcher_pid", b"launcher_pid", "model", b"model", "reload", b"reload", "remedies", b"remedies", "replicas", b"replicas", "router_pid", b"router_pid", "spares", b"spares", "state", b"state", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__helper_pid: _TypeAlias = _typing.Literal["helper_pid"]  # noqa: Y015
+    _WhichOneofArgType__helper_pid: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
     _WhichOneofReturnType__reload: _TypeAlias = _typing.Literal["reload"]  # noqa: Y015
     _WhichOneofArgType__reload: _TypeAlias = _typing.Literal["_reload", b"_reload"]  # noqa: Y015
     _WhichOneofReturnType__router_pid: _TypeAlias = _typing.Literal["router_pid"]  # noqa: Y015
     _WhichOneofArgType__router_pid: _TypeAlias = _typing.Literal["_router_pid", b"_router_pid"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__helper_pid) -> _WhichOneofReturnType__helper_pid | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
@@ -668,7 +685,7 @@ class Incident(_message.Message):
     signal: _builtins.str
     exit_code: _builtins.int
     process: _builtins.str
-    """shard, spare, router, preflight, monitor, worker or placer"""
+    """shard, spare, router, helper, preflight, monitor, worker or placer"""
     replica: _builtins.int
     rank: _builtins.int
     pid: _builtins.int

@@ -106,7 +106,7 @@ def site():
 
 
 def read(source, hosts=()):
-    return asyncio.run(sources.read(source, hosts, 100))
+    return asyncio.run(sources.fetch(source, hosts, 100)) if sources.is_remote(source) else sources.read(source, 100)
 
 
 def test_only_listed_hosts_are_asked(site, monkeypatch):

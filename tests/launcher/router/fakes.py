@@ -7,14 +7,16 @@ from copy import deepcopy
 from tokenizers import Tokenizer, decoders, models
 
 from launcher.config import Config
+from launcher.router.answers.events import Delta
+from launcher.router.answers.record import Record
 from launcher.router.requests.errors import RequestError
-from launcher.router.requests.job import stream_tokens
+from launcher.router.requests.memory import Charge
 from launcher.router.requests.request import Caller, Parameters, Request
 from launcher.router.requests.served_model import ServedModel
-from launcher.router.service import InferenceService
+from launcher.router.service import Incoming, InferenceService
 from shard_proto.progress import Progress
-from shard_proto.v1.control_pb2 import Plan, Route, View
-from shard_proto.v1.engine_pb2 import StepOutput, Token
+from shard_proto.v1.control_pb2 import Plan, Route, RouterResources, View
+from shard_proto.v1.engine_pb2 import RollCall, StepOutput, Token
 
 RECOVERY_TIMEOUT = 60
 MAX_QUEUE = 8
@@ -63,6 +65,8 @@ class FakeShard:
     def __init__(self, callbacks):
         self.callbacks = callbacks
         self.is_open = False
+        self.is_connected = True
+        self.roll_calls = 0  # that it has yet to answer
         self.submits = []  # all that it has been sent
         self.running = {}  # by request, its latest Submit, to whose `generated` each step adds
 
@@ -78,6 +82,8 @@ class FakeShard:
         if command.HasField("submit"):
             self.submits.append(deepcopy(command.submit))
             self.running[command.submit.request] = command.submit
+        elif command.roll_call:
+            self.roll_calls += 1
         else:
             self.running.pop(command.cancel, None)
 
@@ -102,6 +108,11 @@ class FakeShard:
         self.callbacks.on_output(StepOutput(tokens=tokens))
         await settle()
 
+    async def answer_roll_call(self):
+        self.roll_calls -= 1
+        self.callbacks.on_output(StepOutput(roll_call=RollCall(requests=self.running)))
+        await settle()
+
     async def step(self, count=1):
         for _ in range(count):
             await self.deliver(self.next_tokens())
@@ -110,16 +121,17 @@ class FakeShard:
 class Call:
     """A client's call, which reads its answer in the background."""
 
-    def __init__(self, service, requests):
+    def __init__(self, service, request, record):
         self.text = ""
         self.error = None
-        self._task = asyncio.create_task(self._read(service, requests))
+        self._task = asyncio.create_task(self._read(service, request, record))
 
-    async def _read(self, service, requests):
+    async def _read(self, service, request, record):
+        incoming = Incoming(b"", Caller(), record, Charge(service.memory))
         try:
-            async with service.generate(requests, Caller()) as jobs:
-                async for new_tokens in stream_tokens(jobs):
-                    self.text += "".join(token.text for tokens in new_tokens.values() for token in tokens)
+            async with service.answer(lambda *_: request, incoming) as answer:
+                async for events in answer.batches():
+                    self.text += "".join(event.text for event in events if isinstance(event, Delta))
         except RequestError as error:
             self.error = error
 
@@ -143,7 +155,9 @@ class Router:
             "server": {"max_queue": MAX_QUEUE},
             "supervisor": {"recovery_timeout": RECOVERY_TIMEOUT},
         }
-        self.service = InferenceService(Config.model_validate(settings), Progress(), self.reports.append, self._link)
+        config = Config.model_validate(settings)
+        self.service = InferenceService(config, RouterResources(), Progress(), self.reports.append, self._link)
+        self.service.has_taken_over = True
 
     def _link(self, route, callbacks, _timeout):
         shard = FakeShard(callbacks)
@@ -204,11 +218,11 @@ class Router:
         self.view.routes.append(wanted)
         return self.view.routes[-1]
 
-    async def call(self, prompt, *, choices=1, max_tokens=5, **parameters):
+    async def call(self, prompt, *, choices=1, max_tokens=5, record=None, **parameters):
         """Undisturbed, the answer is "abcde"."""
         tokens = [VOCABULARY.index(letter) for letter in prompt]
-        request = Request("id", tokens, Parameters(max_tokens=max_tokens, **parameters))
-        call = Call(self.service, [request] * choices)
+        request = Request("id", [tokens], Parameters(max_tokens=max_tokens, **parameters), n=choices)
+        call = Call(self.service, request, record or Record())
         await settle()
         return call
 

@@ -3,7 +3,8 @@
 import httpx
 import pytest
 
-from launcher.router.api.http import HttpApp
+from launcher.router.answers.record import Record
+from launcher.router.api.http.app import HttpApp
 from launcher.router.api.registry import HTTP_PROTOCOLS
 from launcher.router.api.statuses import STATUSES
 from launcher.router.requests.errors import ErrorKind, RequestError
@@ -37,7 +38,13 @@ def test_every_protocol_can_spell_every_kind_of_error(kind):
     ],
 )
 async def test_a_refusal_has_the_form_of_its_path(router, method, path, status, keys):
-    transport = httpx.ASGITransport(HttpApp(router.service))
+    async def app(scope, receive, send):
+        scope["state"] = {"send": send, "record": Record(), "exceeded_connection_limit": 0}
+        await HttpApp(router.service)(scope, receive, send)
+
+    if method == "POST":
+        await router.serve()
+    transport = httpx.ASGITransport(app)
     async with httpx.AsyncClient(transport=transport, base_url="http://router", trust_env=False) as client:
         response = await client.request(method, path)
     assert (response.status_code, response.json().keys()) == (status, keys)

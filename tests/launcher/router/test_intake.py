@@ -2,13 +2,13 @@
 
 import asyncio
 
+from launcher.router.preparer import Preparer
 from launcher.router.requests.errors import ErrorKind
-from launcher.router.requests.served_model import ServedModel
 from tests.launcher.router.fakes import MAX_QUEUE, RECOVERY_TIMEOUT
 
 
 def latest_report(router):
-    router.service.generations.report_to_supervisor()
+    router.service.report_use()
     return router.reported("router_generations")[-1]
 
 
@@ -34,13 +34,13 @@ async def test_a_request_stays_on_its_generation_and_keeps_it_in_use(router):
 
 
 async def test_a_request_that_is_still_being_tokenized_keeps_its_generation_in_use(router, monkeypatch):
-    encode = ServedModel.encode
+    run = Preparer.run
 
-    async def encode_slowly(*arguments):
+    async def run_slowly(*arguments, **options):
         await asyncio.sleep(1)
-        return await encode(*arguments)
+        return await run(*arguments, **options)
 
-    monkeypatch.setattr(ServedModel, "encode", encode_slowly)
+    monkeypatch.setattr(Preparer, "run", run_slowly)
     (old,) = await router.serve()
     await router.call("x")
     await router.start_generation(2, replicas=1)
@@ -80,8 +80,9 @@ async def test_an_intake_that_stays_closed_refuses_after_the_timeout(router):
 
 
 async def test_a_generation_that_fails_takes_only_its_own_requests_along(router):
-    await router.serve()
+    (old,) = await router.serve()
     doomed = await router.call("x")
+    await old.step()
     await router.start_generation(2, replicas=1)
     await router.set_intake(2)
     safe = await router.call("y")

@@ -8,7 +8,7 @@ import zmq
 from zmq.utils import z85
 
 from launcher.router.replicas import link
-from launcher.router.replicas.link import LinkCallbacks, RemoteLink
+from launcher.router.replicas.link import LinkCallbacks, ZmqLink
 from shard.engine.router_socket import listen_for
 from shard_proto.v1.control_pb2 import RemoteAccess, Route
 from shard_proto.v1.engine_pb2 import Command, Sampling, StepOutput, Submit
@@ -28,7 +28,7 @@ def shard(monkeypatch):
 def open_link(route, secret=SECRET, timeout=60):
     events = asyncio.Queue()
     callbacks = (lambda name=name: events.put_nowait(name) for name in ("up", "down", "unreachable"))
-    (opened := RemoteLink(route, LinkCallbacks(events.put_nowait, *callbacks), timeout, secret)).open()
+    (opened := ZmqLink(route, LinkCallbacks(events.put_nowait, *callbacks), timeout, secret)).open()
     return opened, lambda: asyncio.wait_for(events.get(), 30)
 
 

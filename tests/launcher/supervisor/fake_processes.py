@@ -103,6 +103,9 @@ class FakeWorker(FakeProcess):
     def main_thread_activity(self):
         return self.wake_ups
 
+    def holds_any_socket(self, _inodes):
+        return True
+
     def python_pids(self):
         return []
 
@@ -243,6 +246,15 @@ class FakeRouter(_OwnProcess):
             self._server.view = order.view
 
 
+class FakeHelper(_OwnProcess):
+    role = "helper"
+    generations = ()
+
+    def _obey(self, order):
+        self.generations = [plan.generation for plan in order.models.plans]
+        self._become_ready()
+
+
 class FakeMonitor(_OwnProcess):
     role = "monitor"
 
@@ -278,6 +290,7 @@ BY_ENTRY = {
     "launcher.preflight.main:main": FakePreflight,
     "shard.main:main": FakeShard,
     "launcher.router.main:main": FakeRouter,
+    "launcher.router.helpers.main:main": FakeHelper,
     "launcher.host.monitor:main": FakeMonitor,
     "launcher.cluster.placer:main": FakePlacer,
 }

@@ -13,7 +13,7 @@ from launcher.supervisor.processes.clock import Clock
 from launcher.supervisor.startup_log import StartupLog
 from launcher.supervisor.supervisor import Supervisor
 from launcher.supervisor.units.host import Host
-from shard_proto.v1.control_pb2 import ModelPlan, Plan, PreflightResult, ReplicaId, ReplicaPlan, View
+from shard_proto.v1.control_pb2 import FileIdentity, ModelPlan, Plan, PreflightResult, ReplicaId, ReplicaPlan, View
 from tests.launcher.supervisor.fake_processes import BY_ENTRY, FakeWorker
 
 STALL_TIMEOUT = 2
@@ -106,6 +106,7 @@ class FakeServer:
         self.problems = []  # that preflight finds
         self.edit_plan = lambda plan: None
         self.free_nodes = []
+        self.weights = FileIdentity(path="weights", checksum=1, stride=1)  # as preflight finds them
 
         self._config = config  # what a reload reads; an exception is raised
         self._log = log
@@ -217,7 +218,7 @@ class FakeServer:
         if not config.model.id:
             return PreflightResult()
         plan = Plan(
-            model=ModelPlan(name=config.model.id),
+            model=ModelPlan(name=config.model.id, folder=config.model.id, weights=[self.weights]),
             device="cuda" if self.gpus else "cpu",
             replicas=self._plan_replicas(config.shards),
             cpu_isas=ISAS if config.shards.cpu_isa == "auto" else [config.shards.cpu_isa],

@@ -48,7 +48,7 @@ def test_the_grammar(case):
     vocabulary = LLTokenizer(tokenizer.to_str(), eos_token=EOS)
 
     def accepts(answer, choice):
-        grammar = build_grammar(Request("", Chat([], Tools(FUNCTIONS, choice)), Parameters()), codec)
+        grammar = build_grammar(Request("", [Chat([], Tools(FUNCTIONS, choice))], Parameters()), codec)
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
         return matcher.consume_tokens(codec.encode(answer)) and matcher.is_accepting()
 
@@ -64,7 +64,7 @@ def test_the_grammar(case):
 def test_the_parser(case, cuts):
     _, codec, calling, *expected = case
     for text, (content, calls) in {calling: expected, '{"name <tool_': ('{"name <tool_', [])}.items():
-        parser, said, found = CallParser(codec.dialect, Tools(FUNCTIONS)), "", []
+        parser, said, found = CallParser(codec.dialect, [each["name"] for each in FUNCTIONS], ""), "", []
         for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
             more, deltas = parser.push(text[start:end], last=end is None)
             said += more

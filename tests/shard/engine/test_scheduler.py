@@ -1,5 +1,6 @@
 """The scheduler, the cache manager and the batch builder, against a simulated cache that remembers every slot."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -20,9 +21,9 @@ from shard_proto.v1.engine_pb2 import Crop, Sampling, Submit
 PAGE = 4
 
 
-def new_sequence(request, prompt, max_tokens=1, crops=(), score_prompt=False):
+def new_sequence(request, prompt, max_tokens=1, crops=(), score_prompt=False, call=0):
     sampling = Sampling(max_tokens=max_tokens, score_prompt=score_prompt)
-    return SequenceState(Submit(request=request, prompt=prompt, crops=crops, sampling=sampling))
+    return SequenceState(Submit(request=request, prompt=prompt, crops=crops, sampling=sampling, call=call))
 
 
 def scheduler_with(*sequences, max_batch_size=8):
@@ -65,7 +66,8 @@ class Scheduling(RuleBasedStateMachine):
         prompt = data.draw(st.lists(st.integers(0, 1), min_size=1, max_size=room - 1))
         max_tokens = data.draw(st.integers(1, room - len(prompt)))
         self.arrivals += 1
-        self.live[self.arrivals] = new_sequence(self.arrivals, prompt, max_tokens)
+        call = data.draw(st.integers(max(1, self.arrivals - 2), self.arrivals) | st.just(1))
+        self.live[self.arrivals] = new_sequence(self.arrivals, prompt, max_tokens, call=call)
         self.scheduler.add(self.live[self.arrivals])
 
     @precondition(lambda self: self.live)
@@ -76,7 +78,7 @@ class Scheduling(RuleBasedStateMachine):
     @precondition(lambda self: self.live)
     @rule()
     def step(self):
-        oldest = self.live[min(self.live)]
+        oldest = (self.scheduler.running or self.scheduler.waiting)[0]
         cached_before = oldest.cached
         batch, sampled, _ = next_layout(self.scheduler)
         assert 0 < len(batch.tokens) <= self.max_step_tokens
@@ -126,11 +128,14 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def no_page_and_no_request_leaks(self):
         scheduler = self.scheduler
-        assert list(self.cache._tables) == scheduler.running
+        assert set(self.cache._tables) == set(scheduler.running)
         assert set(self.cache._hashes) <= set(self.live.values())
         held = {page for table in self.cache._tables.values() for page in table.pages}
         assert len(held) + self.cache._pool.available == self.pages
-        assert [each.request for each in (*scheduler.running, *scheduler.waiting)] == sorted(self.live)
+        running = [each.request for each in scheduler.running]
+        waiting = [each.request for each in scheduler.waiting]
+        assert (running, waiting) == (sorted(running), sorted(waiting))
+        assert sorted(running + waiting) == sorted(self.live)
 
     def teardown(self):
         while getattr(self, "live", None):  # this ends, since the oldest always moves
@@ -183,3 +188,55 @@ def test_a_step_ends_before_the_tile_that_it_has_no_time_for_and_known_crops_are
     assert [len(batch.tokens) for batch in (first, second)] == [11, 9]
     assert [(image.row, image.crop.key) for image in first.images] == [(2, b"a"), (6, b"a")]
     assert [(image.row, image.crop.key) for image in second.images] == [(0, b"b"), (4, b"a")]
+
+
+def run_until_sampled(scheduler, sequence):
+    """Returns how many steps it took."""
+    for steps in range(1, 1000):
+        sampled = [chunk.sequence for chunk in next_layout(scheduler).sampled]
+        for each in sampled:
+            each.extend(0, None)
+        if sequence in sampled:
+            return steps
+    raise AssertionError("it never ran")
+
+
+@pytest.mark.parametrize(("pages", "max_batch_size"), [(1000, 8), (40, 64)], ids=["batch", "cache"])
+def test_a_call_with_many_choices_makes_room_for_another(pages, max_batch_size):
+    scheduler = Scheduler(CacheManager(pages, PAGE), max_batch_size, max_step_tokens=64)
+    choices = [new_sequence(request, [1] * 9, max_tokens=100, call=1) for request in range(1, 65)]
+    for choice in choices:
+        scheduler.add(choice)
+    for _ in range(3):
+        run_until_sampled(scheduler, choices[0])
+    small = new_sequence(100, [2] * 9, max_tokens=2)
+    scheduler.add(small)
+    assert run_until_sampled(scheduler, small) <= 3
+
+
+def test_two_large_calls_come_to_share_the_batch_equally_and_then_stay_so():
+    scheduler = scheduler_with(*(new_sequence(request, [1], 500, call=1) for request in range(1, 21)))
+    first = scheduler.waiting[0]
+    run_until_sampled(scheduler, first)
+    for request in range(21, 41):
+        scheduler.add(new_sequence(request, [2], 500, call=21))
+    for _ in range(4):
+        run_until_sampled(scheduler, first)
+    running = list(scheduler.running)
+    assert [each.call for each in running] == [1] * 4 + [21] * 4
+    for _ in range(4):
+        run_until_sampled(scheduler, first)
+    assert scheduler.running == running
+
+
+def test_what_a_scored_prompt_cannot_use_of_a_step_goes_to_others():
+    scoring = new_sequence(1, [1] * 300, score_prompt=True)
+    plain = new_sequence(2, [2] * 200)
+    scheduler = scheduler_with(scoring, plain, max_batch_size=4)
+    assert run_until_sampled(scheduler, plain) == 8  # 200 tokens, 27 at a time
+
+
+def test_a_short_prompt_does_not_wait_behind_a_line_of_long_ones():
+    long = [new_sequence(request, [request] * 500) for request in range(1, 5)]
+    short = new_sequence(5, [9] * 10)
+    assert run_until_sampled(scheduler_with(*long, short), short) == 2

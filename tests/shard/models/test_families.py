@@ -152,6 +152,7 @@ def test_codeshell_is_starcoder2_with_fused_heads(codeshell_chat, monkeypatch):
 
 def test_codeshell_chat_has_its_own_format(codeshell_chat):
     from launcher.router.requests.job import Job
+
     from launcher.router.requests.request import Chat, Encoded, Parameters, Request
     from launcher.router.requests.served_model import ServedModel
     from shard_proto.v1.engine_pb2 import Sampling, Token

@@ -198,10 +198,11 @@ def test_a_launch_reads_nothing_back_and_collecting_it_transfers_once(on_meta, s
         SequenceState(Submit(request=request, prompt=[1, 2, 3, 4], sampling=each))
         for request, each in enumerate(samplings)
     ]
-    if penalised:
-        sequences[3].constraint = Mock(forbidden=lambda: torch.zeros(VOCAB, dtype=torch.bool), failed=False)
     for sequence in sequences:
         engine.add(sequence)
+    if penalised:
+        sequences[3].constraint = Mock(forbidden=torch.zeros(VOCAB, dtype=torch.bool), is_ready=True)
+        engine._masks = Mock(outstanding=0)
 
     outputs = []
     for generated in (0, 1):  # a prefill, and then a decode

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers.generation import logits_process as theirs
 
+from shard.sampling.counts import TokenCounts
 from shard.sampling.logprobs import score_prompt
 from shard.sampling.row import SamplingRow
 from shard.sampling.sampler import sample
@@ -21,7 +22,7 @@ def sample_and_read(logits, rows):
 
 def choose(logits, tokens=(0,), **values):
     """The next token of a sequence whose prompt is the first of `tokens`."""
-    row = SamplingRow(sampling(**values), list(tokens), prompt_length=1)
+    row = SamplingRow(sampling(**values), len(tokens) - 1, TokenCounts(tokens[:1], tokens[1:]))
     return sample_and_read(torch.tensor([logits]), [row])[0]
 
 
@@ -43,7 +44,7 @@ def test_the_distribution_is_that_of_transformers(values):
     expected = theirs.TopPLogitsWarper(values.get("top_p", 1.0))(None, expected)
     expected = theirs.MinPLogitsWarper(values.get("min_p", 0.0))(None, expected).softmax(-1)[0].tolist()
     rows = [
-        SamplingRow(sampling(temperature=0.8, seed=seed, **values), [0] * (1 + position), prompt_length=1)
+        SamplingRow(sampling(temperature=0.8, seed=seed, **values), position)
         for seed in range(80)
         for position in range(50)
     ]
@@ -65,6 +66,17 @@ def test_penalties_count_what_they_should():
     assert choose(logits, logit_bias={3: 5}).id == 3
 
 
+def test_counts_that_grow_by_a_token_or_a_draft_equal_those_made_at_once():
+    def as_dict(tokens, counts):
+        return dict(zip(tokens.tolist(), counts.tolist(), strict=True))
+
+    counts = TokenCounts(prompt=[1, 2, 2], generated=[2])
+    for token in (5, 2, 5):
+        counts.add(token)
+    assert as_dict(*counts.with_draft([1, 7, 7])) == {1: 1, 2: 2, 5: 2, 7: 2}
+    assert as_dict(*counts.with_draft([])) == {1: 0, 2: 2, 5: 2}
+
+
 def test_min_tokens_holds_back_the_stop_tokens():
     assert choose([1.0, 5.0], [0, 0], min_tokens=2, stop_token_ids=[1]).id == 0
     assert choose([1.0, 5.0], [0, 0, 0], min_tokens=2, stop_token_ids=[1]).id == 1
@@ -82,12 +94,12 @@ def test_logprobs_are_the_models_own():
 @pytest.mark.parametrize("values", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5, "top_k": 2}])
 def test_non_finite_logits_fail_only_their_own_row(bad, values):
     logits = torch.tensor([[0.0, bad, 1.0], [0.0, 90.0, 1.0]])
-    rows = [SamplingRow(sampling(**values), [0], prompt_length=1)] * 2
+    rows = [SamplingRow(sampling(**values), position=0)] * 2
     assert [token.id for token in sample_and_read(logits, rows)] == [None, 1]
 
 
 def test_each_row_gets_only_the_logprobs_that_it_asked_for():
-    rows = [SamplingRow(sampling(logprobs=count), [0], prompt_length=1) for count in (1, None, 9, 0)]
+    rows = [SamplingRow(sampling(logprobs=count), position=0) for count in (1, None, 9, 0)]
     one, none, all_three, zero = sample_and_read(torch.tensor([[1.0, 3.0, 2.0]] * 4), rows)
     assert none.logprobs is None
     assert [list(each.logprobs.top_token_ids) for each in (one, all_three, zero)] == [[1], [1, 2, 0], []]

@@ -1,6 +1,5 @@
 """Vision-language models on one rank, from an image file to its tokens."""
 
-import asyncio
 
 import pytest
 
@@ -17,7 +16,7 @@ SIZES = [(100, 45), (33, 90), (20, 20), (64, 64), (300, 11), (131, 130)]
 def encode(local, *images, text=QUESTION):
     parts = [*[{"type": "image"}] * len(images), {"type": "text", "text": text}]
     chat = Chat([{"role": "user", "content": parts if images else text}], images=[file_of(each) for each in images])
-    return asyncio.run(ServedModel(local.plan).encode(chat, ServerConfig()))
+    return ServedModel(local.plan).encode(chat, ServerConfig())
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("sdpa", marks=pytest.mark.long)])
@@ -62,19 +61,6 @@ def test_a_step_takes_one_new_tile_and_shows_progress_by_layer(seeing):
     layers = []
     encode_crop(prompts[0].crops[0], lambda: layers.append(1))
     assert len(layers) == 3
-
-
-def test_files_that_wait_to_be_decoded_are_bounded(seeing):
-    model = ServedModel(Local(seeing("internvl").folder).plan)
-    data = file_of(picture(40, 40))
-    chat = Chat([{"role": "user", "content": [{"type": "image"}]}], images=[data])
-    limits = ServerConfig(max_image_queue_bytes=2 * len(data))
-
-    async def burst():
-        results = await asyncio.gather(*(model.encode(chat, limits) for _ in range(3)), return_exceptions=True)
-        return ["the server is full" in str(each) for each in results]
-
-    assert asyncio.run(burst()) == asyncio.run(burst()) == [False, False, True]
 
 
 def test_text_alone_works_with_a_template_that_takes_only_parts(seeing):

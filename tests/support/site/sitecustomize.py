@@ -17,6 +17,7 @@ if os.environ.get("FAULT_DIR"):
         "shard.main:main": "shard",
         "launcher.router.main:main": "router",
         "launcher.preflight.main:main": "preflight",
+        "launcher.router.helpers.main:main": "helper",
     }
     role = entries.get(sys.orig_argv[-1], "other")
 

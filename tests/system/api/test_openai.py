@@ -177,13 +177,13 @@ def test_a_long_compilation_holds_up_nobody(launch):
             return compile(*arguments)
 
         around("launcher.text.grammar:check")(slowly)
-        around("shard.engine.grammar:Compiler._compile")(slowly)
+        around("shard.engine.grammar:Constraint.compute_mask")(slowly)
         """,
         forked=True,
     )
     with ThreadPoolExecutor() as pool:
         constrained = pool.submit(server.client.generate, "a", regex="yes")
-        for role in ("router", "shard"):
+        for role in ("helper", "shard"):
             server.wait((server.folder / f"{role} compiles").exists)
             assert server.get("/health").status_code == 200
             assert server.client.generate("a", max_tokens=3, ignore_eos=True).completion_tokens == 3

@@ -1,6 +1,5 @@
 """Images through real servers."""
 
-import asyncio
 import functools
 
 import openai
@@ -127,7 +126,7 @@ def test_the_real_smolvlm_gets_the_tokens_and_tiles_that_transformers_gives_it()
 
     plan = preflight(folder).plan
     message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": WHAT_WORD}]}
-    prompt = asyncio.run(ServedModel(plan).encode(Chat([message], images=[file_of(image)]), ServerConfig()))
+    prompt = ServedModel(plan).encode(Chat([message], images=[file_of(image)]), ServerConfig())
     assert prompt.tokens == expected["input_ids"][0].tolist()
 
     assert len(prompt.crops) == 5

@@ -1,5 +1,6 @@
 """Checks a model's tokenizer against its vocabulary, and settles its template and stop tokens."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,15 @@ def inspect_tokenizer(
     tokenizer, warnings = load_tokenizer(source, interpreter)
     eos_token = special_tokens.get("eos_token", "")
     _require_embeddings(tokenizer, eos_token, model.spec.vocab_size)
-    tokenizer.save(str(tokenizer_file), pretty=False)
+    definition = tokenizer.to_str().encode()
+    tokenizer_file.write_bytes(definition)
 
     built_in = built_in_format(model.spec.family, model.config, lambda text: tokenizer.token_to_id(text) is not None)
     stop_token_ids = _stop_token_ids(model, tokenizer, [eos_token, *built_in.end_tokens])
     template, no_chat_reason = find_template(model.folder, chosen_template, tokenizer_config, special_tokens, built_in)
     plan = ModelPlan(
         tokenizer_file=str(tokenizer_file),
+        tokenizer_checksum=zlib.crc32(definition),
         chat_template=template,
         no_chat_reason=no_chat_reason,
         chat_stops=built_in.stops if template == built_in.template else (),

@@ -105,7 +105,7 @@ def _ask_transformers(main_file: Path, class_name: str, interpreter: ChildInterp
         return {"problem": "the extra `transformers`, which has those rules, is not installed"}
     question = json.dumps({"main_file": str(main_file), "class_name": class_name})
     module = "shard.via_transformers.convert_tokenizer"
-    answer: dict[str, str] = json.loads(interpreter.ask("converting the tokenizer", "-m", module, question=question))
+    answer: dict[str, str] = json.loads(interpreter.ask_module("converting the tokenizer", module, question))
     return answer
 
 

@@ -1,7 +1,5 @@
 """How a RequestError ends a gRPC call."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from launcher.router.api.statuses import STATUSES
@@ -12,12 +10,6 @@ _MAX_MESSAGE = 2000  # it travels in a trailer, and clients limit the size of th
 
 
 async def abort(context: CallContext, error: RequestError) -> None:
-    await context.abort(STATUSES[error.kind].grpc, str(error)[:_MAX_MESSAGE])
-
-
-@asynccontextmanager
-async def errors_as_status(context: CallContext) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await abort(context, error)
+    """The trailer tells the server's own UNAVAILABLE from that of a connection that broke."""
+    trailers = (*(context.trailing_metadata() or ()), ("x-error-kind", error.kind.label))
+    await context.abort(STATUSES[error.kind].grpc, str(error)[:_MAX_MESSAGE], trailers)

@@ -1,47 +1,74 @@
-"""The methods of the Inference service, and their messages."""
+"""The methods of the Inference service. Each takes its request as bytes, since even parsing one can be costly."""
 
-import uuid
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, closing
 from typing import Any
 
-from launcher.router.api.grpc.errors import CallContext, errors_as_status
-from launcher.router.requests.constraints import regex_format, schema_format
-from launcher.router.requests.errors import invalid
-from launcher.router.requests.job import Job, OutputToken, collect, stream_tokens
-from launcher.router.requests.request import MAX_LOGPROBS, MAX_MESSAGES, Caller, Chat, Parameters, Prompt, Request
-from launcher.router.service import InferenceService
-from launcher.text.grammar import Format
+import grpc
+
+from launcher.router.answers.answer import Answer
+from launcher.router.answers.events import Delta, Event, Finish
+from launcher.router.answers.record import Record
+from launcher.router.api.grpc import messages
+from launcher.router.api.grpc.errors import CallContext, abort
+from launcher.router.requests.errors import ErrorKind, Limit, RequestError
+from launcher.router.requests.memory import Charge
+from launcher.router.requests.preparation import ReadRequest
+from launcher.router.requests.request import Caller
+from launcher.router.service import Incoming, InferenceService
 from shard_proto import VERSION
 from shard_proto.v1 import inference_pb2 as api
-from shard_proto.v1.inference_pb2_grpc import InferenceServicer
+
+SERVICE_NAME = api.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
-class InferenceMethods(InferenceServicer):
+class InferenceMethods:
     """gRPC cancels a method when its client leaves or its deadline passes, and that withdraws the request."""
 
     def __init__(self, service: InferenceService) -> None:
         self._service = service
 
-    async def Generate(self, request: api.GenerateRequest, context: CallContext) -> api.GenerateResponse:
-        async with self._generating(request, context) as job:
-            all_tokens = await collect([job])
-            return _response(job, all_tokens[job])
+    def handler(self) -> Any:
+        def serialize(message: Any) -> bytes:
+            return bytes(message.SerializeToString())
 
-    async def GenerateStream(self, request: api.GenerateRequest, context: CallContext) -> None:  # type: ignore[override]
+        whole: Any = grpc.unary_unary_rpc_method_handler
+        streamed: Any = grpc.unary_stream_rpc_method_handler
+        methods = {
+            "Generate": whole(self._generate, response_serializer=serialize),
+            "GenerateStream": streamed(self._generate_stream, response_serializer=serialize),
+            "Tokenize": whole(self._tokenize, response_serializer=serialize),
+            "GetInfo": whole(self._get_info, response_serializer=serialize),
+            "GetStatus": whole(self._get_status, response_serializer=serialize),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    async def _generate(self, body: bytes, context: CallContext) -> api.GenerateResponse:
+        async with self._answering(messages.read_whole, body, context) as answer:
+            gatherer = _Gatherer(answer)
+            async for events in answer.batches():
+                gatherer.add(events)
+            return gatherer.take()
+
+    async def _generate_stream(self, body: bytes, context: CallContext) -> None:
         # It writes instead of yielding: a generator that is abandoned between yields is closed only when collected.
-        async with self._generating(request, context) as job:
-            async for new_tokens in stream_tokens([job]):
-                if new_tokens:
-                    await context.write(_response(job, new_tokens[job]))
+        async with self._answering(messages.read_stream, body, context) as answer:
+            gatherer = _Gatherer(answer)
+            async for event in answer.seen_events():
+                gatherer.add([event])
+            if gatherer.take().finish_reason:  # the client had every token, and still gets the end of the answer
+                await self._write(context, gatherer.take())
+            async for events in answer.batches():
+                if gatherer.add(events):
+                    await self._write(context, gatherer.take())
 
-    async def Tokenize(self, request: api.TokenizeRequest, context: CallContext) -> api.TokenizeResponse:
-        async with errors_as_status(context):
-            encoded = await self._service.model.encode(_read_prompt(request), self._service.config.server)
-        return api.TokenizeResponse(token_ids=encoded.tokens)
+    async def _tokenize(self, body: bytes, context: CallContext) -> api.TokenizeResponse:
+        async with self._receiving(body, context) as incoming:
+            return await self._service.prepare(messages.tokenize, incoming)
 
-    async def GetInfo(self, request: api.GetInfoRequest, context: CallContext) -> api.Info:
-        async with errors_as_status(context):
+    async def _get_info(self, body: bytes, context: CallContext) -> api.Info:
+        async with self._receiving(body, context):
             model = self._service.model
         plan = model.plan
         return api.Info(
@@ -55,87 +82,68 @@ class InferenceMethods(InferenceServicer):
             takes_images=model.takes_images,
         )
 
-    async def GetStatus(self, request: api.GetStatusRequest, context: CallContext) -> api.Status:
-        return self._service.view.status
+    async def _get_status(self, _body: bytes, _context: CallContext) -> api.Status:
+        return self._service.status
+
+    async def _write(self, context: CallContext, response: api.GenerateResponse) -> None:
+        timeout = self._service.config.server.client_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                await context.write(response)
+        except TimeoutError:
+            problem = f"the client read nothing for {Limit.CLIENT_TIMEOUT} ({timeout:g} s)"
+            raise RequestError(ErrorKind.INVALID, problem, limit=Limit.CLIENT_TIMEOUT) from None
 
     @asynccontextmanager
-    async def _generating(self, message: api.GenerateRequest, context: CallContext) -> AsyncIterator[Job]:
+    async def _receiving(self, body: bytes, context: CallContext) -> AsyncIterator[Incoming]:
+        """Also turns a RequestError into the call's status."""
         caller = Caller.from_headers(dict(context.invocation_metadata()))
-        async with errors_as_status(context):
-            request = _read_request(message)
-            async with self._service.generate([request], caller) as (job,):
-                context.set_trailing_metadata([("x-request-id", caller.request_id or request.id)])
-                yield job
+        try:
+            with closing(Charge(self._service.memory)) as charge:
+                charge.add(len(body))
+                yield Incoming(body, caller, Record(), charge)
+        except RequestError as error:
+            if error.limit:
+                self._service.metrics.note_refusal(error.limit, str(error))
+            await abort(context, error)
+
+    @asynccontextmanager
+    async def _answering(self, read: ReadRequest, body: bytes, context: CallContext) -> AsyncIterator[Answer]:
+        async with self._receiving(body, context) as incoming, self._service.answer(read, incoming) as answer:
+            context.set_trailing_metadata([("x-request-id", incoming.caller.request_id or answer.call.id)])
+            yield answer
 
 
-def _read_request(message: api.GenerateRequest) -> Request:
-    parameters = _read_parameters(message)
-    if not 0 <= message.logprobs <= MAX_LOGPROBS:
-        raise invalid("logprobs", f"should be from 0 to {MAX_LOGPROBS}, got {message.logprobs}")
-    answer_format = _read_format(message)
-    return Request(
-        id=f"grpc-{uuid.uuid4().hex}",
-        prompt=_read_prompt(message),
-        parameters=parameters,
-        logprobs=message.logprobs if message.HasField("logprobs") else None,
-        model=message.model or None,
-        format=answer_format,
-    )
+class _Gatherer:
+    """Makes a response of the events since the last one."""
 
+    def __init__(self, answer: Answer) -> None:
+        self._prompt_tokens = answer.call.prompt_tokens
+        self._completion_tokens = 0
+        self._finish: Finish | None = None
+        self._response = api.GenerateResponse()
+        self._texts: list[str] = []
 
-def _read_parameters(message: api.GenerateRequest) -> Parameters:
-    values = {field.name: value for field, value in message.ListFields() if field.name in Parameters.model_fields}
-    # Validation is strict, and takes none of protobuf's own containers.
-    values["stop"] = list(message.stop)
-    values["logit_bias"] = dict(message.logit_bias)
-    return Parameters.parse(values)
+    def add(self, events: Iterable[Event]) -> bool:
+        """Returns whether it now has any token."""
+        for event in events:
+            if isinstance(event, Delta):
+                self._texts.append(event.text)
+                self._response.token_ids.append(event.token)
+                if event.logprobs is not None:
+                    self._response.logprobs.append(event.logprobs)
+                self._completion_tokens += 1
+                self._finish = event.finish
+        return bool(self._texts)
 
-
-def _read_format(message: api.GenerateRequest) -> Format | None:
-    if message.HasField("regex"):
-        return regex_format("regex", message.regex)
-    if message.HasField("json_schema"):
-        return schema_format("json_schema", message.json_schema)
-    return None
-
-
-def _read_prompt(message: api.GenerateRequest | api.TokenizeRequest) -> Prompt:
-    prompts: list[Prompt] = []
-    if message.prompt:
-        prompts.append(message.prompt)
-    if isinstance(message, api.GenerateRequest) and message.token_ids:
-        prompts.append(list(message.token_ids))
-    if message.messages:
-        prompts.append(_read_chat(message.messages))
-    if len(prompts) != 1:
-        raise invalid("prompt", f"give exactly one of prompt, token_ids and messages, not {len(prompts)}")
-    return prompts[0]
-
-
-def _read_chat(messages: Sequence[api.ChatMessage]) -> Chat:
-    if len(messages) > MAX_MESSAGES:
-        raise invalid("messages", f"should have at most {MAX_MESSAGES} entries, not {len(messages)}")
-    turns = [{"role": message.role, "content": _template_content(message)} for message in messages]
-    images = [image for message in messages for image in message.images]
-    return Chat(turns, images=images)
-
-
-def _template_content(message: api.ChatMessage) -> Any:
-    if not message.images:
-        return message.content
-    image_parts = [{"type": "image"} for _ in message.images]
-    return [*image_parts, {"type": "text", "text": message.content}]
-
-
-def _response(job: Job, tokens: Sequence[OutputToken]) -> api.GenerateResponse:
-    response = api.GenerateResponse(
-        text="".join(token.text for token in tokens),
-        token_ids=[token.id for token in tokens],
-        logprobs=[token.logprobs for token in tokens if token.logprobs is not None],
-        finish_reason=tokens[-1].finish_reason,
-    )
-    if response.finish_reason:
-        response.usage.prompt_tokens = len(job.prompt)
-        response.usage.completion_tokens = len(job.generated)
-        response.usage.total_tokens = len(job.prompt) + len(job.generated)
-    return response
+    def take(self) -> api.GenerateResponse:
+        response = self._response
+        response.text = "".join(self._texts)
+        if self._finish:
+            response.finish_reason = "length" if self._finish is Finish.LENGTH else "stop"
+            response.usage.prompt_tokens = self._prompt_tokens
+            response.usage.completion_tokens = self._completion_tokens
+            response.usage.total_tokens = self._prompt_tokens + self._completion_tokens
+        self._response = api.GenerateResponse()
+        self._texts = []
+        return response

@@ -11,37 +11,42 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
 from launcher.router.api.grpc.errors import CallContext, abort
-from launcher.router.api.grpc.inference import InferenceMethods
+from launcher.router.api.grpc.inference import SERVICE_NAME, InferenceMethods
 from launcher.router.api.security import Certificate, check_key
 from launcher.router.requests.errors import RequestError
 from launcher.router.service import InferenceService
 from shard_proto.causes import Cause
 from shard_proto.child import EXIT_TEMPORARY, Fault
-from shard_proto.v1 import inference_pb2
-from shard_proto.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
-_INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 _WHOLE_SERVER = ""  # as the name of a service in a health check
 _NO_LIMIT = 1 << 20
+_IDLE_CONNECTION_MS = 300_000  # a client connects again by itself at its next call
 
 
 class GrpcServer:
-    def __init__(self, service: InferenceService, address: str, certificate: Certificate | None) -> None:
+    def __init__(
+        self, service: InferenceService, address: str, certificate: Certificate | None, max_connections: int
+    ) -> None:
         self._service = service
+        client_timeout_ms = int(min(service.config.server.client_timeout, _NO_LIMIT) * 1000)
         options = [
             ("grpc.so_reuseport", 0),  # by default a second server would share the port in silence
             ("grpc.max_receive_message_length", service.config.server.max_request_bytes),
             # By default gRPC cancels calls in a large burst, but refusing them is the job of server.max_queue.
             ("grpc.server.max_pending_requests", _NO_LIMIT),
             ("grpc.server.max_pending_requests_hard_limit", _NO_LIMIT),
+            ("grpc.server_max_unrequested_time_in_server", _NO_LIMIT),
+            ("grpc.max_allowed_incoming_connections", max_connections),
+            ("grpc.server_handshake_timeout_ms", client_timeout_ms),
+            ("grpc.max_connection_idle_ms", _IDLE_CONNECTION_MS),
         ]
         self._server = grpc.aio.server(options=options, interceptors=[_KeyInterceptor(service)])
         self._health = health.aio.HealthServicer()
         self._published_health: bool | None = None
         self._publishing: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
-        add_InferenceServicer_to_server(InferenceMethods(service), self._server)
+        self._server.add_generic_rpc_handlers([InferenceMethods(service).handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         self._listen(address, certificate)
 
     def _listen(self, address: str, certificate: Certificate | None) -> None:
@@ -69,7 +74,7 @@ class GrpcServer:
 
     async def _set_health(self) -> None:
         self._published_health = self._service.healthy
-        for name in (_WHOLE_SERVER, _INFERENCE):
+        for name in (_WHOLE_SERVER, SERVICE_NAME):
             status = HealthCheckResponse.SERVING if self._published_health else HealthCheckResponse.NOT_SERVING
             await self._health.set(name, status)
 

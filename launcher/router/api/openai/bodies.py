@@ -1,17 +1,18 @@
 """OpenAI's request bodies, and the requests that they come to."""
 
-import uuid
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from launcher.router.api.openai.messages import Message
 from launcher.router.api.openai.tools import Tool, read_tools
 from launcher.router.requests.constraints import regex_format, schema_format
 from launcher.router.requests.errors import invalid
+from launcher.router.requests.preparation import Workbench
 from launcher.router.requests.request import (
     MAX_CHOICES,
+    MAX_MESSAGE_PARTS,
     MAX_MESSAGES,
     MAX_TOOLS,
     Chat,
@@ -20,12 +21,31 @@ from launcher.router.requests.request import (
     Request,
     TokenCount,
     TokenCountOrZero,
+    TokenIds,
     TopCount,
 )
 from launcher.router.requests.validation import AcceptWholeFloat, Body, at_most
 from launcher.text.grammar import Format
 
 _DEFAULT_COMPLETION_TOKENS = 16
+
+
+class Style(NamedTuple):
+    """What a body says about the form of its answer."""
+
+    stream: bool
+    ends_with_usage: bool
+    always_has_usage: bool
+    has_token_ids: bool
+    only_echoes: bool  # one token is generated so that the prompt is scored, and is left out
+
+
+def read_completion(_: Workbench, body: bytes) -> Request:
+    return CompletionBody.parse_bytes(body).request()
+
+
+def read_chat(_: Workbench, body: bytes) -> Request:
+    return ChatBody.parse_bytes(body).request()
 
 
 class _StreamOptions(Body):
@@ -68,6 +88,8 @@ class _CommonBody(Parameters):
     stream_options: _StreamOptions = _StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), AcceptWholeFloat] = 1
     response_format: _ResponseFormat = _ResponseFormat(type="text")
+    return_token_ids: bool = False
+    resume_token_ids: Annotated[list[TokenIds], Field(fail_fast=True), at_most(MAX_CHOICES)] = []
     # These do not change the result.
     user: Any = None
     metadata: Any = None
@@ -76,24 +98,30 @@ class _CommonBody(Parameters):
     safety_identifier: Any = None
     prompt_cache_key: Any = None
 
-    def _requests_for(self, prompts: Sequence[Prompt], id_prefix: str, **options: Any) -> list[Request]:
-        """Gives `n` requests for each prompt in turn. `options` are further fields of a Request."""
+    def _request_for(self, prompts: Sequence[Prompt], id_prefix: str, **options: Any) -> Request:
+        """`options` are further fields of a Request."""
         if len(prompts) * self.n > MAX_CHOICES:
             raise invalid("prompt", f"{len(prompts)} prompts times n = {self.n} is more than {MAX_CHOICES} choices")
-        request_id = f"{id_prefix}-{uuid.uuid4().hex}"
-        answer_format = self.response_format.format()
-        parameters_by_choice = [self._parameters_of_choice(index) for index in range(self.n)]
-        return [
-            Request(request_id, prompt, parameters, model=self.model, format=answer_format, **options)
-            for prompt in prompts
-            for parameters in parameters_by_choice
-        ]
-
-    def _parameters_of_choice(self, index: int) -> Parameters:
-        """With one seed for all, the choices would be the same."""
-        if self.seed is None:
-            return self
-        return self.model_copy(update={"seed": self.seed + index})
+        if self.resume_token_ids and not self.stream:
+            raise invalid("resume_token_ids", "is only for a stream")
+        style = Style(
+            stream=self.stream,
+            ends_with_usage=self.stream_options.include_usage,
+            always_has_usage=self.stream_options.continuous_usage_stats,
+            has_token_ids=self.return_token_ids,
+            only_echoes=self.max_tokens == 0,
+        )
+        return Request(
+            id_prefix,
+            prompts,
+            parameters=self,
+            n=self.n,
+            style=style,
+            model=self.model,
+            format=self.response_format.format(),
+            resumed=self.resume_token_ids,
+            **options,
+        )
 
 
 class CompletionBody(_CommonBody):
@@ -104,18 +132,19 @@ class CompletionBody(_CommonBody):
     echo: bool = False
     suffix: Literal[""] = ""
 
-    def requests(self) -> list[Request]:
+    def request(self) -> Request:
         prompts = self._prompts()
         if self.best_of not in (None, 1, self.n):
             raise invalid("best_of", f"is not supported unless it equals n, got {self.best_of}")
-        only_echoes = self.max_tokens == 0  # then one token is generated and left out
+        only_echoes = self.max_tokens == 0
         if only_echoes and not self.echo:
             raise invalid("max_tokens", "should be greater than or equal to 1, got 0; only echo can do without")
-        return self._requests_for(
+        return self._request_for(
             prompts,
             "cmpl",
             logprobs=self.logprobs,
             default_max_tokens=1 if only_echoes else _DEFAULT_COMPLETION_TOKENS,
+            echo=self.echo,
             score_prompt=self.echo and self.logprobs is not None,
         )
 
@@ -143,7 +172,20 @@ class ChatBody(_CommonBody):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 
-    def requests(self) -> list[Request]:
+    @model_validator(mode="before")
+    @classmethod
+    def _check_parts_of_all_messages(cls, data: Any) -> Any:
+        """The limits on messages and on the parts of each would multiply."""
+        messages = data.get("messages")
+        if not isinstance(messages, list):
+            return data
+        values = [each.get(key) for each in messages if isinstance(each, dict) for key in ("content", "tool_calls")]
+        parts = sum(len(value) for value in values if isinstance(value, list))
+        if parts > MAX_MESSAGE_PARTS:
+            raise invalid("messages", f"have {parts} parts and tool calls in all; the limit is {MAX_MESSAGE_PARTS}")
+        return data
+
+    def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
@@ -151,4 +193,4 @@ class ChatBody(_CommonBody):
         messages = [message.for_template() for message in self.messages]
         images = [url for message in self.messages for url in message.image_urls]
         logprobs = self.top_logprobs if self.logprobs else None
-        return self._requests_for([Chat(messages, tools, images)], "chatcmpl", logprobs=logprobs)
+        return self._request_for([Chat(messages, tools, images)], "chatcmpl", logprobs=logprobs)

@@ -1,87 +1,96 @@
 """TGI's responses, whole and token by token."""
 
-from collections.abc import Sequence
+from launcher.router.answers.answer import Answer
+from launcher.router.answers.events import Delta, Event, Finish, PromptToken
+from launcher.router.api.json_text import JsonArray, json_with_arrays
+from launcher.router.api.protocol import Json, Speller, sse_event
+from launcher.router.api.tgi.bodies import Style
 
-from launcher.router.api.protocol import Json
-from launcher.router.api.tgi.bodies import GenerateBody
-from launcher.router.requests.job import Job, OutputToken
+_FINISH_REASONS = {Finish.END_TOKEN: "eos_token", Finish.STOP_STRING: "stop_sequence", Finish.LENGTH: "length"}
+_BYTES_PER_TOKEN = 20  # of its text
 
 
-class TgiAnswer:
-    """Either call `whole` once, or `chunk` for each token in order."""
+class TgiSpeller(Speller):
+    def __init__(self, answer: Answer) -> None:
+        call = answer.call
+        self._style: Style = call.style
+        self.is_stream = self._style.stream
+        (self._choice,) = call.choices
+        self._codec = answer.codec
+        self._has_details = call.sampling.HasField("logprobs")
+        self._has_alternatives = call.sampling.logprobs > 0
+        self._texts: list[str] = []  # one for each token so far
+        self._finish = Finish.LENGTH
+        self._prefill = JsonArray()
+        self._tokens = JsonArray()
+        self._top_tokens = JsonArray()
 
-    def __init__(self, job: Job, body: GenerateBody) -> None:
-        self._job = job
-        self._parameters = body.parameters
-        self._echoed_prompt = body.inputs if body.parameters.return_full_text else ""
-        self._streamed_texts: list[str] = []  # one for each chunk so far
+    def size(self) -> int:
+        return len(self._texts) * _BYTES_PER_TOKEN + self._prefill.size + self._tokens.size + self._top_tokens.size
 
-    def whole(self, tokens: Sequence[OutputToken]) -> Json:
-        answer: Json = {"generated_text": self._echoed_prompt + "".join(token.text for token in tokens)}
-        wants_details = self._job.request.logprobs is not None
-        if not wants_details:
-            return answer
-        details = self._details(tokens[-1])
-        details["prefill"] = self._prefill()
-        details["tokens"] = [self._generated_token(token) for token in tokens]
-        if self._parameters.top_n_tokens:
-            details["top_tokens"] = [self._alternatives(token) for token in tokens]
-        answer["details"] = details
-        return answer
+    def spell(self, event: Event) -> bytes:
+        if isinstance(event, PromptToken):
+            logprob = None if event.logprobs is None else event.logprobs.logprob
+            self._prefill.append({"id": event.token, "text": self._codec.token_text(event.token), "logprob": logprob})
+            return b""
+        if not isinstance(event, Delta):
+            return b"" if self.is_stream else self._whole()
+        self._texts.append(event.text)
+        self._finish = event.finish or self._finish
+        if self.is_stream:
+            return sse_event(self._chunk(event))
+        if self._has_details:
+            self._tokens.append(self._generated_token(event))
+            self._top_tokens.append(self._alternatives(event))
+        return b""
 
-    def chunk(self, token: OutputToken) -> Json:
-        self._streamed_texts.append(token.text)
+    def _whole(self) -> bytes:
+        answer: Json = {"generated_text": self._text()}
+        if self._has_details:
+            answer["details"] = {**self._details(), "prefill": self._prefill, "tokens": self._tokens}
+            if self._has_alternatives:
+                answer["details"]["top_tokens"] = self._top_tokens
+        return json_with_arrays([answer] if self._style.in_a_list else answer)
+
+    def _chunk(self, delta: Delta) -> Json:
         chunk: Json = {
-            "index": len(self._streamed_texts),
-            "token": self._generated_token(token),
+            "index": len(self._texts),
+            "token": self._generated_token(delta),
             "generated_text": None,
             "details": None,
         }
-        if self._parameters.top_n_tokens:
-            chunk["top_tokens"] = self._alternatives(token)
-        if token.finish_reason:
-            chunk["generated_text"] = self._echoed_prompt + "".join(self._streamed_texts)
-            chunk["details"] = {**self._details(token), "input_length": len(self._job.prompt)}
+        if self._has_alternatives:
+            chunk["top_tokens"] = self._alternatives(delta)
+        if delta.finish:
+            chunk["generated_text"] = self._text()
+            chunk["details"] = {**self._details(), "input_length": len(self._choice.prompt.tokens)}
         return chunk
 
-    def _details(self, last: OutputToken) -> Json:
+    def _text(self) -> str:
+        return self._choice.prompt.echo + "".join(self._texts)
+
+    def _details(self) -> Json:
         return {
-            "finish_reason": self._finish_reason(last),
-            "generated_tokens": len(self._job.generated),
-            "seed": self._job.sampling.seed if self._parameters.samples else None,
+            "finish_reason": _FINISH_REASONS[self._finish],
+            "generated_tokens": len(self._texts),
+            "seed": self._choice.seed if self._style.shows_seed else None,
         }
 
-    def _finish_reason(self, last: OutputToken) -> str:
-        if self._job.met_stop_string:
-            return "stop_sequence"
-        return "eos_token" if last.finish_reason == "stop" else "length"
-
-    def _prefill(self) -> list[Json]:
-        job = self._job
-        if not job.request.score_prompt:
-            return []
-        logprobs = [None, *(each.logprob for each in job.prompt_logprobs)]  # nothing predicts the first token
-        return [
-            {"id": token_id, "text": job.codec.token_text(token_id), "logprob": logprob}
-            for token_id, logprob in zip(job.prompt, logprobs, strict=False)
-        ]
-
-    def _generated_token(self, token: OutputToken) -> Json:
-        logprob = token.logprobs.logprob if token.logprobs else 0.0
-        described = self._describe(token.id, logprob)
+    def _generated_token(self, delta: Delta) -> Json:
+        logprob = delta.logprobs.logprob if delta.logprobs else 0.0
+        described = self._describe(delta.token, logprob)
         # Clients join the texts of the tokens that are not special, and that must give the whole answer.
-        if token.text or not described["special"]:
-            described["text"] = token.text
+        if delta.text or not described["special"]:
+            described["text"] = delta.text
             described["special"] = False
         return described
 
-    def _alternatives(self, token: OutputToken) -> list[Json]:
-        if token.logprobs is None:
+    def _alternatives(self, delta: Delta) -> list[Json]:
+        if delta.logprobs is None:
             return []
-        pairs = zip(token.logprobs.top_token_ids, token.logprobs.top_logprobs, strict=True)
+        pairs = zip(delta.logprobs.top_token_ids, delta.logprobs.top_logprobs, strict=True)
         return [self._describe(token_id, logprob) for token_id, logprob in pairs]
 
     def _describe(self, token_id: int, logprob: float) -> Json:
-        codec = self._job.codec
-        is_special = token_id in codec.special_ids
-        return {"id": token_id, "text": codec.token_text(token_id), "logprob": logprob, "special": is_special}
+        is_special = token_id in self._codec.special_ids
+        return {"id": token_id, "text": self._codec.token_text(token_id), "logprob": logprob, "special": is_special}

@@ -1,6 +1,5 @@
 """What preflight makes of a checkpoint's config.json, added tokens, stop tokens and chat template."""
 
-import asyncio
 
 import pytest
 
@@ -49,9 +48,9 @@ def test_an_added_token_past_the_embedding_is_refused_in_a_prompt_not_at_the_sta
     added = {str(index): {"content": f"<{index}>", "special": True} for index in range(1024, 1032)}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
     generation = ServedModel(preflight(folder).plan)
-    assert asyncio.run(generation.encode("<1030>", ServerConfig())).tokens == [1030]
+    assert generation.encode("<1030>", ServerConfig()).tokens == [1030]
     with pytest.raises(RequestError, match="holds '<1031>', for which the model has no embedding"):
-        asyncio.run(generation.encode("<1031>", ServerConfig()))
+        generation.encode("<1031>", ServerConfig())
 
 
 def test_yarn_lengthens_the_context_as_qwen_documents_it(folder):

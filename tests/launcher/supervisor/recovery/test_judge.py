@@ -116,7 +116,7 @@ def test_suspicion_without_blame_only_puts_off_giving_up(start):
 
 def test_a_failure_that_comes_with_an_exit_code_is_not_retried(serve):
     server = serve()
-    server.shard().fail(Cause.WEIGHTS_CHANGED, exit_code=75)
+    server.shard().fail(Cause.VERSION_MISMATCH, exit_code=75)
     assert server.run_until_stopped().exit_code == 75
     assert server.incidents("action") == ["gave up: a restart cannot help"]
 

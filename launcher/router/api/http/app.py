@@ -1,11 +1,7 @@
-"""The HTTP server, on the socket that the launcher holds. It serves the protocols of `registry`."""
+"""The ASGI application. It serves the protocols of `registry`."""
 
 import re
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -15,17 +11,15 @@ from starlette.types import Receive, Scope, Send
 from launcher.router.api.exchange import error_response
 from launcher.router.api.protocol import ErrorFormat, HttpProtocol
 from launcher.router.api.registry import DEFAULT_ERROR_FORMAT, HTTP_PROTOCOLS
-from launcher.router.api.security import Certificate, check_key
-from launcher.router.requests.errors import ErrorKind, RequestError
+from launcher.router.api.security import check_key
+from launcher.router.requests.errors import ErrorKind, Limit, RequestError, overloaded
 from launcher.router.service import InferenceService
 
-# Longer than the idle timeout of common load balancers, which would otherwise race the close.
-_IDLE_CONNECTION_SECONDS = 75
 _MAX_QUOTED_PATH = 200
 
 
 class HttpApp:
-    """The ASGI application: every protocol's routes, behind the API key."""
+    """Every protocol's routes, behind the API key."""
 
     def __init__(self, service: InferenceService) -> None:
         self._service = service
@@ -48,13 +42,21 @@ class HttpApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         try:
-            if path not in self._paths_without_key:
-                check_key(self._service.config.server, Headers(scope=scope).get("authorization", ""))
+            if path not in self._paths_without_key and not scope["state"]["record"].begun:
+                self._check_may_enter(scope)
         except RequestError as error:
             refusal = self._refusal(path, error)
+            if error.limit:
+                self._service.metrics.note_refusal(error.limit, str(error))
+                refusal.headers["connection"] = "close"
             await refusal(scope, receive, send)
         else:
             await self._app(scope, receive, send)
+
+    def _check_may_enter(self, scope: Scope) -> None:
+        check_key(self._service.config.server, Headers(scope=scope).get("authorization", ""))
+        if limit := scope["state"]["exceeded_connection_limit"]:
+            raise overloaded(Limit.CONNECTIONS, limit)
 
     async def _on_request_error(self, request: Request, error: RequestError) -> Response:
         return self._refusal(request.scope["path"], error)
@@ -73,29 +75,3 @@ class HttpApp:
             if pattern.match(path):
                 return error_response(error, format_error)
         return error_response(error, DEFAULT_ERROR_FORMAT)
-
-
-class HttpServer(uvicorn.Server):
-    def __init__(self, service: InferenceService, listener: socket.socket, certificate: Certificate | None) -> None:
-        config = uvicorn.Config(
-            HttpApp(service),
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-        )
-        config.load()
-        config.ssl = certificate.for_http if certificate else None
-        super().__init__(config)
-        self._listener = listener
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # stopping is the supervisor's decision
-
-    async def run_until_stopped(self) -> None:
-        await self.serve([self._listener])

@@ -1,0 +1,43 @@
+"""What the router and a helper's fork say to each other: a task, and then its reply. Each is a pickle after its length.
+
+Both run the same code as the same user, which the helper checks, so a pickle is safe here.
+"""
+
+import pickle
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from launcher.config.schema import ServerConfig
+from launcher.router.requests.preparation import Work
+
+LENGTH = struct.Struct("<Q")
+
+
+class Budget(NamedTuple):
+    cpu_seconds: float  # not of the wall clock, by which a busy machine would refuse a harmless request
+    memory_bytes: int
+
+
+class Task(NamedTuple):
+    work: Work[Any]
+    body: bytes
+    generation: int
+    limits: ServerConfig
+    fetched: Mapping[int, bytes]
+    budget: Budget
+    plan: bytes | None  # for a fork that may not know the generation yet
+
+
+class OverBudget(Exception):
+    """Its message completes "preparing this request ..."."""
+
+
+class Reply(NamedTuple):
+    result: Any = None
+    error: Exception | None = None
+
+
+def encode(message: Task | Reply) -> list[bytes]:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return [LENGTH.pack(len(data)), data]
