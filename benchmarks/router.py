@@ -1,7 +1,7 @@
 """What one router carries: python -m benchmarks.router [REPLICAS ...]
 
-It runs the real router and the real encrypted link, between simulated shards and streaming HTTP clients. The shards
-and the clients share one other process, so that the router has a core to itself.
+It runs the real router, with its journal and the real encrypted link, between simulated shards and streaming HTTP
+clients. The shards and the clients share one other process, so that the router has a core to itself.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import uvloop
@@ -22,13 +23,15 @@ import zmq
 from zmq.utils import z85
 
 from benchmarks.serving import DEFAULT_MODEL
-from launcher.router.api.http import HttpServer
-from launcher.router.replicas.link import new_link
+from launcher.router.api.http.server import HttpServer
+from launcher.router.replicas.link import ZmqLink
 from launcher.router.requests.served_model import ServedModel
 from launcher.router.service import InferenceService
+from launcher.supervisor.connections import HeldConnections
+from launcher.supervisor.processes.memory_file import MemoryFile
 from shard.engine.router_socket import RouterSocket, listen_for
 from shard_proto.progress import Progress
-from shard_proto.v1.control_pb2 import Intake, Plan, RemoteAccess, Route, View
+from shard_proto.v1.control_pb2 import Intake, Plan, RemoteAccess, Route, RouterResources, View
 from shard_proto.v1.engine_pb2 import Command, StepOutput
 from shard_proto.v1.inference_pb2 import Status
 from tests.support import checkpoints, local
@@ -41,6 +44,7 @@ _LENGTH_STRIDE = 37  # it shares no factor with _ANSWER_TOKENS, so its multiples
 _FIRST_TOKEN_ID = 1000  # past the special tokens and the single bytes
 _PREFIX_CACHE_TOKENS = 100_000
 
+_CONNECTIONS = 10_000
 _CONNECT_SECONDS = 1.0
 _WARM_UP_SECONDS = 4.0
 _MEASURED_SECONDS = 10.0
@@ -76,7 +80,11 @@ class _SimulatedShard:
     def _receive(self) -> None:
         while int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             self._router, message = self._socket.recv_multipart()
-            submit = Command.FromString(message).submit
+            command = Command.FromString(message)
+            if command.roll_call:
+                answer = StepOutput(roll_call={"requests": self._requests})
+                self._socket.send_multipart([self._router, answer.SerializeToString()])
+            submit = command.submit
             if submit.request:
                 self._requests[submit.request] = _SimulatedRequest(submit.attempt, submit.sampling.max_tokens)
 
@@ -198,6 +206,21 @@ def _report(replicas: int, before: _Reading, after: _Reading) -> None:
     )
 
 
+async def _serve_http(service: InferenceService, listener: socket.socket, resources: RouterResources) -> None:
+    """Also does the supervisor's part, which is only to accept each connection."""
+    loop = asyncio.get_running_loop()
+    reactor = SimpleNamespace(watch=loop.add_reader, unwatch=loop.remove_reader)
+    held = HeldConnections(reactor, listener, _CONNECTIONS)
+    server = HttpServer(service, held.open_handover(), resources, certificate=None)
+    held.poll()
+    await server.start(Progress())
+    while True:
+        await asyncio.sleep(1)
+        held.poll()
+        service.sweep(1)
+        server.sweep()
+
+
 async def _measure(plan: Plan, replicas: int) -> None:
     secret = os.urandom(32)
     router_key = zmq.curve_public(z85.encode(secret))
@@ -206,10 +229,11 @@ async def _measure(plan: Plan, replicas: int) -> None:
     pipe = _start_simulation(replicas, router_key, port)
 
     config = local.config("a/b", {"server.max_queue": 100_000})
-    service = InferenceService(config, Progress(), lambda _: None, partial(new_link, secret=secret))
+    resources = RouterResources(journal_file=MemoryFile.create("journal").path, max_http_connections=_CONNECTIONS)
+    service = InferenceService(config, resources, Progress(), lambda _: None, partial(ZmqLink, secret=secret))
     service.update(_ready_view(pipe.recv(), plan.generation))
     service.generations.add(ServedModel(plan))
-    http_server = asyncio.create_task(HttpServer(service, listener, None).run_until_stopped())
+    http_server = asyncio.create_task(_serve_http(service, listener, resources))
     await asyncio.sleep(_CONNECT_SECONDS)
 
     pipe.send("go")

@@ -1,5 +1,7 @@
 """What supervision costs and how quickly it recovers: python -m benchmarks.supervision [MODEL]"""
 
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,10 +11,12 @@ from statistics import median
 import psutil
 
 from benchmarks.pairs import Pairs
-from benchmarks.serving import DEFAULT_MODEL, recover_from_kill, serving, tree_megabytes
+from benchmarks.serving import DEFAULT_MODEL, longest_gap, recover_from_kill, serving, tree_megabytes
 from tests.support.server import LAUNCHER, Server
 
 _ROUNDS = 7
+_KILLS = 20
+_EVENTS_BEFORE_KILL = 4
 _IDLE_SECONDS = 20
 
 
@@ -67,11 +71,28 @@ def _measure_idling(server: Server) -> None:
 
 def _measure_recovery(server: Server) -> None:
     pairs = Pairs()
-    for _ in range(_ROUNDS):
+    for _ in range(_KILLS):
         pause = recover_from_kill(server).pause
         server.wait_spares()  # or the new spare's import would slow the bare one
         pairs.add(pause, _seconds_to_import_torch())
     _print_beside_import("pause after a SIGKILL", pairs)
+    worst = max(pairs.ours)
+    print(f"the worst of {_KILLS}: {worst:.2f} s, {worst / median(pairs.theirs):.2f} of that import")
+
+
+def _measure_takeover(server: Server) -> None:
+    pauses = []
+    for _ in range(_ROUNDS):
+        router_pid = server.status()["router_pid"]
+        body = {"prompt": "Once upon a time", "max_tokens": 24, "ignore_eos": True, "stream": True}
+        arrivals = []
+        with server.http.stream("POST", f"{server.url}/v1/completions", json=body) as response:
+            for _ in filter(None, response.iter_lines()):
+                arrivals.append(time.perf_counter())
+                if len(arrivals) == _EVENTS_BEFORE_KILL:
+                    os.kill(router_pid, signal.SIGKILL)
+        pauses.append(longest_gap(arrivals))
+    print(f"pause of an HTTP stream after a SIGKILL of the router: {median(pauses):.2f} s")
 
 
 def main(model: str = DEFAULT_MODEL) -> None:
@@ -81,6 +102,7 @@ def main(model: str = DEFAULT_MODEL) -> None:
         _measure_memory(server)
         _measure_idling(server)
         _measure_recovery(server)
+        _measure_takeover(server)
 
 
 if __name__ == "__main__":

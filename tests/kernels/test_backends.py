@@ -1,10 +1,12 @@
 """Every back end that runs here, against the reference, on shapes that leave a remainder everywhere."""
 
+import os
 import platform
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +33,7 @@ def backend(request):
 def test_every_instruction_set_is_built_from_this_source():
     """The extensions are optional, so a compile error would otherwise pass for a slow machine."""
     assert isa.current_builds() == [each.name for each in isa.for_machine(platform.machine())]
+    assert sorted(os.listdir(Path(isa.__file__).with_name("src"))) == list(isa.SOURCES)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])

@@ -192,7 +192,7 @@ def metrics(server):
         gpus=[{"uuid": "GPU-0", "xids": {79: 1}, **readings}],
         status={"remedies": [{"setting": "shards.attention", "value": "sdpa"}], "workers": [{"name": "w"}]},
     )
-    only_with_gpus_and_workers = generate_latest(Metrics(lambda: troubled, local=True).registry).decode()
+    only_with_gpus_and_workers = generate_latest(Metrics(lambda: troubled, "", local=True).registry).decode()
     for text in (server.get("/metrics").text, only_with_gpus_and_workers):
         for family in text_string_to_metric_families(text):
             for sample in family.samples:

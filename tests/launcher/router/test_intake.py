@@ -130,3 +130,28 @@ async def test_an_abort_fails_running_and_waiting_requests_at_once(router):
     await router.send_view()
     assert (str(running.error), waiting.error.kind) == ("the server is stopping", ErrorKind.UNAVAILABLE)
     assert router.service.drained.is_set()
+
+
+async def test_a_request_with_no_token_yet_goes_from_a_failed_generation_to_the_next(router):
+    await router.serve()
+    call = await router.call("x")
+    (new,) = await router.start_generation(2, replicas=1)
+    await router.set_intake(2)
+    router.view.generations.remove(1)
+    await router.lose_replica(generation=1)
+    await new.step(5)
+    assert (call.text, call.error) == ("abcde", None)
+
+
+async def test_a_replica_that_a_reload_keeps_serves_both_generations_over_one_link(router):
+    (shard,) = await router.serve()
+    before = await router.call("x")
+    await router.start_generation(2, replicas=0)
+    router.view.routes.add(replica={"generation": 2}, endpoint=router.view.routes[0].endpoint)
+    await router.set_intake(2)
+    after = await router.call("y")
+    await shard.step(5)
+    del router.view.routes[0]
+    router.view.generations.remove(1)
+    await router.send_view()
+    assert (before.text, after.text, len(shard.submits), shard.is_open) == ("abcde", "abcde", 2, True)

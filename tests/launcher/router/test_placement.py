@@ -1,6 +1,9 @@
 """Which replica gets a request."""
 
 from launcher.router.replicas.affinity import SeenPrefixes
+from launcher.router.requests.prefix_hashes import prefix_hashes
+from launcher.router.requests.prepared import PreparedPrompt
+from shard_proto.v1.engine_pb2 import Submit
 
 
 async def test_the_replica_with_the_fewest_requests_gets_the_next(router):
@@ -46,9 +49,19 @@ async def test_replicas_that_return_together_share_the_held_requests(router):
 
 def test_the_oldest_prefix_is_forgotten_from_its_end():
     seen = SeenPrefixes(capacity_tokens=256)
-    old = [1] * 200
-    new = [2] * 128
+    old = prompt_of([1] * 200)
+    new = prompt_of([2] * 128)
     seen.add(old)
     assert seen.match(old) == 192
     seen.add(new)
-    assert (seen.match(old), seen.match(new), seen.match([3, *old])) == (128, 128, 0)
+    assert (seen.match(old), seen.match(new), seen.match(prompt_of([3] + [1] * 200))) == (128, 128, 0)
+
+
+def test_an_answer_continues_the_prefix_of_its_prompt():
+    seen = SeenPrefixes(capacity_tokens=1000)
+    seen.add(prompt_of([1] * 100), generated=[2] * 100)
+    assert seen.match(prompt_of([1] * 100 + [2] * 200)) == 192
+
+
+def prompt_of(tokens):
+    return PreparedPrompt(Submit(prompt=tokens), prefix_hashes(tokens), echo="", image_bytes=0, max_tokens=1)

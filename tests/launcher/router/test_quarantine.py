@@ -107,3 +107,23 @@ async def test_a_request_that_left_before_the_last_step_is_no_suspect(router):
     await router.call("y")
     await router.call("x")
     assert shard.prompts == ["y", "x"]
+
+
+async def test_a_request_is_not_blamed_while_a_remedy_remains_and_is_then_refused_until_the_next_generation(router):
+    await router.serve()
+    culprit = await router.call("c")
+    router.view.routes[0].remedy_remains = True
+    for _ in range(6):
+        await router.crash_and_restart()
+    assert culprit.is_waiting
+    router.view.routes[0].remedy_remains = False
+    shard = await router.crash_and_restart()
+    again = await router.call("c")
+    assert ("crashed 7 shards" in str(again.error), shard.prompts) == (True, [])
+
+    router.view.blames.extend(router.reported("blame"))
+    (new,) = await router.start_generation(2, replicas=1)
+    assert (await router.call("c")).error.kind is ErrorKind.FAILED
+    await router.set_intake(2)
+    await router.call("c")
+    assert new.prompts == ["c"]

@@ -174,6 +174,7 @@ class FakePreflight(_OwnProcess):
 
     def _obey(self, order):
         config = Config.model_validate_json(order.setup.config_json)
+        self._server.setups.append(order.setup)
         self.report(preflight_result=self._server.preflight_result(config, order.setup.generation))
         self.exit_with(0)
 
@@ -214,6 +215,7 @@ class FakeRouter(_OwnProcess):
         super().__init__(server, command, on_lines)
         self.config = None
         self.loaded = []
+        self.unloadable = {}
         self.requests = set()  # the generations that have any
         self._view = None
         self._reported = None
@@ -226,7 +228,9 @@ class FakeRouter(_OwnProcess):
         if self.loaded or not self.config.model.id:
             self._become_ready()
         in_use = sorted({view.intake.generation, *self.requests})
-        generations = RouterGenerations(serial=view.intake.serial, loaded=self.loaded, in_use=in_use)
+        generations = RouterGenerations(
+            serial=view.intake.serial, loaded=self.loaded, in_use=in_use, unloadable=self.unloadable
+        )
         if generations != self._reported:
             self._reported = generations
             self.report(router_generations=generations)

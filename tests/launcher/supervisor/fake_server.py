@@ -95,6 +95,7 @@ class FakeServer:
     def __init__(self, config, folder, log):
         self.view = View()  # the latest that a router has read
         self.started = []  # every process so far, oldest first
+        self.setups = []  # that preflight has been given
         self.cgroups = FakeCgroups()
         self.reactor = FakeReactor(self._step_processes)
 

@@ -1,4 +1,5 @@
 import functools
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -44,6 +45,28 @@ def test_the_joined_stream_is_the_whole_text(kind, data, continues):
     stream = Detokenizer(codec, continues_text=continues)
     joined = "".join(map(stream.push, tokens)) + stream.flush()
     assert joined == (codec.decode(codec.encode("b") + tokens)[1:] if continues else codec.decode(tokens))
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
+@settings(max_examples=200)
+@given(data=st.data())
+def test_a_long_run_of_broken_characters_also_joins_to_the_whole_text(kind, data):
+    codec, _ = codec_and_size(kind)
+    fragments = [*codec.encode("𝄞"), *codec.encode("\ufffd"), *codec.encode("ᚠ")]
+    tokens = data.draw(st.lists(st.sampled_from(fragments), min_size=20, max_size=80))
+    stream = Detokenizer(codec, continues_text=False)
+    assert "".join(map(stream.push, tokens)) + stream.flush() == codec.decode(tokens)
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
+def test_a_character_that_never_ends_costs_the_same_for_each_token(kind, monkeypatch):
+    codec, _ = codec_and_size(kind)
+    first_byte = codec.encode("𝄞")[-4]
+    decode = Mock(wraps=codec.decode)
+    monkeypatch.setattr(codec, "decode", decode)
+    stream = Detokenizer(codec, continues_text=False)
+    assert "".join(map(stream.push, [first_byte] * 2000)) + stream.flush() == "\ufffd" * 2000
+    assert sum(len(call.args[0]) for call in decode.call_args_list) < 20 * 2000
 
 
 def test_text_is_released_as_soon_as_it_is_whole():

@@ -1,6 +1,5 @@
 """Every family against transformers, on one rank and on two, past its window and across chunks."""
 
-import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -151,11 +150,12 @@ def test_codeshell_is_starcoder2_with_fused_heads(codeshell_chat, monkeypatch):
 
 
 def test_codeshell_chat_has_its_own_format(codeshell_chat):
-    from launcher.router.requests.job import Job
-
-    from launcher.router.requests.request import Chat, Encoded, Parameters, Request
+    from launcher.config.schema import ServerConfig
+    from launcher.router.answers.choice import ChoiceDecoder
+    from launcher.router.requests.preparation import Workbench, prepare_call
+    from launcher.router.requests.request import Chat, Parameters, Request
     from launcher.router.requests.served_model import ServedModel
-    from shard_proto.v1.engine_pb2 import Sampling, Token
+    from shard_proto.v1.engine_pb2 import Token
 
     generation = ServedModel(preflight(codeshell_chat[0]).plan)
     talk = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
@@ -163,11 +163,12 @@ def test_codeshell_chat_has_its_own_format(codeshell_chat):
         generation.codec.template.render(talk)
         == "## human:a|<end>|## assistant: b|<end>|## human:c|<end>|## assistant:"
     )
-    job = Job(Request("", Chat(talk), Parameters()), Encoded([1]), Sampling(), generation, asyncio.Event())
-    for token in generation.codec.encode("done|<end>|"):
-        assert not job.over
-        job.accept(Token(id=token))
-    assert job.over
+    bench = Workbench(generation, ServerConfig(), is_in_helper=False)
+    call = prepare_call(lambda *_: Request("", [Chat(talk)], Parameters()), bench, b"")
+    decoder = ChoiceDecoder(call, 0, generation.codec)
+    *deltas, last = [decoder.push(Token(id=token)) for token in generation.codec.encode("done|<end>|")]
+    assert last.finish
+    assert not any(delta.finish for delta in deltas)
 
 
 @pytest.mark.parametrize("kind", ROPES)

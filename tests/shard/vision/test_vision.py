@@ -1,6 +1,5 @@
 """Vision-language models on one rank, from an image file to its tokens."""
 
-
 import pytest
 
 from launcher.config.schema import ServerConfig

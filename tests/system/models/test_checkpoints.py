@@ -69,7 +69,7 @@ def test_a_missing_tensor_ends_the_start_with_its_name_and_no_traceback(launch, 
 @pytest.mark.parametrize("how", ["overwritten", "truncated"])
 def test_weights_that_change_under_a_stream_never_change_its_text(launch, tiny, tmp_path, how):
     weights = checkpoints.copy(tiny, tmp_path) / "model.safetensors"
-    server = launch(model=tmp_path, fault=GATE, forked=True)
+    server = launch({"supervisor.recovery_timeout": 2}, model=tmp_path, fault=GATE, forked=True)
     expected = Stream(server, "a").result()
     stream = held_stream(server, "a")
     if how == "truncated":
@@ -81,9 +81,11 @@ def test_weights_that_change_under_a_stream_never_change_its_text(launch, tiny, 
     release(server)
     answer = stream.result()
     assert answer.tokens == expected.tokens[: len(answer.tokens)]
-    assert f"{weights} was modified" in answer.error
-    assert server.wait_exit() == 75
-    assert server.events("incident")[-1]["cause"] == "weights_changed"
+    assert answer.error.startswith("UNAVAILABLE")
+    assert f"{weights} was modified" in server.events("incident")[-1]["summary"]
+    if how == "truncated":
+        assert server.wait_exit() == 75
+        assert "the weights changed, and could not be loaded" in server.events()[-1]["event"]
 
 
 def test_a_read_only_folder_serves_and_weights_renamed_into_it_are_never_mixed_with_the_old(launch, tiny, tmp_path):
@@ -95,8 +97,9 @@ def test_a_read_only_folder_serves_and_weights_renamed_into_it_are_never_mixed_w
     checkpoints.edit_tensors(folder, lambda tensors: {name: -each for name, each in tensors.items()})
     assert Stream(server, "a").result() == expected
     server.kill_shard()
-    assert server.wait_exit() == 75
-    assert "model.safetensors was replaced" in server.events()[-1]["event"]
+    assert "model.safetensors was replaced" in server.wait_event("incident", 2)["summary"]
+    assert Stream(server, "a").result().tokens[0] != expected.tokens[0]
+    assert server.status()["generation"] == 2
     if not prefix:
         pytest.skip("the rename passed, but a read-only folder needs user and mount namespaces")
 

@@ -69,7 +69,7 @@ def metrics_with_a_faulty_gpu():
         gpus=[{"uuid": "GPU-0", "xids": {79: 1}, **readings}],
         status={"remedies": [{"setting": "shards.attention", "value": "sdpa"}], "workers": [{"name": "w"}]},
     )
-    return generate_latest(Metrics(lambda: view, local=True).registry).decode()
+    return generate_latest(Metrics(lambda: view, "", local=True).registry).decode()
 
 
 def queries():

@@ -1,60 +1,85 @@
-"""Eight clients stream through seeded faults. `make soak` runs this with 200 of them, and with ordinary starts."""
+"""Eight clients work through seeded faults. `make soak` runs this with 1,000 of them, and with ordinary starts."""
 
+import json
 import os
 import random
 import signal
 import threading
-import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import psutil
 import pytest
 
+from tests.support import checkpoints
+from tests.support.chaos import Chaos
 from tests.support.hardware import ISAS
 from tests.support.server import wait_until
 from tests.support.streams import Stream
 
 CLIENTS = 8
-DISTINCT_REQUESTS = 16
+DISTINCT_REQUESTS = 24
 FAULTS_IN_A_BURST = 3
-SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGSTOP)
-STARTING_PHASES = ("importing", "self_test", "loading", "warming_up")
 # The tiny model passes through its phases, and through a request, too quickly to be hit.
 SLOWLY = """
 def slowly(seconds):
     return lambda original, *arguments, **options: (time.sleep(seconds), original(*arguments, **options))[1]
 
-around("shard.runner.runner:Runner.run")(slowly(0.02))
+around("shard.runner.runner:Runner.run")(slowly(0.01))
 around("shard.models.mapped_files:WeightFiles.read_in")(slowly(0.004))
 around("shard_kernels.self_test:self_test")(slowly(0.06))
 around("shard.models.decoder:Decoder.allocate")(slowly(0.06))
+if role == "helper":
+    around("launcher.router.helpers.fork:_run")(slowly(0.05))
 """
 
 
-class Target(NamedTuple):
-    role: str
-    phase: str
-    pid: int
-
-
 class Usage(NamedTuple):
-    memory: int
-    descriptors: int  # without connections, which come and go
+    launcher_descriptors: int  # without connections, which come and go
+    router_descriptors: int
+    journal_bytes: int
+    launcher_bytes: int
 
 
-def make_requests(rng):
+def one_stream(server, **request):
+    answer = Stream(server, **request).result()
+    assert not answer.error, answer.error
+    return answer
+
+
+def several_choices(server, stream, pattern, **request):
+    """A chat whose body is large enough for a helper. Gives the text and the finish reason of each choice."""
+    if pattern:
+        request["response_format"] = {"type": "regex", "regex": pattern}
+    response = server.post("/v1/chat/completions", n=3, stream=stream, max_tokens=40, user="x" * 5000, **request)
+    response.raise_for_status()
+    if not stream:
+        return response.json()["choices"]
+    *events, done = [line[6:] for line in response.iter_lines() if line.startswith("data: ")]
+    assert done == "[DONE]", done
+    choices = [json.loads(event)["choices"][0] for event in events]
+    return sorted(choices, key=lambda choice: choice["index"])
+
+
+def make_requests(rng, server):
+    """Each is a function that sends a request and gives its answer."""
     requests = []
     for index in range(DISTINCT_REQUESTS):
-        request = {
-            "prompt": rng.choices(range(3, 1000), k=rng.randint(1, 300)),
-            "protocol": "http" if index % 2 else "grpc",
-            "stop": [" the "],
-        }
+        sampling = {"temperature": 0}
         if index % 3:
-            request |= {"temperature": 1.2, "seed": index, "top_k": 50}
-            request |= {"repetition_penalty": 1.2, "frequency_penalty": 0.2}
-        requests.append(request)
+            sampling = {"temperature": 1.2, "seed": index, "top_k": 50, "repetition_penalty": 1.2}
+            sampling["frequency_penalty"] = 0.2
+        pattern = "[a-zé ]{50,70}" if index % 4 == 0 else None
+        if index >= 16:
+            messages = [{"role": "user", "content": f"Question {index}"}]
+            requests.append(partial(several_choices, server, index % 8 < 4, pattern, messages=messages, **sampling))
+            continue
+        request = {"prompt": rng.choices(range(3, 1000), k=rng.randint(1, 300)), "stop": [" the "], **sampling}
+        if pattern:
+            request |= {"regex": pattern, "ignore_eos": False}
+        requests.append(partial(one_stream, server, protocol="http" if index % 2 else "grpc", **request))
     return requests
 
 
@@ -74,11 +99,11 @@ class Clients:
     def _run(self, seed):
         rng = random.Random(seed)
         while not self._stop.is_set():
-            asked, expected = rng.choice(self._cases)
+            send, expected = rng.choice(self._cases)
             try:
-                answer = Stream(self._server, **asked).result()
-            except AssertionError as hung:
-                answer = hung
+                answer = send()
+            except Exception as error:
+                answer = repr(error)
             if answer != expected:
                 self.wrong.append(answer)
             self.finished += 1
@@ -94,93 +119,79 @@ class Clients:
 
 
 def settle(server):
-    """Waits until all is well, then returns what the launcher and the router use."""
+    """Waits until all is well and quiet, then returns what the launcher and the router use."""
+
+    def is_quiet():
+        status = server.status()
+        children = 3 + len(status["replicas"])  # the router, the helper, a spare and the shards
+        has_reloaded = status["reload"] and status["reload"]["state"] == "done"
+        return has_reloaded and len(server.processes()) == 1 + 2 * children and not server.zombies()  # with keepers
+
     server.wait_healthy()
     server.wait_spares()
-    status = server.status()
-    children = 2 + len(status["replicas"])  # the router, a spare and the shards
-    expected = 1 + 2 * children  # each child has a keeper
-    wait_until(lambda: len(server.processes()) == expected and not server.zombies(), "no orphans and no zombies")
-    watched = [psutil.Process(status[name]) for name in ("launcher_pid", "router_pid")]
-    return [Usage(each.memory_info().rss, each.num_fds() - len(each.net_connections("tcp"))) for each in watched]
+    server.wait(is_quiet, "no orphans and no zombies")
+    server.wait(lambda: not server.metric("launcher_request_memory_bytes"), "requests to give their memory back")
+    launcher, router = (psutil.Process(server.status()[name]) for name in ("launcher_pid", "router_pid"))
+    (journal,) = [entry for entry in os.scandir(f"/proc/{launcher.pid}/fd") if is_journal(entry)]
+    wait_until(lambda: len(launcher.net_connections("tcp")) <= 3 + CLIENTS, "closed connections to be let go")
+    descriptors = [each.num_fds() - len(each.net_connections("tcp")) for each in (launcher, router)]
+    return Usage(*descriptors, journal.stat().st_blocks * 512, launcher.memory_info().rss)
 
 
-def find_targets(server, status):
-    """A shard is listed three times, so that it is likelier to be hit than a spare."""
-    targets = [Target("spare", spare["phase"], spare["pid"]) for spare in status["spares"]]
-    for replica in status["replicas"]:
-        targets += [Target("shard", shard["phase"], shard["pid"]) for shard in replica["shards"]] * 3
-    doomed = {incident["pid"] for incident in server.events("incident")}  # the status can lag behind the log
-    return [target for target in targets if target.pid not in doomed]
-
-
-def choose_target(server, rng):
-    """In half of the cases, it looks for up to a second for a shard in a certain phase of its start."""
-    wants_starting = rng.random() < 0.5
-    phase = rng.choice(STARTING_PHASES)
-    deadline = time.monotonic() + 1
-    while True:
-        status = server.status()
-        targets = find_targets(server, status)
-        starting = [target for target in targets if target.role == "shard" and target.phase == phase]
-        if wants_starting and starting:
-            return rng.choice(starting)
-        keeps_looking = wants_starting and status["state"] != "ready" and time.monotonic() < deadline
-        if targets and not keeps_looking:
-            return rng.choice(targets)
-        time.sleep(0.005)
-
-
-def inject(server, rng):
-    """Returns the role and the phase of what it hit, and the name of the signal."""
-    target = choose_target(server, rng)
-    number = rng.choice(SIGNALS)
-    os.kill(target.pid, number)
-    server.wait(lambda: any(each["pid"] == target.pid for each in server.events("incident")), "the fault's incident")
-    return target.role, target.phase, number.name
+def is_journal(entry):
+    return os.path.exists(entry) and os.readlink(entry).startswith("/memfd:journal")
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_no_request_fails_and_nothing_leaks(launch, pytestconfig, capsys, replicas):
+def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig, capsys, replicas):
     rng = random.Random(pytestconfig.getoption("chaos_seed") * 10 + replicas)
     faults = pytestconfig.getoption("faults") // 2
     settings = {
         "shards.replicas": replicas,
         "shards.attention": "cpu",
         "shards.cpu_isa": ISAS[0],
+        "server.max_request_memory": 1 << 30,
         "supervisor.spares": 1,
         "supervisor.max_restarts": 1000,
-        "supervisor.stall_timeout": 1.5,
-        "supervisor.startup_stall_timeout": 4,
+        "supervisor.stall_timeout": 2,
+        "supervisor.startup_stall_timeout": 5,
     }
-    server = launch(settings, fault=SLOWLY)
-    requests = make_requests(rng)
-    streams = [Stream(server, **request) for request in requests]
-    answers = [stream.result() for stream in streams]
-    assert not any(answer.error for answer in answers)
+    model = checkpoints.copy(tiny, tmp_path / "model")
+    config = tmp_path / "config.toml"
+    config.touch()
+    temporary_folder = tmp_path / "tmp"
+    temporary_folder.mkdir()
+    server = launch(settings, model=model, fault=SLOWLY, arguments=[config], env={"TMPDIR": str(temporary_folder)})
+    requests = make_requests(rng, server)
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        answers = list(pool.map(lambda send: send(), requests))
+    server.process.send_signal(signal.SIGHUP)  # the first reload makes a file that later ones use again
     before = settle(server)
 
     clients = Clients(server, list(zip(requests, answers, strict=True)))
-    hits = []
+    chaos = Chaos(server, rng, config, model, temporary_folder)
+    hits = Counter()
     try:
         for count in range(1, faults + 1):
-            hits.append(inject(server, rng))
+            hits[chaos.inject()] += 1
             if count % FAULTS_IN_A_BURST == 0:
-                server.wait_healthy()
                 clients.wait_for_more(3)  # a request that ends resets the back-off
-                if rng.random() < 0.7:
+                chaos.lasting.close()
+                server.wait_healthy()
+                if rng.random() < 0.3:
                     server.wait_spares()
     finally:
+        chaos.lasting.close()
         clients.stop()
     after = settle(server)
 
     with capsys.disabled():
         print(f"\n{replicas} replicas: {faults} faults, {clients.finished} requests, {len(clients.wrong)} went wrong")
-        print(f"launcher and router: {before} before, {after} after")
-        for column in zip(*hits, strict=True):
-            print(dict(Counter(column)))
+        print(f"before: {before}\nafter: {after}\n{dict(sorted(hits.items()))}")
     assert clients.wrong == []
-    assert server.metric("launcher_incidents_total") == faults
-    for usage_before, usage_after in zip(before, after, strict=True):
-        assert usage_after.descriptors == usage_before.descriptors
-        assert usage_after.memory - usage_before.memory < 12e6
+    assert [each["summary"] for each in server.events("incident") if each["pid"] not in chaos.hit_pids] == []
+    assert server.metric("launcher_reloads_total", outcome="failed") == 0
+    assert after.launcher_descriptors == before.launcher_descriptors
+    assert after.router_descriptors == before.router_descriptors
+    assert after.journal_bytes < 100_000
+    assert after.launcher_bytes - before.launcher_bytes < 12e6

@@ -188,14 +188,12 @@ def test_a_dead_or_hung_router_is_replaced_and_the_shard_keeps_its_weights(launc
     shard = server.shard()["pid"]
     expected = Stream(server, "a", "http").result()
     for count, number in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
-        stream = held_stream(server, "a", "http", max_tokens=4000)
+        stream = held_stream(server, "a", "http")
         os.kill(server.status()["router_pid"], number)
-        assert stream.result().error
         assert server.wait_event("incident", count)["process"] == "router"
         release(server)
-        server.wait_healthy()
-        assert Stream(server, "a", "http").result() == expected
-        assert server.metric("launcher_requests_running") == 0
+        assert stream.result() == expected
+        server.wait(lambda: server.metric("launcher_requests_running") == 0)
     assert server.incidents("cause") == [("killed",), ("stalled",)]
     assert server.shard()["pid"] == shard
     assert server.client.generate("a", max_tokens=1).completion_tokens == 1
@@ -223,11 +221,10 @@ def test_lost_and_repeated_tokens_on_the_link_never_reach_the_client(launch):
 def test_a_dead_routers_last_words_do_not_displace_its_successor(launch):
     server = launch()
     shard = server.kill_shard(signal.SIGSTOP)
-    doomed = [Stream(server, "a", "http") for _ in range(6)]
+    streams = [Stream(server, [5] * length, "http") for length in range(1, 7)]
     wait_live_requests(server, 6)
     os.kill(server.status()["router_pid"], signal.SIGKILL)
-    assert all(stream.result().error for stream in doomed)
-    stream = Stream(server, "a", "http")
-    wait_live_requests(server, 1)
+    server.wait_event("incident")
+    wait_live_requests(server, 6)
     os.kill(shard, signal.SIGCONT)
-    assert stream.result().usage == (1, 60)
+    assert [stream.result().usage for stream in streams] == [(length, 60) for length in range(1, 7)]

@@ -93,7 +93,7 @@ def test_new_replicas_start_first_and_a_stream_keeps_its_model_even_through_a_cr
     release(server)
     assert stream.result() == before
     server.wait_event("reloaded")
-    server.wait(lambda: len(server.processes()) == 5, "only the launcher, the router, a shard and their two keepers")
+    server.wait(lambda: len(server.processes()) == 7, "only the launcher, three children and their keepers")
     server.wait(lambda: server.metric("launcher_reloads_total", outcome="done") == 1)
 
 
@@ -181,3 +181,32 @@ def test_a_client_that_stops_reading_holds_up_no_reload(serve, other):
         reload(server, f'[model]\nid = "{other}"')
         server.wait_event("reloaded")
         assert server.metric("launcher_requests_live") == 8
+
+
+def test_a_change_for_the_router_alone_keeps_the_shard_and_its_streams(serve, tiny):
+    server = serve()
+    expected = Stream(server, "a").result()
+    pid = server.shard()["pid"]
+    for generation, name in enumerate(("second", "third", "fourth"), 2):
+        stream = held_stream(server, "a")
+        reload(server, f'[model]\nid = "{tiny}"\nserved_name = "{name}"')
+        server.wait(lambda generation=generation: server.status()["generation"] == generation)
+        release(server)
+        assert (stream.result(), Stream(server, "a", model=name).result()) == (expected, expected)
+        server.wait_event("reloaded", generation - 1)
+    assert server.client.generate("a", regex="yes").text == "yes"
+    assert (server.shard()["pid"], server.metric("launcher_migrated_requests_total")) == (pid, 0)
+    server.assert_untroubled()
+
+
+def test_a_tokenizer_that_the_router_cannot_load_fails_only_the_reload(serve, other):
+    fault = """
+@around("launcher.router.requests.served_model:ServedModel.__init__")
+def load(load, model, plan):
+    return 1 / 0 if plan.generation == 2 else load(model, plan)
+"""
+    server = serve(fault=fault)
+    before = ask(server)
+    reload(server, f'[model]\nid = "{other}"')
+    assert "the router cannot load the tokenizer" in server.wait_event("reload failed; the old config stays")["reason"]
+    assert (ask(server), server.incidents()) == (before, [])

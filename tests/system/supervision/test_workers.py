@@ -3,15 +3,17 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import textwrap
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.hardware import machine
 from tests.support.local import preflight
-from tests.support.server import alive, forked_command, free_port
+from tests.support.server import alive, forked_command, free_port, wait_until
 
 QUICK = {"supervisor.stall_timeout": 2, "supervisor.startup_stall_timeout": 2}
 NO_RESTARTS = {"supervisor.max_restarts": 0}
@@ -127,6 +129,22 @@ def test_a_real_server_is_killed_stalled_diagnosed_and_restarted(supervise, uvic
     server.process.terminate()
     assert server.wait_exit() == 0
     assert any("Application shutdown complete" in event["event"] for event in server.events())
+
+
+def test_a_stranger_on_the_ready_url_does_not_make_a_worker_ready(supervise, uvicorn, tmp_path):
+    command, address = uvicorn
+    late = ["sh", "-c", 'until [ -e go ]; do sleep 0.05; done; exec "$@"', "sh", *command]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as stranger:
+        try:
+            wait_until(lambda: psutil.Process(stranger.pid).net_connections("tcp"))
+            settings = {"supervisor.startup_stall_timeout": 3}
+            server = supervise(table("web", command=late, ready_url=f"{address}/health"), settings=settings, wait=False)
+            assert "another process was answering there" in server.wait_event("incident")["evidence"][-1]
+            assert not server.events("ready")
+        finally:
+            stranger.terminate()
+    (tmp_path / "go").touch()
+    server.wait_ready()
 
 
 def test_a_log_of_our_own_requests_is_no_progress(supervise, uvicorn):

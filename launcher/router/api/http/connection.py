@@ -28,6 +28,7 @@ from launcher.router.service import InferenceService
 # Longer than the idle timeout of common load balancers, which would otherwise race the close.
 IDLE_SECONDS = 75
 _MAX_HEADER_BYTES = 1 << 20  # all of a request that is not its body
+_USUAL_HEADER_BYTES = 1 << 12  # these are a part of what any connection costs
 _MAX_HEADER_FIELDS = 10_000
 _MAX_PIPELINED = 256
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # for SO_LINGER
@@ -206,7 +207,8 @@ class Connection(asyncio.BufferedProtocol):
         header_bytes = len(data) - parser.body_bytes
         self._header_bytes += header_bytes
         try:
-            self._header_charge.add(header_bytes, may_refuse=parser.is_in_head)
+            if self._header_bytes > _USUAL_HEADER_BYTES:
+                self._header_charge.add(header_bytes, may_refuse=parser.is_in_head)
         except RequestError as error:
             self._refuse(HTTPStatus.TOO_MANY_REQUESTS, error)
             return

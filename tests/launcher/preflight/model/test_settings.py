@@ -1,6 +1,5 @@
 """What preflight makes of a checkpoint's config.json, added tokens, stop tokens and chat template."""
 
-
 import pytest
 
 from launcher.config.schema import ServerConfig

@@ -54,15 +54,16 @@ def test_a_standby_gpu_goes_to_one_replica_only(serve):
     assert server.status.state == "degraded"
 
 
-def test_a_reload_gives_a_retired_gpu_another_chance(serve):
+def test_a_retired_gpu_stays_retired_through_a_reload(serve):
     server = serve(gpus=2)
     report_xid(server, "GPU-0", OFF_THE_BUS)
     server.run_until_recovered()
     assert [remedy.value for remedy in server.status.remedies] == ["GPU-0"]
     server.reload(make_config())
     server.run_until_event("reloaded")
-    assert devices(server) == ["GPU-0"]
-    assert list(server.status.remedies) == []
+    assert devices(server) == ["GPU-1"]
+    assert [remedy.value for remedy in server.status.remedies] == ["GPU-0"]
+    assert dict(server.setups[-1].retired_gpus) == {"GPU-0": "Xid 79 (it fell off the bus)"}
 
 
 def test_the_monitor_is_restarted_without_limit_and_the_shards_serve_meanwhile(serve):

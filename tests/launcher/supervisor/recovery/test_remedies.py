@@ -4,8 +4,10 @@ import signal
 
 import pytest
 
+from launcher.supervisor.recovery.judge import CRASHES_COUNT_FOR
 from shard_proto.causes import Cause
 from shard_proto.progress import Phase
+from shard_proto.v1.control_pb2 import Blame, ReplicaId
 from tests.launcher.supervisor.fake_server import hang, in_phase
 
 NO_RESTARTS = {"supervisor.max_restarts": 0}
@@ -119,3 +121,47 @@ def test_a_link_is_not_blamed_for_a_rank_that_somebody_stopped(serve):
 
     server = serve({"shards.tensor_parallel": 2}, gpus=2, faults={"shard": in_phase(Phase.CONNECTING, stop, times=1)})
     assert server.incidents("action") == ["restarted"]
+
+
+def crash_in_kernels(server):
+    """Returns the number by which the router knows the crash."""
+    server.shard().progress.busy = True
+    server.shard().crash_in("shard_kernels/cpu/backend.py")
+    server.run_until_recovered()
+    return server.view.routes[0].crash
+
+
+def blame(server, crashes):
+    replicas = [ReplicaId(generation=1, index=0)] * len(crashes)
+    server.router.report(blame=Blame(fingerprint=7, replicas=replicas, crashes=crashes))
+    server.run_for(1)
+
+
+def test_a_requests_fault_leaves_no_remedy_behind_and_is_remembered_for_an_hour(serve):
+    server = serve()
+    crashes = [crash_in_kernels(server) for _ in range(4)]
+    assert (remedies(server), server.view.routes[0].remedy_remains) == ({"shards.attention": "reference"}, True)
+    crashes.append(crash_in_kernels(server))
+    assert not server.view.routes[0].remedy_remains
+    blame(server, crashes)
+    assert (remedies(server), server.shard().assignment.backend, len(server.incidents())) == ({}, "cpu", 5)
+    assert [each.fingerprint for each in server.view.blames] == [7]
+    server.reactor.clock.now += 3600
+    server.run_for(1)
+    assert list(server.view.blames) == []
+
+
+def test_a_remedy_that_other_crashes_earned_outlasts_a_blame(serve):
+    server = serve()
+    crashes = [crash_in_kernels(server) for _ in range(4)]
+    blame(server, crashes[2:])
+    assert (remedies(server), server.shard().assignment.backend) == ({"shards.attention": "sdpa"}, "sdpa")
+
+
+def test_crashes_that_lie_far_apart_rule_nothing_out(serve):
+    server = serve()
+    for _ in range(3):
+        crash_in_kernels(server)
+        server.reactor.clock.now += CRASHES_COUNT_FOR
+        server.run_for(1)
+    assert remedies(server) == {}

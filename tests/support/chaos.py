@@ -1,0 +1,134 @@
+"""The faults of the chaos test. Each method does one thing to a server, and returns its name."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+import psutil
+
+from tests.support import harm
+from tests.support.server import alive
+
+_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGSTOP)
+_KILL_OR_STOP = (signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP)
+_STARTING_PHASES = ("importing", "self_test", "loading", "warming_up")
+
+
+class _Target(NamedTuple):
+    role: str
+    phase: str
+    pid: int
+
+
+@contextmanager
+def busy_cores():
+    """One busy process for each core."""
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            hog = stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
+            )
+            stack.callback(hog.kill)
+        yield
+
+
+class Chaos:
+    def __init__(self, server, rng, config, model, temporary_folder):
+        self.hit_pids = set()
+        self.lasting = ExitStack()  # harmful clients and busy cores, which go on beside later faults until it is closed
+        self._server = server
+        self._rng = rng
+        self._config = config
+        self._model = model
+        self._temporary_folder = temporary_folder
+        self._kinds = []
+
+    def inject(self):
+        """The kinds come in shuffled rounds, so that even a short run has each."""
+        if not self._kinds:
+            self._kinds = [self._shard, self._shard, self._shard, self._router, self._router, self._helper]
+            self._kinds += [self._reload, self._chore, self._harmful_client, self._busy_cores]
+            self._rng.shuffle(self._kinds)
+        return self._kinds.pop()()
+
+    def _hit(self, role, pid, signals):
+        number = self._rng.choice(signals)
+        self.hit_pids.add(pid)
+        with suppress(ProcessLookupError):  # a reload has just ended it
+            os.kill(pid, number)
+        self._server.wait(lambda: not alive(pid), f"the end of {role} {pid}")
+        return f"{role} {number.name}"
+
+    def _shard(self):
+        """In half of the cases, it looks for up to a second for a shard in a certain phase of its start."""
+        wants_starting = self._rng.random() < 0.5
+        phase = self._rng.choice(_STARTING_PHASES)
+        deadline = time.monotonic() + 1
+        while True:
+            status = self._server.status()
+            targets = self._shards_and_spares(status)
+            starting = [target for target in targets if target.role == "shard" and target.phase == phase]
+            if wants_starting and starting:
+                targets = starting
+                break
+            keeps_looking = wants_starting and status["state"] != "ready" and time.monotonic() < deadline
+            if targets and not keeps_looking:
+                break
+            time.sleep(0.005)
+        target = self._rng.choice(targets)
+        return self._hit(target.role, target.pid, _SIGNALS)
+
+    def _shards_and_spares(self, status):
+        """A shard is listed three times, so that it is likelier to be hit than a spare."""
+        targets = [_Target("spare", spare["phase"], spare["pid"]) for spare in status["spares"]]
+        for replica in status["replicas"] + (status["reload"] or {}).get("replicas", []):
+            targets += [_Target("shard", shard["phase"], shard["pid"]) for shard in replica["shards"]] * 3
+        return [target for target in targets if target.pid not in self.hit_pids]
+
+    def _pid_of(self, role):
+        """The status can lag behind a death."""
+        return self._server.wait(lambda: {self._server.status()[f"{role}_pid"]} - self.hit_pids - {None}).pop()
+
+    def _router(self):
+        return self._hit("router", self._pid_of("router"), _KILL_OR_STOP)
+
+    def _helper(self):
+        helper = self._pid_of("helper")
+        forks = psutil.Process(helper).children()
+        if forks and self._rng.random() < 0.5:
+            return self._hit("helper's fork", self._rng.choice(forks).pid, _KILL_OR_STOP)
+        return self._hit("helper", helper, _KILL_OR_STOP)
+
+    def _reload(self):
+        is_changed = self._rng.random() < 0.5
+        if is_changed:
+            self._config.write_text(f"[server]\nmax_queue = {self._rng.randrange(2000, 10**9)}\n")
+        self._server.process.send_signal(signal.SIGHUP)
+        return "reload, changed" if is_changed else "reload, unchanged"
+
+    def _chore(self):
+        weights = self._model / "model.safetensors"
+        chore = self._rng.choice(("touch", "restore", "clean"))
+        if chore == "touch":
+            weights.touch()
+        elif chore == "restore":
+            shutil.copy(weights, weights.with_suffix(".new"))
+            weights.with_suffix(".new").replace(weights)
+        else:
+            for folder in self._temporary_folder.iterdir():
+                shutil.rmtree(folder, ignore_errors=True)
+        return f"chore: {chore}"
+
+    def _harmful_client(self):
+        kind = self._rng.choice(harm.ALL)
+        self.lasting.enter_context(kind(self._server))
+        return f"client: {kind.__name__}"
+
+    def _busy_cores(self):
+        self.lasting.enter_context(busy_cores())
+        return "busy cores"
