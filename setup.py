@@ -11,7 +11,7 @@ CPU = Path("kernels/shard_kernels/cpu")
 isa = runpy.run_path(str(CPU / "isa.py"))
 
 # Contraction is off because only the fused multiply-adds that the source asks for keep one rounding order.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 
 
 class BuildApart(build_ext):
@@ -36,7 +36,7 @@ def library(name: str, compiler_flags: tuple[str, ...]) -> Extension:
         depends=[str(path) for path in sorted(CPU.glob("src/*.h"))],
         define_macros=[("SOURCE_HASH", f'"{source_hash}"')],
         extra_compile_args=[*FLAGS, *compiler_flags],
-        extra_link_args=["-fopenmp"],
+        extra_link_args=["-pthread"],
         py_limited_api=True,
         optional=True,
     )

@@ -29,7 +29,7 @@ RUN if [ "$TORCH_BUILD" = cpu ]; then extras=ray,tracing,transformers,vision; el
 
 FROM ${BASE}
 ARG TORCH_BUILD=default
-# The CPU kernels need OpenMP. Triton compiles C at run time, against the base image's Python.h.
+# Some builds of torch need the system's OpenMP. Triton compiles C at run time, against the base image's Python.h.
 RUN if [ "$TORCH_BUILD" = cpu ]; then compiler=; else compiler="gcc libc6-dev"; fi \
     && apt-get update \
     && apt-get install --yes --no-install-recommends libgomp1 $compiler \

@@ -22,6 +22,7 @@ from shard.grammar_compiler import compiler_threads, first_line
 from shard_proto.v1.control_pb2 import ModelPlan
 
 _THREADS = 8  # a call has at most one, so a few costly calls leave some for the rest
+_TURN_SECONDS = 0.01
 _MAX_CPU_SECONDS_PER_MASK = 0.5
 _STEP_WAITS_SECONDS = 0.005  # for a mask, which usually takes a tenth of this
 _HUNG_AFTER_SECONDS = 120  # far longer than any grammar takes to compile that the router lets through
@@ -79,8 +80,8 @@ class MaskWorkers:
 
     def __init__(self, model: ModelPlan) -> None:
         self._model = model
-        # Opened now, since the path ends with the plan's generation, which a shard may outlive.
-        self._tokenizer_file = Path(model.tokenizer_file).open(encoding="utf-8")  # noqa: SIM115
+        # Read now, since the file ends with the plan's generation, which a shard may outlive.
+        self._definition = Path(model.tokenizer_file).read_bytes()
         self._tokenizer_lock = threading.Lock()  # so that only one thread builds the tokenizer
         # By call, what has yet to be computed. A call is in here for as long as a thread is given to it.
         self._backlogs: dict[int, deque[Constraint]] = {}
@@ -102,7 +103,7 @@ class MaskWorkers:
             has_thread = constraint.call in self._backlogs
             self._backlogs.setdefault(constraint.call, deque()).append(constraint)
         if not has_thread:
-            self._pool.submit(self._work_off, constraint.call)
+            self._pool.submit(self._take_turn, constraint.call)
 
     def take_finished(self, *, is_idle: bool) -> list[Constraint]:
         """Each has a mask or an error. It waits a moment for new masks, and for late ones if the engine is idle."""
@@ -125,19 +126,26 @@ class MaskWorkers:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         model = self._model
-        self._tokenizer_file.seek(0)
-        return LLTokenizer(self._tokenizer_file.read(), model.vocab_size, list(model.stop_token_ids))
+        return LLTokenizer(self._definition.decode(), model.vocab_size, list(model.stop_token_ids))
 
-    def _work_off(self, call: int) -> None:
-        """Computes a call's masks in turn. If one fails, the call fails, so the others need not be computed."""
-        error = ""
+    def _take_turn(self, call: int) -> None:
+        """Computes a call's masks for a while, and then puts the call behind the others that wait for a thread."""
+        turn_ends_at = time.monotonic() + _TURN_SECONDS
         while constraint := self._next_of(call):
-            if error:
-                constraint.error = error
-            elif not constraint.is_abandoned:
+            if not constraint.is_abandoned and not constraint.error:
                 self._compute(constraint)
-                error = constraint.error
+                if constraint.error and not constraint.is_abandoned:
+                    self._fail_the_rest(call, constraint.error)
             self._finished.put(constraint)
+            if time.monotonic() > turn_ends_at:
+                self._pool.submit(self._take_turn, call)
+                return
+
+    def _fail_the_rest(self, call: int, error: str) -> None:
+        """If one choice fails, the call fails, so the others need not be computed."""
+        with self._backlogs_lock:
+            for constraint in self._backlogs[call]:
+                constraint.error = error
 
     def _next_of(self, call: int) -> Constraint | None:
         with self._backlogs_lock:

@@ -17,6 +17,7 @@ from shard.engine.tile_budget import TileBudget
 
 _MUCH_LONGER = 4  # a prompt that is this many times as long as another leaves room for it
 _STEP_COST_IN_ROWS = 5  # on a CPU, reading the weights takes about as long as computing this many rows
+_MOST_DRAFTED_IN_A_STEP = 32  # more would gain little, and make every stream wait longer for each step
 _DRAFT_MARGIN = 0.1  # by which the chance of a drafted token must beat the chance at which it breaks even
 _BY_ARRIVAL = attrgetter("arrival")
 
@@ -199,6 +200,7 @@ class Scheduler:
         # breaks even when its chance is the ratio of the two, so a larger batch needs surer drafts.
         rows = len(self.running)
         min_chance = rows / (rows + _STEP_COST_IN_ROWS) + _DRAFT_MARGIN
+        self._tokens_left = min(self._tokens_left, max(self._max_draft, _MOST_DRAFTED_IN_A_STEP))
         for chunk in chunks:
             sequence = chunk.sequence
             if sequence.uncached or sequence.constraint or not sequence.generated_count:

@@ -84,10 +84,32 @@ def test_the_self_test_covers_the_weight_form_that_a_model_uses(monkeypatch):
         self_test.self_test("cpu", EXACT, replace(used, weight_form="int8"))
 
 
-def test_the_kernels_share_torchs_thread_pool():
-    script = "import torch, shard_kernels.cpu.native as n; n.load('baseline'); print(open('/proc/self/maps').read())"
-    maps = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert len({line.split()[-1] for line in maps.splitlines() if "libgomp" in line}) == 1
+def test_a_kernel_does_not_wait_for_a_thread_that_has_no_core(tmp_path):
+    """The other threads never get to run here, since each is stopped in a signal handler."""
+    source = tmp_path / "stopped.cpp"
+    source.write_text("""
+    #include <csignal>
+    #include <filesystem>
+    #include "thread_pool.h"
+    std::atomic<int> stopped{0};
+    int main() {
+      uint64_t progress = 0;
+      const ThreadPool pool{4, &progress};
+      std::atomic<int64_t> sum{0};
+      for (int i = 0; i < 2000; i++) pool.parallel_for(10, Runs::kShrinking, [&](int64_t task) { sum += task; });
+      signal(SIGUSR1, [](int) { stopped++; pause(); });
+      for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+        const int id = std::stoi(task.path().filename());
+        if (id != getpid()) syscall(SYS_tgkill, getpid(), id, SIGUSR1);
+      }
+      while (stopped < 3) std::this_thread::yield();
+      pool.parallel_for(10, Runs::kSingle, [&](int64_t task) { sum += task; });
+      return sum != 2001 * 45;
+    }
+    """)
+    sources = Path(isa.__file__).with_name("src")
+    subprocess.run(["g++", "-std=c++17", "-pthread", f"-I{sources}", source, "-o", tmp_path / "stopped"], check=True)
+    subprocess.run([tmp_path / "stopped"], check=True, timeout=60)
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user on x86")

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates
 
 SAMPLE_PROGRAM = Path(__file__).with_name("sample_outputs.cpp")
 KERNEL_SOURCES = Path(isa.__file__).with_name("src")
-COMMON_FLAGS = ["-std=c++17", "-O1", "-fopenmp", "-ffp-contract=off", "-w", "-Wno-psabi", f"-I{KERNEL_SOURCES}"]
+COMMON_FLAGS = ["-std=c++17", "-O1", "-pthread", "-ffp-contract=off", "-w", "-Wno-psabi", f"-I{KERNEL_SOURCES}"]
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 ARM_EMULATOR = "qemu-aarch64"
 

@@ -88,10 +88,7 @@ _ARGUMENT_TYPES = {
 
 
 def load(isa: str) -> ctypes.CDLL:
-    """Loads the library for an instruction set. Calls into it release the GIL.
-
-    Import torch first, so that both share one pool of OpenMP threads.
-    """
+    """Loads the library for an instruction set. Calls into it release the GIL."""
     path = INSTRUCTION_SETS[isa].library
     library = _open_library(path)
 

@@ -50,8 +50,9 @@ class Answer:
     def size(self) -> int:
         """About how many bytes its tokens take."""
         per_token = _BYTES_PER_UNREAD_TOKEN + self.call.sampling.logprobs * _BYTES_PER_ALTERNATIVE
+        scores = sum(len(job.prompt_logprobs) for job in self.jobs)
         whole = self.spelled_size() * _COPIES_OF_A_WHOLE_ANSWER
-        return self._record.size + whole + len(self._inbox.unread) * per_token
+        return self._record.size + whole + (len(self._inbox.unread) + scores) * per_token
 
     def wake(self) -> None:
         self._inbox.wakeup.set()
@@ -76,7 +77,7 @@ class Answer:
                 async for events in self._with_scored_prompts([job.decode(token)]):
                     for event in events:
                         yield event
-                if len(job.generated) % _EVENTS_AT_ONCE == 0:
+                if self._completion_tokens % _EVENTS_AT_ONCE == 0:
                     await asyncio.sleep(0)
 
     async def batches(self) -> AsyncIterator[Sequence[Event]]:

@@ -63,8 +63,10 @@ def _run(task: Task, model: ServedModel) -> Reply:
         return Reply(error=error)
     except MemoryError:
         raise
-    except BaseException as error:  # a panic in Rust is no Exception
+    except Exception as error:
         return Reply(error=RuntimeError("".join(traceback.format_exception(error))))
+    except BaseException:  # a panic, which is how a library in Rust meets a Python object that could not be allocated
+        raise MemoryError from None
 
 
 def _data_bytes() -> int:

@@ -60,11 +60,12 @@ class Charge:
 
     @contextmanager
     def for_a_while(self, size: int) -> Iterator[None]:
-        self.add(size)
+        """For bytes that are not journaled."""
+        self.add(size // _COPIES)
         try:
             yield
         finally:
-            self.add(-size, may_refuse=False)
+            self.add(-(size // _COPIES), may_refuse=False)
 
     def close(self) -> None:
         self._memory.charged -= self._bytes

@@ -18,6 +18,7 @@ from launcher.router.requests.served_model import ServedModel
 from shard_proto.v1.engine_pb2 import Sampling, Submit
 
 _BYTES_PER_PIXEL = 3
+_ECHOED_BODIES = 4
 _SEED_BITS = 64
 _FINGERPRINT_BYTES = 8
 _Result = TypeVar("_Result")
@@ -72,6 +73,7 @@ def _prepare_prompts(request: Request, bench: Workbench) -> list[PreparedPrompt]
     model = bench.model
     prepared = []
     all_tokens = 0
+    all_echoed = 0  # characters
     for prompt in request.prompts:
         tokens, crops = bench.encode(prompt, request.truncate)
         model.check_prompt_length(prompt, len(tokens), bench.limits)
@@ -81,6 +83,9 @@ def _prepare_prompts(request: Request, bench: Workbench) -> list[PreparedPrompt]
         echo = ""
         if request.echo:
             echo = prompt if isinstance(prompt, str) else model.codec.decode(tokens, with_special=True)
+            all_echoed += request.n * len(echo)
+            if all_echoed > bench.limits.max_request_bytes * _ECHOED_BODIES:
+                raise invalid("n", f"the choices would echo more than {_ECHOED_BODIES} times server.max_request_bytes")
         prepared.append(
             PreparedPrompt(
                 submit=Submit(prompt=tokens, crops=crops),

@@ -75,6 +75,7 @@ class PreparedCall(NamedTuple):
     @property
     def size(self) -> int:
         """About how many bytes it takes."""
-        in_prompts = sum(len(prompt.echo) + prompt.image_bytes for prompt in self.prompts)
+        in_prompts = sum(prompt.image_bytes for prompt in self.prompts)
+        in_prompts += sum(len(choice.prompt.echo) for choice in self.choices)
         tokens = self.prompt_tokens + sum(len(choice.resumed) for choice in self.choices)
         return in_prompts + 4 * tokens + len(self.sampling.grammar)

@@ -24,8 +24,7 @@ class ChangedWeights:
     @property
     def stop_serving(self) -> bool:
         """Whether no replica is left that has the old weights."""
-        replicas = self._workload.current_replicas
-        return self._workload.weights_changed and all(each.weights_changed or each.error for each in replicas)
+        return any(generation.has_lost_its_weights for generation in self._workload.current_generations)
 
     @property
     def need_a_reload(self) -> bool:

@@ -12,7 +12,6 @@ from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.local_replica import LocalReplica
 from launcher.supervisor.units.remote_replica import RemoteReplica
 from launcher.supervisor.units.replica import GenerationState, Replica
-from shard_proto.child import EXIT_TEMPORARY
 from shard_proto.v1.control_pb2 import Plan, ReplicaId, Route
 
 
@@ -49,6 +48,12 @@ class Generation:
     @property
     def weights_changed(self) -> bool:
         return any(replica.weights_changed for replica in self.own_replicas)
+
+    @property
+    def has_lost_its_weights(self) -> bool:
+        """Whether they have changed, and no replica is left that has the old ones."""
+        changed = [replica.weights_changed for replica in self.replicas]
+        return any(changed) and all(replica.weights_changed or replica.error for replica in self.replicas)
 
     @property
     def serves(self) -> bool:
@@ -109,8 +114,3 @@ class Generation:
         if self.state.remedies.in_force != before:
             for replica in self.own_replicas:
                 replica.follow_remedies()
-
-    def give_up_on_old_weights(self) -> None:
-        for replica in self.own_replicas:
-            if replica.weights_changed and replica.last_incident:
-                replica.error = StartError(replica.last_incident.summary, exit_code=EXIT_TEMPORARY)

@@ -160,10 +160,9 @@ class Reload:
         self._router.set_intake(new.number)
 
     def _drain(self) -> None:
-        for rollout in self._workload.models.values():
-            if rollout.transitional:
-                rollout.transitional.give_up_on_old_weights()
-        if self._workload.error_of(self._old) or self._router.is_done_with(self._old.number):
+        old_generations = [each for each in self._workload.generations if each.number == self._old.number]
+        cannot_finish = self._workload.error_of(self._old) or any(each.has_lost_its_weights for each in old_generations)
+        if cannot_finish or self._router.is_done_with(self._old.number):
             self._workload.end_reload()
             self.state = "done"
             self.detail = ""

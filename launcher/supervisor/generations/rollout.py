@@ -94,7 +94,7 @@ class Rollout:
             ready=replica.ready,
             waits_for_room=replica.waits_for_room,
             blockers=[blocker.index for blocker in self._blockers(replica, self.current.replicas)],
-            error=str(replica.error) if replica.error else None,
+            error=_why_it_cannot_serve(replica),
             last_incident=replica.last_incident.summary if replica.last_incident else None,
         )
 
@@ -106,3 +106,9 @@ class Rollout:
             and self._devices.in_each_others_way(replica.placement, competitor.placement)
             and competitor.occupies_devices
         ]
+
+
+def _why_it_cannot_serve(replica: Replica) -> str | None:
+    if replica.weights_changed:
+        return "the weights changed during the reload"
+    return str(replica.error) if replica.error else None

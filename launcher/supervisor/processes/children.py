@@ -19,7 +19,7 @@ _DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's pool is never used
-    # By default OpenMP's threads spin for milliseconds while they wait, on a core that the thread they wait for may
+    # By default torch's threads spin for milliseconds while they wait, on a core that the thread they wait for may
     # need. This many turns take some tens of microseconds, which still bridges the gap between two kernels.
     "GOMP_SPINCOUNT": "2000",
     "GRPC_VERBOSITY": "ERROR",

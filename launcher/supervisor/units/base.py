@@ -77,7 +77,7 @@ class Unit(ABC):
             self._handle_failure(finding, diagnose(finding, self.host.oom, now))
         if self.children and all(child.ready for child in self.children):
             self.tell_policy(restart_policy.BecameReady())
-        if not may_start or self.dying or self.suspended:
+        if not may_start or self.dying or self._is_held_back:
             return
         if isinstance(self.tell_policy(restart_policy.Tick()), restart_policy.Start):
             self._start()
@@ -125,6 +125,10 @@ class Unit(ABC):
 
     def _handle_failure(self, finding: Finding, incident: Incident) -> None:
         self._restart_or_give_up(incident, judge(self._evidence(finding, incident)))
+
+    @property
+    def _is_held_back(self) -> bool:
+        return self.suspended
 
     @property
     def _has_worked(self) -> bool:

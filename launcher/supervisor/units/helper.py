@@ -10,7 +10,10 @@ from launcher.supervisor.units.host import Host
 from shard_proto.local_sockets import socket_name
 from shard_proto.v1.control_pb2 import Models, Order, Plan
 
-_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false"}  # a fork would wait for ever for its parent's threads
+_ENVIRONMENT = {
+    "TOKENIZERS_PARALLELISM": "false",  # a fork would wait for ever for its parent's threads
+    "RUST_BACKTRACE": "0",  # printing one takes memory, and deadlocks in a fork that has run out of it
+}
 
 
 class HelperUnit(Unit):

@@ -61,7 +61,7 @@ class LocalReplica(Replica):
         for rank, child in enumerate(self.children):
             if not child.failure:
                 child.failure = self.host.devices.check_device(self.placement, rank, serving=self.ready)
-        super().poll(may_start=may_start and not self.weights_changed)
+        super().poll(may_start=may_start)
 
     def suspend(self) -> None:
         super().suspend()

@@ -45,6 +45,10 @@ class Replica(Unit):
         """Those that it runs under."""
 
     @property
+    def _is_held_back(self) -> bool:
+        return self.suspended or self.weights_changed
+
+    @property
     def _has_worked(self) -> bool:
         return self.generation.has_served
 
@@ -67,7 +71,7 @@ class Replica(Unit):
     @property
     def occupies_devices(self) -> bool:
         """Whether it has processes on its devices, or may start some."""
-        return self.dying or not (self.suspended or self.weights_changed)
+        return self.dying or not self._is_held_back
 
     @property
     def waits_for_room(self) -> bool:

@@ -41,12 +41,31 @@ def test_other_grammars_go_on_while_one_call_has_many_masks_that_hang(engine, mo
 
     monkeypatch.setattr(grammar.Constraint, "compute_mask", compute_or_hang)
     for request in range(1, 21):
-        add(engine, request, "a+", call=1)
+        add(engine, request, "a{100}", call=1)
     add(engine, 99, "b{100}")
     assert [token.request for token in run_until_gone(engine, 99)] == [99] * 5
     assert not engine.is_stuck
     go_on.set()
     assert not any(token.error for token in run_until_gone(engine, 20))
+
+
+def test_more_costly_calls_than_there_are_threads_take_turns_with_a_cheap_one(engine, monkeypatch):
+    compute = grammar.Constraint.compute_mask
+    costly_masks = []
+
+    def compute_slowly(constraint, tokenizer):
+        if constraint.call != 999:
+            costly_masks.append(constraint)
+            time.sleep(0.02)
+        compute(constraint, tokenizer)
+
+    monkeypatch.setattr(grammar.Constraint, "compute_mask", compute_slowly)
+    for request in range(1, 901):
+        add(engine, request, "a{100}", call=1 + request // 100)
+    add(engine, 999, "b")
+    run_until_gone(engine, 999)
+    engine.clear()
+    assert len(costly_masks) < 800
 
 
 def test_a_mask_that_takes_too_long_fails_its_request(engine, monkeypatch):

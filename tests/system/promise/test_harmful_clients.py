@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -107,14 +108,30 @@ def test_headers_may_be_large_but_not_countless_nor_come_after_the_body(server):
     before = refusals(server, "headers")
     assert status_of(b"GET /health HTTP/1.1\r\nx: " + b"a" * 1_000_000 + b"\r\n\r\n") == b"200"
     assert status_of(b"GET /health HTTP/1.1\r\n" + b"a: b\r\n" * 100_000 + b"\r\n") == b"431"
+    assert status_of(b"\r\n" * 1_000_000) == b"431"
     chunked = b"POST /generate HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: "
     with harm.sending(server, chunked + b"a" * 5_000_000):
-        wait_for_refusal(server, "headers", before + 2)
+        wait_for_refusal(server, "headers", before + 3)
 
 
 def test_a_flood_of_pipelined_requests_is_dropped(server):
     with harm.pipelined_flood(server):
         wait_for_refusal(server, "pipelining")
+
+
+def test_a_request_ends_with_its_client_although_another_is_pipelined_behind_it(server):
+    cancelled = len(server.events("request cancelled"))
+    request = harm.post("/v1/completions", prompt="a", n=16, max_tokens=4000, ignore_eos=True, stream=True)
+    with harm.sending(server, request + b"GET /health HTTP/1.1\r\n\r\n") as starts:
+        server.wait(lambda: starts)
+    assert server.wait_event("request cancelled", cancelled + 1)["completion_tokens"] < 4000
+
+
+def test_a_response_that_is_not_read_counts_against_the_bound(server):
+    with harm.sending(server, harm.post("/tokenize", inputs="🎈" * 50_000), reads=False, receive_buffer=1024):
+        server.wait(lambda: server.metric("launcher_request_memory_bytes") > 10e6)
+        small_request(server)
+        assert server.metric("launcher_request_memory_bytes") > 10e6
 
 
 def test_unfinished_bodies_are_held_to_the_bound_and_leave_room_for_small_requests(server):
@@ -140,6 +157,17 @@ def test_choices_times_prompt_tokens_have_a_joint_limit(launch):
     )
     response = server.post("/v1/completions", prompt=[500] * 2000, n=5)
     assert "all choices together have more than 9999 tokens" in response.text
+
+
+def test_images_that_are_yet_to_be_fetched_count_against_the_bound(launch, seeing):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        host = f"127.0.0.1:{mute.getsockname()[1]}"
+        settings = {"server.image_hosts": host, "server.max_request_memory": 100 << 20}
+        server = launch(settings, model=seeing("smolvlm").folder, preload=WITH_TRANSFORMERS)
+        request = harm.post("/v1/chat/completions", messages=vision.openai_chat(f"http://{host}/a.png"))
+        with harm.sending(server, request, times=3) as starts:
+            assert b"server.max_request_memory is" in server.wait(lambda: starts)[0]
+            assert 20 << 20 <= server.metric("launcher_request_memory_bytes") < 21 << 20
 
 
 def test_a_large_image_with_alpha_is_decoded_outside_the_router(launch, seeing):

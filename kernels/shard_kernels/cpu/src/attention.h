@@ -294,30 +294,26 @@ INLINE std::vector<QueryTile> cut_into_tiles(const Attention& op, const Step& st
 inline void attention(const Attention& op, const Step& step, float* qkv, float* out) {
   const int64_t group_size = op.group_size();
   const std::vector<QueryTile> tiles = cut_into_tiles(op, step);
-#pragma omp parallel num_threads(op.thread_pool->threads)
-  {
-    // A token's queries may lie in several tiles. It must be rotated once, so the tile with its first query does that.
-    // The barrier that ends this loop keeps every tile from reading the cache before all keys and values are there.
-#pragma omp for schedule(static)
-    for (size_t i = 0; i < tiles.size(); i++) {
-      const QueryTile& tile = tiles[i];
-      const Span& span = *tile.span;
-      const int64_t end_query = tile.first_query + tile.query_count;
-      for (int64_t token = ceil_div(tile.first_query, group_size); token * group_size < end_query; token++) {
-        float* row = qkv + (span.first_row + token) * op.row_width();
-        rotate_and_cache(op, row, tile.kv_head, span.first_position + token, step.pages + span.first_page);
-      }
-    }
+  const int64_t tile_count = tiles.size();
 
-    // A tile's cost grows with its context, so threads take tiles one at a time.
-#pragma omp for schedule(dynamic) nowait
-    for (size_t i = 0; i < tiles.size(); i++) {
-      const QueryTile& tile = tiles[i];
-      const int32_t* pages = step.pages + tile.span->first_page;
-      with_constant<kQueryRows>(tile.query_count, [&](auto height) {
-        attend_tile<height()>(op, *tile.span, pages, tile.kv_head, tile.first_query, qkv, out);
-      });
-      op.thread_pool->report_progress();
+  // All keys and values must be in the cache before any tile reads it.
+  // A token's queries may lie in several tiles. It must be rotated once, so the tile with its first query does that.
+  op.thread_pool->parallel_for(tile_count, Runs::kShrinking, [&](int64_t i) {
+    const QueryTile& tile = tiles[i];
+    const Span& span = *tile.span;
+    const int64_t end_query = tile.first_query + tile.query_count;
+    for (int64_t token = ceil_div(tile.first_query, group_size); token * group_size < end_query; token++) {
+      float* row = qkv + (span.first_row + token) * op.row_width();
+      rotate_and_cache(op, row, tile.kv_head, span.first_position + token, step.pages + span.first_page);
     }
-  }
+  });
+
+  // A tile's cost grows with its context, so threads take tiles one at a time.
+  op.thread_pool->parallel_for(tile_count, Runs::kSingle, [&](int64_t i) {
+    const QueryTile& tile = tiles[i];
+    const int32_t* pages = step.pages + tile.span->first_page;
+    with_constant<kQueryRows>(tile.query_count, [&](auto height) {
+      attend_tile<height()>(op, *tile.span, pages, tile.kv_head, tile.first_query, qkv, out);
+    });
+  });
 }

@@ -302,14 +302,10 @@ inline void linear(const Linear& op, const float* x, float* out, int64_t rows) {
   const int64_t bands = ceil_div(rows, kTaskRows);
   const int64_t band_rows = ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows;
 
-  // A guided schedule starts with long runs of tasks, which keep the prefetching unbroken. It ends with short ones,
-  // which make up for a delayed thread.
-#pragma omp parallel for num_threads(op.thread_pool->threads) schedule(guided)
-  for (int64_t task = 0; task < bands * groups; task++) {
+  op.thread_pool->parallel_for(bands * groups, Runs::kShrinking, [&](int64_t task) {
     const int64_t first_row = task / groups * band_rows;
     const int64_t group = task % groups;
     const int64_t task_rows = std::min(band_rows, rows - first_row);
     linear_task(op, group, x + first_row * op.inputs, out + first_row * op.outputs, task_rows);
-    op.thread_pool->report_progress();
-  }
+  });
 }

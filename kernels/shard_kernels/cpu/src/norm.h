@@ -60,6 +60,5 @@ inline void add_and_normalize(const Norm& norm, float* x, const float* delta, fl
     for (int64_t row = 0; row < rows; row++) process_row(row);
     return;
   }
-#pragma omp parallel for num_threads(norm.thread_pool->threads)
-  for (int64_t row = 0; row < rows; row++) process_row(row);
+  norm.thread_pool->parallel_for(rows, Runs::kShrinking, process_row);
 }

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from launcher.router.answers.record import Record
@@ -54,6 +54,7 @@ class _Parser(HttpToolsProtocol):
         self.is_in_request = False
         self.is_in_head = False
         self.body_bytes = 0
+        self._running: RequestResponseCycle | None = None
         self._on_begin = on_begin
         self._on_response = on_response
         super().__init__(shared.uvicorn_config, shared.uvicorn_state, app_state={})
@@ -64,6 +65,17 @@ class _Parser(HttpToolsProtocol):
         self.unanswered += 1
         self.is_in_request = True
         self.is_in_head = True
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """uvicorn tells only the last request that it has parsed, which after pipelining is not the one that runs."""
+        super().connection_lost(exc)
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
 
     def on_headers_complete(self) -> None:
         self.is_in_head = False
@@ -102,6 +114,7 @@ class Connection(asyncio.BufferedProtocol):
         self._needs_fresh_start = False
         self._header_bytes = 0
         self._header_charge = Charge(shared.service.memory)
+        self._unsent_charge = Charge(shared.service.memory)  # for a response that its handler has finished with
         self._acknowledged = 0
         self._acknowledged_at = self.waiting_since
 
@@ -156,12 +169,14 @@ class Connection(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         self._is_write_paused = True
+        self._unsent_charge.add(self._wire.last_write_size, may_refuse=False)
         self._parser.pause_writing()
 
     def resume_writing(self) -> None:
         self._is_write_paused = False
         self.waiting_since = time.monotonic()
         self._acknowledged_at = self.waiting_since
+        self._unsent_charge.close()
         self._parser.resume_writing()
         self._start_afresh_if_possible()
 
@@ -175,6 +190,7 @@ class Connection(asyncio.BufferedProtocol):
         """Once it is closed, or could not be opened."""
         self._needs_fresh_start = False
         self._header_charge.close()
+        self._unsent_charge.close()
         if self._recorder:
             self._recorder.close()
         self._shared.on_closed(self)
@@ -228,7 +244,8 @@ class Connection(asyncio.BufferedProtocol):
             return
         self._shared.service.metrics.note_refusal(error.limit, str(error))
         self._is_refused = True
-        self._parser.headers.clear()
+        self._parser.headers = []
+        self._parser.scope = cast(Any, None)
         self._header_charge.close()
         if self._recorder:
             self._recorder.start_afresh()

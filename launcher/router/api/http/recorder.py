@@ -14,6 +14,7 @@ import logging
 import pickle
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 
 from launcher.router.answers.record import Begun, Record
 from launcher.router.api.http.journal import Journal, Kind, Slot
@@ -96,6 +97,9 @@ class Recorder(Record):
             return
         try:
             self._slot.append(kind, payload)
-        except OSError as error:  # the next router finds that the counts do not match, and closes the connection
+        except OSError as error:
             self._is_recording = False
+            self._slot.clear()  # which makes room for the one entry that keeps the next router from guessing
+            with suppress(OSError):
+                self._slot.append(Kind.GIVEN_UP, bytes([True]))
             log.warning("a request cannot be journaled, and would end with this router", extra={"reason": str(error)})

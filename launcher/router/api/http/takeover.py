@@ -100,7 +100,8 @@ def _read(slot: Slot) -> _Entries:
                 entries.crashes += payload[0]
             case Kind.GIVEN_UP:
                 has_request = payload[0]
-                entries.given_up = _loss(entries, "its client pipelines requests") if has_request else Loss(None)
+                reason = "its client pipelines requests, or the journal had no room"
+                entries.given_up = _loss(entries, reason) if has_request else Loss(None)
     return entries
 
 

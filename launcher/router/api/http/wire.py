@@ -13,6 +13,7 @@ class Wire:
     ) -> None:
         self.already_written = 0  # by an earlier router, and yet to be replayed
         self.held: list[bytes] | None = None  # while it is a list, writes gather in it
+        self.last_write_size = 0
         self._transport = transport
         self._recorder = recorder
         self._on_diverged = on_diverged
@@ -54,6 +55,7 @@ class Wire:
             self.already_written -= skipped
             data = data[skipped:]
         if not self._transport.is_closing():
+            self.last_write_size = len(data)
             self._transport.write(data)
 
     def close(self) -> None:

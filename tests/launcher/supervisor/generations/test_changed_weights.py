@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from shard_proto.causes import Cause
-from tests.launcher.supervisor.fake_server import make_config
+from shard_proto.progress import Phase
+from tests.launcher.supervisor.fake_server import hang, in_phase, make_config
 
 
 def overwrite(server, replica=0):
@@ -62,3 +63,25 @@ def test_the_server_gives_up_after_the_recovery_timeout_or_in_a_drain(serve):
     server.run_for(1)
     overwrite(server)
     assert server.run_until_stopped().exit_code == 75
+
+
+def test_a_change_in_the_middle_of_a_reload_fails_that_reload_and_is_then_loaded(serve):
+    server = serve({"shards.replicas": 2})
+    server.faults["shard"] = in_phase(Phase.LOADING, hang, times=1, generation=2)
+    server.reload(make_config({"shards.replicas": 2}))
+    server.run_until(lambda: any(shard.phase == Phase.SERVING for shard in server.shards(generation=2)))
+    server.run_for(0.1)
+    server.weights.checksum += 1
+    for shard in server.shards():
+        shard.fail(Cause.WEIGHTS_CHANGED, exit_code=75)
+    server.run_until_event("reloaded")
+    assert server.status.generation == 3
+
+
+def test_a_change_while_a_kept_replica_finishes_old_requests_is_loaded_at_once(serve):
+    server = serve()
+    server.router.requests.add(1)
+    server.reload(make_config({"server.max_queue": 7}))
+    server.run_until(lambda: server.status.reload.state == "draining")
+    overwrite(server)
+    server.run_until(lambda: (server.status.generation, server.status.state) == (3, "ready"))
