@@ -12,7 +12,7 @@ from tests.support import harm
 from tests.support.chaos import busy_cores
 from tests.support.server import Server
 
-_SECONDS_BESIDE_EACH = 6
+_SECONDS_BESIDE_EACH = 8
 _PAUSE_BETWEEN_REQUESTS = 0.2
 _PAIRS = 9
 

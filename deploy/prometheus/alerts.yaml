@@ -76,6 +76,13 @@ groups:
         annotations:
           summary: "A reload of {{ $labels.instance }} failed. The old config serves, and a restart would read the new one."
 
+      - alert: ShardkeeperStreamsCut
+        expr: increase(launcher_lost_requests_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Requests to {{ $labels.instance }} were cut off when its router died. The log says why."
+
       - alert: ShardkeeperOverloaded
         expr: |
           sum by (job, instance) (rate(launcher_requests_total{outcome="overloaded"}[5m]))

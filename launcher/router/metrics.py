@@ -45,7 +45,7 @@ class Metrics:
         self.recovery = self._histogram("recovery", "From losing a replica to having it back")
         self._generated = self._counter("generated_tokens", "Tokens generated")
         self._counters_by_step_field = {
-            "preemptions": self._counter("preemptions", "Requests that gave up their place or cache pages to others"),
+            "preemptions": self._counter("preemptions", "Requests that gave up their cache pages to older ones"),
             "reused_tokens": self._counter("reused_tokens", "Tokens found in the prefix cache"),
             "drafted_tokens": self._counter("drafted_tokens", "Tokens guessed by prompt lookup"),
             "accepted_tokens": self._counter("accepted_tokens", "Guessed tokens that were right"),

@@ -24,7 +24,7 @@ _BY_ARRIVAL = attrgetter("arrival")
 
 class Schedule(NamedTuple):
     chunks: list[Chunk]  # in order of arrival; none is empty
-    preemptions: int
+    preemptions: int  # for want of cache
     reused_tokens: int  # that the sequences admitted in this step found in the prefix cache
 
 
@@ -76,7 +76,7 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         """Decides the next step. Its tokens count as cached from here on, but a drafted one only once accepted."""
-        evictions = self._make_room_for_a_smaller_call()
+        self._make_room_for_a_smaller_call()
         preemptions = self._grow_or_preempt()
         for sequence in self.running:
             self.cache.publish(sequence)
@@ -96,15 +96,13 @@ class Scheduler:
         for chunk in chunks:
             chunk.sequence.cached += chunk.length
         self._add_drafts(chunks)
-        return Schedule(chunks, evictions + preemptions, self._reused_tokens)
+        return Schedule(chunks, preemptions, self._reused_tokens)
 
-    def _make_room_for_a_smaller_call(self) -> int:
-        """Takes a place from a call that holds more than its share. Returns how many sequences had to make way."""
+    def _make_room_for_a_smaller_call(self) -> None:
+        """Takes a place from a call that holds more than its share."""
         is_full = self._was_cache_full or len(self.running) >= self._max_running
-        if not (is_full and self.waiting and self._share.is_owed_a_place(self._share.next_to_run(self.waiting))):
-            return 0
-        self._preempt_one()
-        return 1
+        if is_full and self.waiting and self._share.is_owed_a_place(self._share.next_to_run(self.waiting)):
+            self._preempt_one()
 
     def _grow_or_preempt(self) -> int:
         """Makes room in the cache for each running sequence's new token. Returns how many had to make way."""
