@@ -87,6 +87,7 @@ tests:
       - { series: 'launcher_incidents_total{instance="a", cause="segfault", process="shard"}', values: 0x20 1 2 3x7 }
       - { series: 'launcher_remedy{instance="a", setting="shards.attention", value="sdpa"}', values: 1x30 }
       - { series: 'launcher_reloads_total{instance="a", outcome="failed"}', values: 0x20 1x9 }
+      - { series: 'launcher_lost_requests_total{instance="a"}', values: 0x20 2x9 }
       - { series: 'launcher_gpu_temperature_celsius{instance="a", gpu="GPU-0"}', values: 90x30 }
       - { series: 'launcher_gpu_xids_total{instance="b", gpu="GPU-1", xid="79"}', values: _x25 1x5 }
       - { series: 'launcher_gpu_xids_total{instance="c", gpu="GPU-2", xid="31"}', values: 1x25 2x4 }
@@ -98,6 +99,7 @@ tests:
           - { labels: '{alertname="ShardkeeperRepeatedIncidents", instance="a"}', value: 1 }
           - { labels: '{alertname="ShardkeeperRemedyInForce", instance="a"}', value: 1 }
           - { labels: '{alertname="ShardkeeperReloadFailed", instance="a"}', value: 1 }
+          - { labels: '{alertname="ShardkeeperStreamsCut", instance="a"}', value: 1 }
           - { labels: '{alertname="ShardkeeperGpuHot", instance="a"}', value: 1 }
           - { labels: '{alertname="ShardkeeperGpuXid", instance="b"}', value: 1 }
           - { labels: '{alertname="ShardkeeperGpuXid", instance="c"}', value: 1 }

@@ -63,6 +63,7 @@ class _RouterProcess:
             self._handle_order(self._supervisor.wait_for_order())
         self._is_serving = True
         gc.freeze()  # what was loaded so far stays for good, and collections should not spend time on it
+        await self._service.wait_for_links()
         await self._http.start(self._supervisor.progress)
         self._service.has_taken_over = True
         await self._grpc.start()

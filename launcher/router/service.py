@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -34,6 +34,7 @@ from shard_proto.v1.inference_pb2 import Status
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _KEEP_ALIVE_SECONDS = 2.0
+_WAIT_FOR_LINKS_SECONDS = 0.25
 _MODEL_IS_GONE = "the model that began this answer has failed and cannot return"
 _LARGE_ANSWER = 1 / 64  # of the router's memory for requests
 _MIN_SILENCE_SECONDS = 2  # however short the stall timeout, the supervisor may be silent for this long
@@ -136,6 +137,13 @@ class InferenceService:
             self._follow_generation(answer)
         self._dispatcher.update(view)
         self.report_use()
+
+    async def wait_for_links(self) -> None:
+        """For a moment, so that inherited answers do not all go to the replica that happens to shake hands first."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_FOR_LINKS_SECONDS):
+                while self._dispatcher.is_connecting:  # noqa: ASYNC110 - it happens once, for milliseconds
+                    await asyncio.sleep(0.002)
 
     def report_use(self) -> None:
         if not self.has_taken_over:

@@ -160,7 +160,7 @@ class Scheduler:
 
     def _admit(self, sequence: SequenceState) -> Chunk | None:
         """Gives a waiting sequence a place and an empty chunk, if there is room."""
-        if len(self.running) >= self._max_running or sequence.waits_for_mask:
+        if len(self.running) >= self._max_running or self._was_cache_full or sequence.waits_for_mask:
             return None
         # Only a computed token has logits. They are needed for the last token, and to score a prompt for all.
         reusable_tokens = 0 if sequence.scoring else len(sequence.tokens) - 1

@@ -25,12 +25,13 @@ def config(model, settings=None, file=None):
     return load_config(file, [(name, value, "test") for name, value in values.items()], {})
 
 
-def preflight(model, settings=None, hardware=None, file=None):
+def preflight(model, settings=None, hardware=None, file=None, retired_gpus=None):
     setup = Setup(
         config_json=config(model, settings, file).model_dump_json(),
         tokenizer_file=f"{tempfile.mkdtemp(dir=_RUN.name)}/tokenizer.json",
         hardware_json=json.dumps({"gpus": []} if hardware is None else hardware),
         check_only=True,
+        retired_gpus=retired_gpus,
     )
     return check(setup, Progress())
 

@@ -62,6 +62,10 @@ class Dispatcher:
     def held_count(self) -> int:
         return len(self._held)
 
+    @property
+    def is_connecting(self) -> bool:
+        return len(self._up) < len(self._linked)
+
     def can_generate(self, generation: int) -> bool:
         return any(replica.link.is_connected for replica in self._replicas_of(generation))
 

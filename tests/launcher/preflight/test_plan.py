@@ -7,7 +7,7 @@ from launcher.host import builds
 from launcher.preflight.plan.cluster import plan_cluster
 from shard.architecture.families import read_spec
 from tests.support.hardware import CARDS, GIB, LLAMA_1B, LLAMA_8B, LLAMA_70B, ONE_OF_EACH_FAMILY, machine, plan, shape
-from tests.support.local import config
+from tests.support.local import config, preflight
 
 BUSY = {"tenants": [{"pid": 7}], "memory_free": 18 * GIB}
 NEWER = ["flash", "triton", "sdpa", "reference"]
@@ -208,3 +208,11 @@ def test_a_cluster_gets_whole_replicas_on_each_node(nodes, settings, bundle, rep
 def test_no_replica_spans_nodes():
     with pytest.raises(StartError, match="no node of the Ray cluster has 8 GPUs"):
         plan_cluster(config("a/b", {"shards.tensor_parallel": 8}), read_spec(LLAMA_8B), [{"GPU": 4}] * 2)
+
+
+def test_a_retired_gpu_is_passed_over_and_one_that_the_config_names_is_a_problem(tiny):
+    retired = {"GPU-0": "Xid 79"}
+    planned = preflight(tiny, hardware=machine("L4", "L4"), retired_gpus=retired).plan
+    assert [list(replica.devices) for replica in planned.replicas] == [["GPU-1"]]
+    (problem,) = preflight(tiny, {"shards.gpus": "0"}, machine("L4", "L4"), retired_gpus=retired).problems
+    assert "was retired after Xid 79; reset it, and restart the launcher" in problem

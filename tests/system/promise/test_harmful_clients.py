@@ -143,6 +143,7 @@ def test_unfinished_bodies_are_held_to_the_bound_and_leave_room_for_small_reques
     wait_for_refusal(server, "server.max_request_memory")
 
 
+@pytest.mark.long
 def test_an_answer_that_outgrows_the_bound_ends_alone(launch):
     server = launch({"server.max_request_memory": 64 << 20})
     neighbour = Stream(server, "a", "http", max_tokens=2000)
@@ -159,6 +160,7 @@ def test_choices_times_prompt_tokens_have_a_joint_limit(launch):
     assert "all choices together have more than 9999 tokens" in response.text
 
 
+@pytest.mark.long
 def test_images_that_are_yet_to_be_fetched_count_against_the_bound(launch, seeing):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         host = f"127.0.0.1:{mute.getsockname()[1]}"
@@ -170,6 +172,7 @@ def test_images_that_are_yet_to_be_fetched_count_against_the_bound(launch, seein
             assert 20 << 20 <= server.metric("launcher_request_memory_bytes") < 21 << 20
 
 
+@pytest.mark.long
 def test_a_large_image_with_alpha_is_decoded_outside_the_router(launch, seeing):
     server = launch(model=seeing("smolvlm").folder, preload=WITH_TRANSFORMERS)
     file = io.BytesIO()
@@ -255,6 +258,7 @@ def test_a_client_that_waits_or_reads_slowly_is_not_dropped(launch):
     assert refusals(server, "server.client_timeout") == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("hard_limit", [1024, 4096])
 def test_idle_connections_past_the_limit_on_open_files_stop_neither_probes_nor_recovery(launch, hard_limit):
     server = launch(fault=GATE, forked=False, prefix=["prlimit", f"--nofile=1024:{hard_limit}"])
@@ -283,6 +287,7 @@ def test_with_every_connection_in_use_a_request_is_refused_and_a_probe_is_answer
     assert [stream.result().usage for stream in streams] == [(1, 60)] * 2
 
 
+@pytest.mark.long
 def test_a_burst_on_both_ports_across_a_kill_gets_only_answers_and_refusals(launch):
     server = launch(fault=GATE)
     held = held_stream(server, "a")

@@ -99,6 +99,7 @@ def test_the_temporary_folder_may_be_cleaned_out(launch, tmp_path):
     assert_serves_recovers_and_reloads(server, constrained)
 
 
+@pytest.mark.long
 def test_no_folder_needs_any_room(launch, tmp_path):
     full = f"mount -t tmpfs -o size=4k,nr_inodes=1 none {tmp_path} && mount --bind {tmp_path} /dev/shm"
     if subprocess.run(["unshare", "--mount", "sh", "-c", full], check=False, capture_output=True).returncode:
@@ -111,6 +112,7 @@ def test_no_folder_needs_any_room(launch, tmp_path):
     assert Stream(server, "a").result().usage == (1, 60)
 
 
+@pytest.mark.long
 def test_the_running_version_outlasts_an_upgrade(launch, tmp_path):
     site = tmp_path / "site"
     for package in (launcher, shard, shard_kernels, shard_proto):

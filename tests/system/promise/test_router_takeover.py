@@ -46,20 +46,17 @@ if role == "router":
             slot._cut_off()
             crash(signal.SIGKILL)
 """
-MOMENTS = [
+MOMENTS = ["before add_received", "within BATCH", "after add_batch", "after add_last_write"]
+MORE_MOMENTS = [
     "before _open",
-    "before add_received",
     "within RECEIVED",
     "before free_landing",
     "after add_received",
     "within BEGUN",
     "after add_begun",
     "before add_batch",
-    "within BATCH",
-    "after add_batch",
     "before add_last_write",
     "within LAST_WRITE",
-    "after add_last_write",
     "before start_afresh",
     "after start_afresh",
 ]
@@ -132,7 +129,7 @@ def wait_until_held(server):
     server.wait(lambda: server.metric("launcher_requests_running"), "the answer to begin")
 
 
-@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("moment", [*MOMENTS, *(pytest.param(each, marks=pytest.mark.long) for each in MORE_MOMENTS)])
 def test_the_router_may_die_at_any_moment_of_a_request(server, moment):
     for name in ("stream", "whole"):
         expected = undisturbed(server, name)
@@ -174,6 +171,7 @@ def test_a_stalled_router_is_replaced_and_counters_go_on(server):
     assert [new - old for old, new in zip(before, after, strict=True)] == [60, 1, 1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_response_that_the_kernel_has_taken_only_a_part_of_is_finished(server, stream):
     asked = {"prompt": "a", "n": 32, "max_tokens": 500, "ignore_eos": True, "logprobs": 20, "seed": 1, "stream": stream}
@@ -234,6 +232,17 @@ def test_a_request_that_crashes_every_router_is_given_up(launch):
     (event,) = server.events("requests were cut off")
     assert event["request_id"].startswith("cmpl-")
     assert (len(server.incidents()), server.metric("launcher_lost_requests_total")) == (3, 1)
+
+
+def test_inherited_answers_are_spread_over_the_replicas(launch):
+    server = launch({"shards.replicas": 2}, fault=GATE)
+    streams = [held_stream(server, "a", "http"), *(Stream(server, "a", "http") for _ in range(5))]
+    server.wait(lambda: server.metric("launcher_requests_live") == 6)
+    kill_router(server)
+    server.wait(lambda: server.metric("launcher_taken_over_requests_total") == 6)
+    release(server)
+    assert [stream.result().usage for stream in streams] == [(1, 60)] * 6
+    assert server.get("/metrics").text.count("launcher_requests_running{") == 2, "each has sent this router a step"
 
 
 def test_streams_finish_although_the_router_dies_during_a_drain(launch):

@@ -5,7 +5,7 @@ knows how many bytes have been read from a connection and written to it. So the 
 replays the answer, and sends only what comes after those bytes.
 
     server.py      takes connections from the supervisor, and keeps their number and their timeouts
-    connection.py  one connection, around uvicorn's parser
+    connection.py  one connection, between its transport in wire.py and uvicorn's protocol in parser.py
     takeover.py    where the last router left a connection
     recorder.py    what a connection writes to the journal, and when
     journal.py     the journal's file

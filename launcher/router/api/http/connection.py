@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, cast
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from launcher.router.answers.record import Record
 from launcher.router.api.exchange import error_response
 from launcher.router.api.http import tcp
 from launcher.router.api.http.journal import LANDING_BYTES
+from launcher.router.api.http.parser import Parser
 from launcher.router.api.http.takeover import Resumption
 from launcher.router.api.http.wire import Wire
 from launcher.router.api.registry import DEFAULT_ERROR_FORMAT
@@ -46,55 +46,6 @@ class Shared(NamedTuple):
     on_closed: Callable[["Connection"], None]
 
 
-class _Parser(HttpToolsProtocol):
-    """Counts what passes through."""
-
-    def __init__(self, shared: Shared, on_begin: Callable[[], None], on_response: Callable[[], None]) -> None:
-        self.unanswered = 0  # requests that have begun to arrive
-        self.is_in_request = False
-        self.is_in_head = False
-        self.body_bytes = 0
-        self._running: RequestResponseCycle | None = None
-        self._on_begin = on_begin
-        self._on_response = on_response
-        super().__init__(shared.uvicorn_config, shared.uvicorn_state, app_state={})
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._on_begin()
-        self.unanswered += 1
-        self.is_in_request = True
-        self.is_in_head = True
-
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._running = cycle
-        super()._start_asgi_task(cycle, app)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        """uvicorn tells only the last request that it has parsed, which after pipelining is not the one that runs."""
-        super().connection_lost(exc)
-        if self._running and not self._running.response_complete:
-            self._running.disconnected = True
-            self._running.message_event.set()
-
-    def on_headers_complete(self) -> None:
-        self.is_in_head = False
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self.body_bytes += len(body)
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self.is_in_request = False
-        super().on_message_complete()
-
-    def on_response_complete(self) -> None:
-        self.unanswered -= 1
-        self._on_response()
-        super().on_response_complete()
-
-
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, shared: Shared, client: socket.socket, slot: int | None, resumption: Resumption | None) -> None:
         """Without a resumption, nothing is journaled."""
@@ -105,7 +56,9 @@ class Connection(asyncio.BufferedProtocol):
         self._shared = shared
         self._resumption = resumption
         self._recorder = resumption.recorder if resumption else None
-        self._parser = _Parser(shared, self._on_request_begin, self._on_response_complete)
+        self._parser = Parser(
+            shared.uvicorn_config, shared.uvicorn_state, self._on_request_begin, self._on_response_complete
+        )
         self._parser.app = self._run_request
         self._transport: asyncio.Transport | None = None
         self._has_answered = False
