@@ -75,9 +75,12 @@ class Client(AbstractContextManager["Client"]):
         request = _request(prompt, parameters)
         tries = _Tries(timeout)
         while True:
+            resumed_at = len(request.resume_token_ids)
             call = self._stub.GenerateStream(request, timeout=tries.time_left, metadata=self._metadata)
             try:
                 for response in call:
+                    if response.position < resumed_at:  # version 0.1.0 would begin the answer again
+                        raise ClientError("UNAVAILABLE", "the stream broke, and this server cannot resume it")
                     self._has_reached_server = True
                     tries.note_headway()
                     request.resume_token_ids.extend(response.token_ids)
@@ -163,9 +166,8 @@ class _Tries:
     def may_try_again(self) -> bool:
         now = time.monotonic()
         self._give_up_at = self._give_up_at or now + _RECONNECT_SECONDS
-        return self._breaks <= _MOST_BREAKS and now + _RECONNECT_PAUSE < min(
-            self._give_up_at, self._deadline or math.inf
-        )
+        last_chance = min(self._give_up_at, self._deadline or math.inf)
+        return self._breaks <= _MOST_BREAKS and now + _RECONNECT_PAUSE < last_chance
 
 
 def _wait_for_end(call: Iterator[api.GenerateResponse]) -> None:

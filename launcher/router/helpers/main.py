@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import struct
+import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -104,7 +105,10 @@ class _Helper:
             self._be_a_fork(connection)
 
     def _be_a_fork(self, connection: socket.socket) -> NoReturn:
+        log = os.fdopen(os.dup(sys.stderr.fileno()), "w")
         try:
+            # What a library prints as it runs out of memory says nothing to an operator, and may quote a client.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
             for inherited in (self._listener, self._supervisor.channel.socket, *self._forks.values()):
                 inherited.close()
             logging.root.handlers.clear()  # they write to the supervisor's channel
@@ -117,7 +121,8 @@ class _Helper:
             with suppress(ConnectionError, EOFError):
                 fork.serve(connection, self._models)
         except BaseException:
-            traceback.print_exc()
+            traceback.print_exc(file=log)
+            log.flush()
         finally:
             os._exit(0)
 

@@ -290,6 +290,18 @@ def test_a_server_that_was_never_there_or_says_no_is_not_waited_for(server):
         list(server.client.stream("a", resume_token_ids=[10**6]))
 
 
+def test_our_client_repeats_nothing_if_a_server_begins_the_answer_again(launch):
+    fault = """
+    @around("launcher.router.api.grpc.messages:_parse")
+    def parse(parse, kind, body):
+        message = parse(kind, body)
+        message.ClearField("resume_token_ids")
+        return message
+    """
+    with pytest.raises(ClientError, match="this server cannot resume it"):
+        next(launch(fault=fault).client.stream("a", resume_token_ids=[5]))
+
+
 def events_of(lines):
     return (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
 

@@ -190,7 +190,9 @@ def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig
         print(f"before: {before}\nafter: {after}\n{dict(sorted(hits.items()))}")
     assert clients.wrong == []
     assert [each["summary"] for each in server.events("incident") if each["pid"] not in chaos.hit_pids] == []
-    assert server.metric("launcher_reloads_total", outcome="failed") == 0
+    # With the instruction set forced, a SIGILL in a new generation's first start is meant to fail that reload.
+    failed_reloads = [event["reason"] for event in server.events("reload failed; the old config stays")]
+    assert [reason for reason in failed_reloads if "killed by SIGILL; gave up" not in reason] == []
     assert after.launcher_descriptors == before.launcher_descriptors
     assert after.router_descriptors == before.router_descriptors
     assert after.journal_bytes < 100_000

@@ -139,6 +139,7 @@ class _Gatherer:
     def take(self) -> api.GenerateResponse:
         response = self._response
         response.text = "".join(self._texts)
+        response.position = self._completion_tokens - len(self._texts)
         if self._finish:
             response.finish_reason = "length" if self._finish is Finish.LENGTH else "stop"
             response.usage.prompt_tokens = self._prompt_tokens
