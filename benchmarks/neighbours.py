@@ -9,7 +9,6 @@ import httpx
 from benchmarks.pairs import Pairs
 from benchmarks.serving import DEFAULT_MODEL, serving
 from tests.support import harm
-from tests.support.chaos import busy_cores
 from tests.support.server import Server
 
 _SECONDS_BESIDE_EACH = 8
@@ -54,7 +53,7 @@ def _measure_busy_cores(model: str) -> None:
             print(f"32 tokens on {name} cores: {times}; the ratio is {pairs.median_ratio():.2f}", flush=True)
 
         compare("free")
-        with busy_cores():
+        with harm.busy_cores():
             compare("busy")
 
 

@@ -1,10 +1,14 @@
 """Clients that have harmed their neighbours. The tests, the soak and a benchmark all send these.
 
-Each is a context manager that takes a server. Inside the block the harm is under way, and leaving it hangs up.
+Each is a context manager, and all but `busy_cores` take a server.
+Inside the block the harm is under way, and leaving it hangs up.
 """
 
 import json
+import os
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -137,6 +141,18 @@ def emoji_to_tokenize(server):
 
 def pipelined_flood(server):
     return sending(server, b"GET /status HTTP/1.1\r\nhost: a\r\n\r\n" * 100_000, reads=False)
+
+
+@contextmanager
+def busy_cores():
+    """One busy process for each core."""
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            hog = stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
+            )
+            stack.callback(hog.kill)
+        yield
 
 
 ALL = (

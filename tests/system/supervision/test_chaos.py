@@ -14,10 +14,10 @@ import psutil
 import pytest
 
 from tests.support import checkpoints
-from tests.support.chaos import Chaos
 from tests.support.hardware import ISAS
 from tests.support.server import wait_until
 from tests.support.streams import Stream
+from tests.system.supervision.chaos_faults import Chaos
 
 CLIENTS = 8
 DISTINCT_REQUESTS = 24

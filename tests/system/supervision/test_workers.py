@@ -133,7 +133,7 @@ def test_a_real_server_is_killed_stalled_diagnosed_and_restarted(supervise, uvic
 
 def test_a_stranger_on_the_ready_url_does_not_make_a_worker_ready(supervise, uvicorn, tmp_path):
     command, address = uvicorn
-    late = ["sh", "-c", 'until [ -e go ]; do sleep 0.05; done; exec "$@"', "sh", *command]
+    late = ["sh", "-c", '[ -e go ] || sleep 1000; exec "$@"', "sh", *command]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as stranger:
         try:
             wait_until(lambda: psutil.Process(stranger.pid).net_connections("tcp"))

@@ -3,10 +3,8 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import psutil
@@ -23,18 +21,6 @@ class _Target(NamedTuple):
     role: str
     phase: str
     pid: int
-
-
-@contextmanager
-def busy_cores():
-    """One busy process for each core."""
-    with ExitStack() as stack:
-        for _ in os.sched_getaffinity(0):
-            hog = stack.enter_context(
-                subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
-            )
-            stack.callback(hog.kill)
-        yield
 
 
 class Chaos:
@@ -130,5 +116,5 @@ class Chaos:
         return f"client: {kind.__name__}"
 
     def _busy_cores(self):
-        self.lasting.enter_context(busy_cores())
+        self.lasting.enter_context(harm.busy_cores())
         return "busy cores"
