@@ -170,6 +170,7 @@ class InferenceService:
     async def answer(self, read: ReadRequest, incoming: Incoming) -> AsyncIterator[Answer]:
         """Takes a call in, or raises. Leaving the block, in any way, cancels what is left of it."""
         record = incoming.record
+        takeovers = record.takeovers  # the record forgets them once the response is complete
         outcome = "cancelled"
         error_message = None
         answer = None
@@ -184,7 +185,7 @@ class InferenceService:
             self._live_requests += choices - 1
             incoming.charge.add(begun.call.size, may_refuse=not record.begun)
             if not record.begun:
-                self._admit(begun.call, is_inherited=record.takeovers > 0)
+                self._admit(begun.call, is_inherited=takeovers > 0)
                 record.add_begun(begun)
             answer = Answer(begun, model, record, self._dispatcher.submit)
             self._answers.add(answer)
@@ -202,7 +203,7 @@ class InferenceService:
             self.metrics.unkept_calls.add(-unkept_calls)
             self.metrics.requests[outcome].add(choices)
             if answer:
-                self._end(answer, incoming.caller, outcome, error_message, record.takeovers)
+                self._end(answer, incoming.caller, outcome, error_message, takeovers)
             self._note_if_drained()
 
     async def _take_in(self, read: ReadRequest, incoming: Incoming) -> tuple[Begun, ServedModel]:

@@ -169,6 +169,7 @@ def test_a_stalled_router_is_replaced_and_counters_go_on(server):
     server.wait(lambda: not server.metric("launcher_requests_live"))
     after = [server.metric(name) for name in (*names, "launcher_taken_over_requests_total")]
     assert [new - old for old, new in zip(before, after, strict=True)] == [60, 1, 1]
+    server.wait(lambda: server.events("request finished")[-1]["attempts"] == 2)
 
 
 @pytest.mark.long
