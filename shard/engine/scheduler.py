@@ -89,6 +89,10 @@ class Scheduler:
             self._lengthen(chunk, self._tokens_left)
         if not preemptions:
             self._admit_waiting()
+        if self._tile_budget.is_resting and not any(chunk.length for chunk in self._chunks.values()):
+            self._tile_budget.is_resting = False  # the text cannot run in any case
+            for chunk in self._chunks.values():
+                self._lengthen(chunk, self._tokens_left)
 
         chunks = [self._chunks[sequence] for sequence in self.running if sequence in self._chunks]
         chunks = [chunk for chunk in chunks if chunk.length]
@@ -131,7 +135,7 @@ class Scheduler:
         self._scored_rows_left = self._max_running  # memory is set aside for only two full batches of logits
         self._reused_tokens = 0
         self._was_cache_full = False
-        self._tile_budget.begin_step()
+        self._tile_budget.begin_step(text_waits=any(not each.crops for each in self._by_request.values()))
 
     def _serve_much_shorter_prompts(self, prefills: list[Chunk], *, may_admit: bool) -> None:
         """Gives them up to half of the step, shortest first. They would otherwise wait for all of a long prompt."""

@@ -2,16 +2,22 @@
 
 from shard.engine.chunk import Chunk
 
+_STEPS_OF_REST = 2  # after one that encoded tiles, if text waits. Such a step is far shorter, so an image loses little.
+
 
 class TileBudget:
     def __init__(self, max_tiles: int) -> None:
         self._max_tiles = max_tiles
         self._tiles_spent = 0
+        self._steps_since_tiles = _STEPS_OF_REST
+        self.is_resting = False  # then this step encodes nothing
         # Both hold the keys of crops. The tower keeps the embeddings of the last step's crops, so those cost nothing.
         self._last_step: set[bytes] = set()
         self._this_step: set[bytes] = set()
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, text_waits: bool) -> None:
+        self._steps_since_tiles = 0 if self._tiles_spent else self._steps_since_tiles + 1
+        self.is_resting = text_waits and self._steps_since_tiles < _STEPS_OF_REST
         self._last_step = self._this_step
         self._this_step = set()
         self._tiles_spent = 0
@@ -24,7 +30,7 @@ class TileBudget:
         for crop, positions in chunk.crops():
             is_encoded = crop.key in self._last_step or crop.key in self._this_step
             if not is_encoded:
-                if self._tiles_spent >= self._max_tiles:
+                if self.is_resting or self._tiles_spent >= self._max_tiles:
                     return positions.start - chunk.start
                 self._tiles_spent += crop.tiles
             self._this_step.add(crop.key)

@@ -240,3 +240,17 @@ def test_a_short_prompt_does_not_wait_behind_a_line_of_long_ones():
     long = [new_sequence(request, [request] * 500) for request in range(1, 5)]
     short = new_sequence(5, [9] * 10)
     assert run_until_sampled(scheduler_with(*long, short), short) == 2
+
+
+@pytest.mark.parametrize(("max_batch_size", "tiles"), [(8, [1, 0, 0, 1, 0, 0]), (1, [1] * 6)], ids=["room", "no room"])
+def test_text_gets_steps_without_tiles_between_those_of_an_image_if_it_can_run(max_batch_size, tiles):
+    crops = [Crop(position=4 * index, length=4, tiles=1, key=bytes([index])) for index in range(10)]
+    text = new_sequence(2, [2], max_tokens=100)
+    scheduler = scheduler_with(new_sequence(1, [1] * 41, crops=crops), text, max_batch_size=max_batch_size)
+    encoded = []
+    for _ in tiles:
+        layout = next_layout(scheduler)
+        encoded.append(len(layout.batch.images))
+        if layout.sampled:
+            text.extend(0, None)
+    assert encoded == tiles
