@@ -278,13 +278,16 @@ def test_idle_connections_past_the_limit_on_open_files_stop_neither_probes_nor_r
 
 def test_with_every_connection_in_use_a_request_is_refused_and_a_probe_is_answered(launch):
     server = launch({"server.max_connections": 2}, fault=GATE)
-    streams = [held_stream(server, "a", "http"), Stream(server, "a", "http")]
-    server.wait(lambda: server.metric("launcher_requests_live") == 2)
-    refused = server.post("/v1/completions", prompt="a")
-    assert (refused.status_code, "server.max_connections is 2" in refused.text) == (429, True)
-    assert server.get("/health").status_code == 200
+    stream = held_stream(server, "a", "http")
+    # No probe is sent until the second is in, since a probe's connection is in use too.
+    with harm.sending(server, harm.post("/v1/completions", prompt="a", stream=True)) as starts:
+        assert b"200 OK" in wait_until(lambda: starts)[0]
+        with harm.sending(server, harm.post("/v1/completions", prompt="a")) as refused:
+            assert b"server.max_connections is 2" in wait_until(lambda: refused)[0]
+        with harm.sending(server, b"GET /health HTTP/1.1\r\n\r\n") as probed:
+            assert b"200 OK" in wait_until(lambda: probed)[0]
     release(server)
-    assert [stream.result().usage for stream in streams] == [(1, 60)] * 2
+    assert stream.result().usage == (1, 60)
 
 
 @pytest.mark.long
