@@ -15,7 +15,7 @@ endif
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
 TORCH := $(VENV)/.torch-$(TORCH_BUILD)
 
-.PHONY: run test test-long test-gpu test-cluster lint soak proto constraints clean
+.PHONY: run test test-long test-clients test-corpora test-gpu test-cluster lint soak proto constraints clean
 
 run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
@@ -23,17 +23,23 @@ run: $(VENV)/.installed
 # Hundreds of processes start, and where Python may not write bytecode each would compile the project again.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q launcher shard kernels proto
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --ignore tests/cluster -m "not long" $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --ignore tests/cluster --ignore tests/clients -m "not long" $(ARGS)
 
 test-long: $(VENV)/.installed-dev
-	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest --ignore tests/clients -m long $(ARGS)
 
 test-cluster: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/cluster $(ARGS)
 
+test-clients: $(VENV)/.installed-dev
+	$(INSTALL) --editable '.[clients]'
+	$(BIN)/pytest tests/clients $(ARGS)
+
+test-corpora: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.corpora
+
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/pytest tests/gpu --timeout 1800 -s $(ARGS)
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m tests.gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -15,9 +15,11 @@ import torch
 
 from benchmarks import random_model
 from benchmarks.serving import recover_from_kill, serving
+from launcher.bench.figures import Figures
 from launcher.bench.load import Target, Workload
 
 _DECODE = Workload(concurrency=1, requests=1, input_tokens=16, output_tokens=256)
+_BATCH = Workload(concurrency=64, requests=64, input_tokens=16, output_tokens=256)
 _PREFILL = Workload(concurrency=1, requests=1, input_tokens=4096, output_tokens=1)
 _ROUNDS = 3
 
@@ -61,7 +63,7 @@ def measure_limits() -> Limits:
 
 def measure(model_config: dict[str, Any], folder: Path, limits: Limits, device: str) -> None:
     """Writes a model into `folder`, serves it, and prints its speeds as shares of the limits."""
-    parameters = random_model.write(model_config, folder)
+    parameters = random_model.write(model_config, folder, device)
     head_parameters = model_config["vocab_size"] * model_config["hidden_size"]
     embedding_parameters = 0 if model_config.get("tie_word_embeddings") else head_parameters
     layer_parameters = parameters - head_parameters - embedding_parameters
@@ -69,6 +71,7 @@ def measure(model_config: dict[str, Any], folder: Path, limits: Limits, device: 
     bytes_per_decoded_token = _BYTES_PER_WEIGHT * (layer_parameters + head_parameters)
     flops_per_prefilled_token = _FLOPS_PER_MULTIPLY_ADD * layer_parameters
 
+    torch.cuda.empty_cache()
     settings = {
         "shards.device": device,
         "shards.replicas": 1,
@@ -76,21 +79,29 @@ def measure(model_config: dict[str, Any], folder: Path, limits: Limits, device: 
         "shards.speculate": 0,  # random weights repeat themselves
     }
     with serving(folder, settings) as server:
-        server.wait_spares()
         target = Target(server.url, None, None)
         rng = random.Random(0)
-        decodes = [target.run(_DECODE, _DECODE.prompts(rng)) for _ in range(_ROUNDS)]
-        prefills = [target.run(_PREFILL, _PREFILL.prompts(rng)) for _ in range(_ROUNDS)]
 
-        decode_rate = 1000 / median(figures.itl_ms_p50 or 0 for figures in decodes)
-        prefill_rate = median(figures.input_tokens_per_second for figures in prefills)
-        bandwidth_share = decode_rate * bytes_per_decoded_token / limits.bytes_per_second
-        matrix_share = prefill_rate * flops_per_prefilled_token / limits.flops_per_second
+        def rounds(workload: Workload) -> list[Figures]:
+            return [target.run(workload, workload.prompts(rng)) for _ in range(_ROUNDS)]
+
         print(f"limits: {limits.bytes_per_second / 1e9:.0f} GB/s, {limits.flops_per_second / 1e12:.1f} TFLOP/s")
         print(f"back end: {server.shard()['attention']}")
-        print(f"decode: {decode_rate:.0f} tokens/s, {bandwidth_share:.0%} of the bandwidth (target 80%)")
-        print(f"prefill: {prefill_rate:.0f} tokens/s, {matrix_share:.0%} of the matrix rate (target 60%)")
-        print(f"recovery from a SIGKILL: {recover_from_kill(server).pause:.1f} s")
+        server.wait_spares()
+
+        rate = median(figures.output_tokens_per_second for figures in rounds(_DECODE))
+        share = rate * bytes_per_decoded_token / limits.bytes_per_second
+        print(f"1 stream: {rate:.0f} tokens/s, {share:.0%} of the bandwidth (target 85%)")
+
+        rate = median(figures.output_tokens_per_second for figures in rounds(_BATCH))
+        print(f"64 streams: {rate:.0f} tokens/s (target 6,000 on an H100)")
+
+        rate = median(figures.input_tokens_per_second for figures in rounds(_PREFILL))
+        share = rate * flops_per_prefilled_token / limits.flops_per_second
+        print(f"prefill: {rate:.0f} tokens/s, {share:.0%} of the matrix rate (target 60%)")
+
+        print(f"pause after a kill: {recover_from_kill(server).pause:.1f} s (target 3 s)")
+        print(f"remedies: {server.status()['remedies'] or 'none'}")
 
 
 def main() -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from benchmarks.serving import DEFAULT_MODEL
 from launcher.text.codec import Codec
-from shard.batch import Batch, Span
+from shard.batch import Batch
 from shard_kernels.cpu.native import PAGE
+from shard_kernels.page_table import Span
 from tests.support.local import Local
 
 # The text is scored in windows of this many tokens. Each starts with no context, and so can reuse the same pages.
@@ -26,7 +27,7 @@ def perplexity(model: str | Path, text: str, quantize: str) -> float:
         inputs = tokens[start:end]
         targets = tokens[start + 1 : end + 1]
         rows = range(len(inputs))
-        logits = local.run(Batch(inputs, [Span(0, len(inputs), _WINDOW_PAGES)], rows))
+        logits = local.run(Batch.of(inputs, [Span(0, len(inputs), _WINDOW_PAGES)], rows))
         log_probabilities = logits.log_softmax(-1)
         log_likelihood += float(log_probabilities[rows, targets].sum())
     return math.exp(-log_likelihood / predicted_tokens)

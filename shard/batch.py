@@ -4,17 +4,12 @@ A row is one token. The rows of all sequences in the batch stand one after anoth
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from shard_kernels.page_table import Span, entries_of
 from shard_proto.v1.engine_pb2 import Crop
 
-
-class Span(NamedTuple):
-    """Consecutive tokens of one sequence, and the cache pages of that sequence up to the last of them."""
-
-    start: int
-    length: int
-    pages: Sequence[int]
+_MOST_DRAFTED_IN_A_STEP = 32  # more would gain little, and make every stream wait longer for each step
 
 
 class ImageRows(NamedTuple):
@@ -27,10 +22,23 @@ class ImageRows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    tokens: Sequence[int]  # one for each row
-    spans: Sequence[Span]  # one for each sequence; their lengths add up to the number of rows
+    tokens: Sequence[int]  # one for each row; a negative one is from `placeholder`
+    # One for each sequence: its row of the page table, and the position and the number of its tokens in this step.
+    seats: Sequence[int]
+    starts: Sequence[int]
+    lengths: Sequence[int]
+    new_pages: Sequence[int]  # what has changed in the page table since the last batch, as `PageTable.write` takes it
     logit_rows: Sequence[int]  # the rows whose logits are needed, each once, in the order in which they are returned
     images: Sequence[ImageRows] = ()
+
+    @classmethod
+    def of(
+        cls, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], images: Sequence[ImageRows] = ()
+    ) -> Self:
+        """A batch that no scheduler made. It takes over the first seats."""
+        starts = [span.start for span in spans]
+        lengths = [span.length for span in spans]
+        return cls(tokens, range(len(spans)), starts, lengths, entries_of(spans), logit_rows, images)
 
     @property
     def needs_all_logits(self) -> bool:
@@ -38,6 +46,16 @@ class Batch(NamedTuple):
         return list(self.logit_rows) == list(range(len(self.tokens)))
 
 
+def placeholder(sampled_row: int) -> int:
+    """Stands for the token that the last step sampled for that row, which so far only the device knows."""
+    return ~sampled_row
+
+
 def pages_for(tokens: int, page_size: int) -> int:
     """How many pages it takes to hold that many tokens."""
     return (tokens + page_size - 1) // page_size
+
+
+def most_drafted_tokens(max_draft: int) -> int:
+    """In one step, of all sequences together, if each may draft up to `max_draft`."""
+    return max(max_draft, _MOST_DRAFTED_IN_A_STEP) if max_draft else 0

@@ -1,7 +1,10 @@
 """Self-tests the back end, and builds this rank's part of the model on it."""
 
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
+
+import torch
 
 from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
@@ -16,7 +19,7 @@ from shard.models.mapped_files import WeightFiles
 from shard.models.model import Model
 from shard.parallel.group import RankGroup
 from shard_kernels import self_test
-from shard_kernels.interface import Backend, BackendSettings
+from shard_kernels.interface import Backend, BackendSettings, Norm
 from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
@@ -74,7 +77,11 @@ def _kernels_used(spec: ModelSpec, share: RankShare, weight_form: str) -> Kernel
     attentions = []
     for attention in spec.attentions:
         rotary = make_rotary_table(attention.rope, 1) if attention.rope else None  # the self-test reads only its width
-        attentions.append(attention_kernel(attention, share, rotary))
+        kernel = attention_kernel(attention, share, rotary)
+        if attention.names.query_norm:
+            norm = Norm(torch.empty(0), None, spec.norm.eps, centered=False)  # the self-test draws its own weights
+            kernel = replace(kernel, query_norm=norm, key_norm=norm)
+        attentions.append(kernel)
     activations = {layer.feed_forward.activation for layer in spec.layers}
     return KernelsUsed(attentions, activations, weight_form)
 

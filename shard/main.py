@@ -6,8 +6,8 @@ import torch
 
 from shard.engine.loop import EngineLoop
 from shard.engine.router_socket import listen_for, listen_locally
+from shard.gpu_errors import naming_gpu_errors
 from shard.models.mapped_files import WeightFiles
-from shard.runner.cuda_device import naming_gpu_errors
 from shard.runner.followers import Follower, Leader
 from shard.runner.runner import Runner
 from shard.startup import build_engine, start
@@ -25,6 +25,8 @@ def main(supervisor: SupervisorLink) -> None:
     progress.enter(Phase.CHECKING)
     files = WeightFiles(assignment.plan.model.weights, progress)
     runner = start(assignment, files, progress)
+    if runner.step_memory:
+        supervisor.report(Report(step_memory=runner.step_memory))
     if assignment.rank == 0:
         _serve_as_leader(supervisor, assignment, runner, files)
     else:
@@ -46,8 +48,7 @@ def _serve_as_leader(
     supervisor: SupervisorLink, assignment: Assignment, runner: Runner, files: WeightFiles
 ) -> NoReturn:
     """Rank 0 takes the router's requests, and decides the steps of all ranks."""
-    ranks = len(assignment.plan.replicas[assignment.replica].devices)
-    leader = Leader(runner, ranks, assignment.rendezvous, supervisor.progress)
+    leader = Leader(runner, assignment.rendezvous, supervisor.progress)
     if assignment.HasField("remote_access"):
         router_socket = listen_for(assignment.remote_access)
     else:
@@ -58,7 +59,7 @@ def _serve_as_leader(
     files.verify()  # they may have changed while they were read
     _report_ready(supervisor)
     reads_files = assignment.plan.device == "cpu"  # a GPU has its own copy by now
-    loop.serve(files.verify if reads_files else lambda: None)
+    loop.serve(files.verify if reads_files else lambda: None, when_idle=leader.capture_if_due)
 
 
 def _serve_as_follower(supervisor: SupervisorLink, assignment: Assignment, runner: Runner) -> NoReturn:

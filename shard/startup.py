@@ -2,17 +2,16 @@
 
 import ctypes
 import os
-from collections.abc import Callable
 
 import torch
 
 from shard.architecture.cache import cache_bytes_per_token
-from shard.batch import Batch, Span, pages_for
+from shard.batch import Batch, most_drafted_tokens, pages_for, placeholder
 from shard.engine.cache_manager import CacheManager
-from shard.engine.engine import Engine
+from shard.engine.engine import Engine, RunBatch
 from shard.engine.grammar import MaskWorkers
 from shard.engine.scheduler import Scheduler
-from shard.load_model import load_model
+from shard.load_model import LoadedModel, load_model
 from shard.models.mapped_files import WeightFiles
 from shard.parallel.distributed import DistributedGroup
 from shard.parallel.group import RankGroup
@@ -20,12 +19,13 @@ from shard.runner import cuda_device, cuda_warmup
 from shard.runner.cuda_progress import CudaProgressReporter
 from shard.runner.progress import ProgressReporter
 from shard.runner.runner import Runner
-from shard.sampling.row import SamplingRow
-from shard.sampling.sampler import sample
+from shard.sampling.sampler import Sampler
+from shard.sampling.state import SamplingRow, SamplingState
 from shard_kernels.interface import BackendSettings
+from shard_kernels.page_table import Span
 from shard_kernels.selection import BACKENDS
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import Assignment
+from shard_proto.v1.control_pb2 import Assignment, Plan
 from shard_proto.v1.engine_pb2 import Sampling
 
 _IMAGE_TILES_PER_STEP = {"cpu": 1, "cuda": 4}
@@ -35,30 +35,30 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     progress.enter(Phase.OPENING_DEVICE)
     settings = _open(assignment, progress)
     group = _connect(assignment, settings.device, progress)
-    backend, model, tower = load_model(assignment, settings, group, files, progress)
+    loaded = load_model(assignment, settings, group, files, progress)
     group.barrier()  # here the supervisor sees which rank is late, which it cannot for collectives queued on a GPU
 
     progress.enter(Phase.WARMING_UP)
-    if settings.device.type == "cuda":
-        runner = Runner(model, backend, CudaProgressReporter(progress), progress, tower)
-        bytes_per_token = cache_bytes_per_token(model.caches, settings.dtype.itemsize)
-        cuda_warmup.warm_up(runner, group, assignment, bytes_per_token)
-    else:
-        runner = Runner(model, backend, ProgressReporter(progress), progress, tower)
-        cache_tokens = assignment.plan.replicas[assignment.replica].cache_tokens
-        runner.allocate(pages_for(cache_tokens, settings.page_size))
-        _warm_up_cpu(runner)
+    make_runner = _runner_on_a_gpu if settings.device.type == "cuda" else _runner_on_the_cpu
+    runner = make_runner(loaded, assignment, group, progress)
+    _run_small_steps(runner)
     return runner
 
 
-def build_engine(assignment: Assignment, runner: Runner, run: Callable[[Batch], torch.Tensor | None]) -> Engine:
+def build_engine(assignment: Assignment, runner: Runner, run: RunBatch) -> Engine:
     """`run` runs a batch on all ranks, and `runner` is rank 0's."""
     plan = assignment.plan
     prefix_cache_tokens = plan.replicas[assignment.replica].prefix_cache_tokens
     cache = CacheManager(runner.pages, runner.backend.settings.page_size, prefix_cache_tokens)
     max_tiles = _IMAGE_TILES_PER_STEP[plan.device]
     scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles)
-    return Engine(scheduler, run, runner.reporter, MaskWorkers(plan.model))
+    sampler = Sampler(runner.backend, runner.seats, most_drafted_tokens(plan.draft_tokens))
+    return Engine(scheduler, run, sampler, runner.reporter, MaskWorkers(plan.model), overlaps=_overlaps(plan))
+
+
+def _overlaps(plan: Plan) -> bool:
+    """A CPU computes a step while it is launched, so overlap would only hold each token back by a step."""
+    return plan.device == "cuda" and not plan.draft_tokens
 
 
 def _open(assignment: Assignment, progress: Progress) -> BackendSettings:
@@ -78,6 +78,7 @@ def _open(assignment: Assignment, progress: Progress) -> BackendSettings:
         page_size=BACKENDS[assignment.backend].page_size,
         cpu_isa=assignment.cpu_isa,
         triton=replica.triton,
+        narrow_products=replica.dtype == "float16" and replica.compute_dtype == "float32",
         progress_address=ctypes.addressof(progress),
     )
 
@@ -90,10 +91,29 @@ def _connect(assignment: Assignment, device: torch.device, progress: Progress) -
     return DistributedGroup(assignment.rank, ranks, device, assignment.store_file, progress)
 
 
-def _warm_up_cpu(runner: Runner) -> None:
-    """Runs one small step, so that the first request does not pay for all that is set up on first use."""
-    batch = Batch(tokens=[0, 0], spans=[Span(start=0, length=2, pages=[0])], logit_rows=[1])
-    logits = runner.run(batch)
+def _runner_on_a_gpu(loaded: LoadedModel, assignment: Assignment, group: RankGroup, progress: Progress) -> Runner:
+    reporter = CudaProgressReporter(progress, group, has_fused_kernels=BACKENDS[assignment.backend].is_paged)
+    runner = Runner(loaded, assignment.plan, group, reporter, progress)
+    bytes_per_token = cache_bytes_per_token(loaded.model.caches, loaded.backend.settings.dtype.itemsize)
+    runner.step_memory = cuda_warmup.warm_up(runner, assignment, bytes_per_token)
+    return runner
+
+
+def _runner_on_the_cpu(loaded: LoadedModel, assignment: Assignment, group: RankGroup, progress: Progress) -> Runner:
+    runner = Runner(loaded, assignment.plan, group, ProgressReporter(progress), progress)
+    cache_tokens = assignment.plan.replicas[assignment.replica].cache_tokens
+    runner.allocate(pages_for(cache_tokens, loaded.backend.settings.page_size))
+    return runner
+
+
+def _run_small_steps(runner: Runner) -> None:
+    """A prompt and a token, so that the first request does not pay for all that is set up on first use."""
+    logits = runner.run(Batch.of(tokens=[0, 0], spans=[Span(start=0, length=2, pages=[0])], logit_rows=[1]))
+    sampled = None
     if logits is not None:
         sampling = Sampling(temperature=1, top_k=2, top_p=1, repetition_penalty=1)
-        sample(logits, [SamplingRow(sampling, position=0)])
+        row = SamplingRow(SamplingState(sampling, [0], prompt_length=1))
+        sampled = Sampler(runner.backend, seats=1).sample(logits, [row]).on_device
+    if runner.step_memory is not None:  # on a GPU, where a token is filled in on the device and sent to the other ranks
+        runner.run(Batch.of([placeholder(0)], [Span(start=2, length=1, pages=[0])], logit_rows=[0]), sampled)
+    runner.reporter.wait()

@@ -1,13 +1,12 @@
 """What the back ends that are written in PyTorch share. Each of them adds only its own attention product."""
 
-import pkgutil
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any, assert_never
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,41 +20,26 @@ from shard_kernels.interface import (
     LinearOp,
     Norm,
     NormOp,
-    Span,
     lazy_zeros,
-    upload,
 )
+from shard_kernels.page_table import Spans
+from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.torch_ops import ACTIVATIONS, TorchOps
+from shard_kernels.transfer import upload_array
 from shard_kernels.weights import FloatWeight, Int8Weight, Weight
-
-_FUSED_OPS = "shard_kernels.triton.fused:FusedOps"  # by name, since Triton may not be installed
 
 
 class EagerMetadata:
-    """A step's attention metadata, on the device. A slot is a token's place in the cache."""
+    """A step's attention metadata, with its tensors on the device."""
 
-    def __init__(self, spans: Sequence[Span], settings: BackendSettings) -> None:
+    def __init__(self, spans: Spans, settings: BackendSettings) -> None:
         self.spans = spans
-        self.page_size = settings.page_size
-        self.first_rows = [0, *accumulate(span.length for span in spans)]
-        self.integers = partial(upload, dtype=torch.int64, device=settings.device)
+        self.positions, self.slots = upload_array(numpy.stack([spans.positions, spans.slots]), settings.device)
 
-        positions = []
-        slots = []
-        for span in spans:
-            for position in range(span.start, span.start + span.length):
-                page_index, offset = divmod(position, self.page_size)
-                positions.append(position)
-                slots.append(span.pages[page_index] * self.page_size + offset)
-        self.positions = self.integers(positions)
-        self.slots = self.integers(slots)
-
-        most_pages = max(len(span.pages) for span in spans)
-        self.page_table = self.integers([list(span.pages) + [0] * (most_pages - len(span.pages)) for span in spans])
-
-    def slots_of(self, sequences: Tensor | int, positions: Tensor) -> Tensor:
-        pages = self.page_table[sequences, positions // self.page_size]
-        return pages * self.page_size + positions % self.page_size
+    def slots_of(self, seats: Tensor | int, positions: Tensor) -> Tensor:
+        table = self.spans.table
+        pages = table.device[seats, positions // table.page_size].long()
+        return pages * table.page_size + positions % table.page_size
 
 
 def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
@@ -65,11 +49,7 @@ def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
 
 
 class EagerBackend(Backend):
-    def __init__(self, settings: BackendSettings) -> None:
-        super().__init__(settings)
-        # The fused kernels read the int32 metadata that only the replayable back ends make.
-        fused = settings.triton and self.replayable
-        self.ops: TorchOps = pkgutil.resolve_name(_FUSED_OPS)() if fused else TorchOps()
+    ops = TorchOps()
 
     def place(self, weight: Tensor) -> Tensor:
         dtype = self.settings.weight_dtype if weight.is_floating_point() else None
@@ -89,8 +69,11 @@ class EagerBackend(Backend):
         finish = partial(self.ops.gate, spec.activation) if spec.gated else ACTIVATIONS[spec.activation]
         return lambda x: finish(product(x))
 
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> Any:
+    def begin(self, spans: Spans) -> Any:
         return EagerMetadata(spans, self.settings)
+
+    def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
+        return self.ops.choose_tokens(logits, request)
 
     def _product(self, weight: Weight, bias: Tensor | None) -> LinearOp:
         """Chooses the product for the weight's form."""
@@ -99,7 +82,8 @@ class EagerBackend(Backend):
                 values = self.place(weight.values)
                 if values.dtype == self.settings.dtype:
                     return partial(functional.linear, weight=values, bias=bias)
-                product = partial(self.ops.widening_product, FloatWeight(values))
+                multiply = self.ops.narrow_product if self.settings.narrow_products else self.ops.widening_product
+                product = partial(multiply, FloatWeight(values))
             case Int8Weight():
                 product = partial(self.ops.int8_product, weight)
             case _:

@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shard_kernels.page_table import Spans
+from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import Weight
 
 
@@ -25,7 +27,13 @@ class BackendSettings:
     page_size: int  # tokens in a page of the cache
     cpu_isa: str = "baseline"
     triton: bool = False  # whether its fused kernels may be used
+    narrow_products: bool = False  # whether a matrix product may round its input and result to the type of the weights
     progress_address: int = 0  # of a 64-bit counter that long native calls advance
+
+    @property
+    def coarsest_dtype(self) -> torch.dtype:
+        """To which results are rounded on their way."""
+        return self.weight_dtype if self.narrow_products else self.dtype
 
 
 @dataclass(frozen=True)
@@ -68,17 +76,6 @@ class Attention:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
-class Span(Protocol):
-    """Consecutive tokens of one sequence, and the cache pages of that sequence up to the last of them."""
-
-    @property
-    def start(self) -> int: ...
-    @property
-    def length(self) -> int: ...
-    @property
-    def pages(self) -> Sequence[int]: ...
-
-
 NormOp = Callable[[Tensor, Tensor | None], Tensor]
 """(x, delta): adds delta to x in place, and returns the norm of x."""
 
@@ -98,10 +95,6 @@ class AttentionOp(ABC):
 
 
 class Backend(ABC):
-    # Whether `begin` returns a `PagedMetadata`, which can be refilled so that a CUDA graph replays a step with other
-    # spans. Such a back end also gets the fused Triton operations, which read that metadata.
-    replayable = False
-
     def __init__(self, settings: BackendSettings) -> None:
         self.settings = settings
 
@@ -120,11 +113,12 @@ class Backend(ABC):
     def attention(self, spec: Attention) -> AttentionOp: ...
 
     @abstractmethod
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> Any:
-        """Works out a step's attention metadata, once for all layers.
+    def begin(self, spans: Spans) -> Any:
+        """Works out a step's attention metadata, once for all layers."""
 
-        For a replay, `max_keys` is the longest context that it must have room for.
-        """
+    @abstractmethod
+    def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
+        """For each row of contiguous float32 logits, an int64 token or `NO_TOKEN`. It may overwrite the logits."""
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -133,8 +127,3 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
         return torch.zeros(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=dtype).view(*shape)
-
-
-def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unlike torch.tensor(..., device=...), this does not make the host wait for the device."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)

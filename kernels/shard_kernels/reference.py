@@ -15,17 +15,16 @@ class ReferenceBackend(EagerBackend):
 class _ReferenceAttention(EagerAttention):
     def attend(self, queries: Tensor, step: EagerMetadata) -> Tensor:
         results = []
-        for index in range(len(step.spans)):
-            own_queries = queries[step.first_rows[index] : step.first_rows[index + 1]]
+        for index, own_queries in enumerate(queries.split_with_sizes(step.spans.lengths.tolist())):
             results.append(self._attend_sequence(own_queries.float(), step, index))
         return torch.cat(results).to(queries.dtype)
 
     def _attend_sequence(self, queries: Tensor, step: EagerMetadata, index: int) -> Tensor:
         spec = self.spec
-        span = step.spans[index]
-        key_positions = torch.arange(span.start + span.length, device=queries.device)
-        query_positions = key_positions[span.start :]
-        slots = step.slots_of(index, key_positions)
+        start = int(step.spans.starts[index])
+        key_positions = torch.arange(start + len(queries), device=queries.device)
+        query_positions = key_positions[start:]
+        slots = step.slots_of(int(step.spans.seats[index]), key_positions)
         group = spec.heads // spec.kv_heads
         keys = self.keys[slots].float().repeat_interleave(group, dim=1)
         values = self.values[slots].float().repeat_interleave(group, dim=1)

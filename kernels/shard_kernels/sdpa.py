@@ -7,7 +7,7 @@ Three things keep SDPA right and on its fused kernels:
 - Padding repeats one of the sequence's own slots. A mask does not hide a NaN that another sequence left behind.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import ceil
 
@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from shard_kernels.eager import EagerAttention, EagerBackend, EagerMetadata, visible
-from shard_kernels.interface import Attention, AttentionOp, BackendSettings, Span
+from shard_kernels.interface import Attention, AttentionOp, BackendSettings
+from shard_kernels.page_table import Spans
+from shard_kernels.transfer import upload
 
 _MAX_GATHERED_KEYS = 1 << 16  # cached tokens that are copied out for one call
 _MAX_QUERIES = 256  # tokens of one sequence in one call, which bounds the mask
@@ -29,7 +31,7 @@ _SOFTCAP_CHUNK_KEYS = 1024
 class _QueryBlock:
     """Consecutive tokens of one sequence that go through SDPA together."""
 
-    sequence: int  # the index of its span
+    seat: int
     first_row: int
     start: int  # the position of its first token
     length: int
@@ -59,7 +61,7 @@ class _SdpaCall:
 
 
 class _SdpaMetadata(EagerMetadata):
-    def __init__(self, spans: Sequence[Span], settings: BackendSettings) -> None:
+    def __init__(self, spans: Spans, settings: BackendSettings) -> None:
         super().__init__(spans, settings)
         self._calls_by_window: dict[int, list[_SdpaCall]] = {}
 
@@ -71,16 +73,19 @@ class _SdpaMetadata(EagerMetadata):
         return self._calls_by_window[window]
 
     def _blocks(self, window: int) -> Iterator[_QueryBlock]:
-        for index, span in enumerate(self.spans):
-            for offset in range(0, span.length, _MAX_QUERIES):
-                start = span.start + offset
-                length = min(_MAX_QUERIES, span.length - offset)
+        spans = self.spans
+        columns = (spans.seats, spans.first_rows[:-1], spans.starts, spans.lengths)
+        for seat, first_row, span_start, span_length in zip(*(column.tolist() for column in columns), strict=True):
+            for offset in range(0, span_length, _MAX_QUERIES):
+                start = span_start + offset
+                length = min(_MAX_QUERIES, span_length - offset)
                 first_key = max(0, start + 1 - window) if window else 0
-                yield _QueryBlock(index, self.first_rows[index] + offset, start, length, first_key)
+                yield _QueryBlock(seat, first_row + offset, start, length, first_key)
 
     def _call(self, bucket: list[_QueryBlock], window: int) -> _SdpaCall:
-        table = self.integers([[block.sequence, block.first_row, block.start, block.first_key] for block in bucket])
-        sequences, first_rows, starts, first_keys = table[:, :, None].unbind(1)
+        numbers = [[block.seat, block.first_row, block.start, block.first_key] for block in bucket]
+        table = upload(numbers, torch.int64, self.slots.device)
+        seats, first_rows, starts, first_keys = table[:, :, None].unbind(1)
         longest = bucket[0]
         padded_key_count = ceil(longest.key_count / _MASK_ALIGNMENT) * _MASK_ALIGNMENT
         query_offsets = torch.arange(longest.length, device=table.device)
@@ -88,7 +93,7 @@ class _SdpaMetadata(EagerMetadata):
         key_positions = first_keys + torch.arange(padded_key_count, device=table.device)
         allowed = visible(query_positions[:, :, None], key_positions[:, None], window)
         last_positions = query_positions[:, -1:]
-        slots = self.slots_of(sequences, key_positions.minimum(last_positions))  # padding repeats the last key
+        slots = self.slots_of(seats, key_positions.minimum(last_positions))  # padding repeats the last key
         return _SdpaCall(first_rows + query_offsets, slots, allowed)
 
 
@@ -115,7 +120,7 @@ class SdpaBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _SdpaAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> _SdpaMetadata:
+    def begin(self, spans: Spans) -> _SdpaMetadata:
         return _SdpaMetadata(spans, self.settings)
 
 

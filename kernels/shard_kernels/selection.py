@@ -1,4 +1,4 @@
-"""Which back ends can run a model on a device, fastest first, and why the others cannot. No torch here."""
+"""Which back ends can run a model on a device, best first, and why the others cannot. No torch here."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ class BackendEntry:
     implementation: str  # module:class, imported only in a shard
     page_size: int  # tokens in a page of its cache
     requirements: tuple[Requirement, ...] = ()
+    is_paged: bool = False  # whether it is a `PagedBackend`, which CUDA graphs and the fused Triton operations need
 
 
 def _device(kind: str) -> Requirement:
@@ -70,12 +71,16 @@ def _triton(target: Target) -> str | None:
 
 _MODERN_GPU = (_device("cuda"), _ampere, _sixteen_bits, _head_size)
 
-# Every back end, fastest first. A new one is entered here, and in the choices of shards.backend in
+FUSED_OPS = "shard_kernels.triton.fused:FusedOps"  # by name, since Triton may not be installed
+
+# Every back end, best first. A new one is entered here, and in the choices of shards.backend in
 # launcher/config/schema.py.
-# FlashAttention 2 takes only pages of 256 tokens.
+# FlashAttention 2 comes second because it needs torch 2.13, and pages so large that a small card holds few requests.
 BACKENDS = {
-    "flash": BackendEntry("shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _no_softcap, _paged_varlen)),
-    "triton": BackendEntry("shard_kernels.triton.backend:TritonBackend", 16, (*_MODERN_GPU, _triton)),
+    "triton": BackendEntry("shard_kernels.triton.backend:TritonBackend", 16, (*_MODERN_GPU, _triton), is_paged=True),
+    "flash": BackendEntry(
+        "shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _no_softcap, _paged_varlen), is_paged=True
+    ),
     "cpu": BackendEntry("shard_kernels.cpu.backend:CpuBackend", 16, (_device("cpu"), _cpu_kernels_built)),
     "sdpa": BackendEntry("shard_kernels.sdpa:SdpaBackend", 16),
     "reference": BackendEntry("shard_kernels.reference:ReferenceBackend", 16),
@@ -83,7 +88,7 @@ BACKENDS = {
 
 
 def select(target: Target) -> tuple[list[str], dict[str, str]]:
-    """The back ends that fit, fastest first, and for each other one the first requirement that it misses."""
+    """The back ends that fit, best first, and for each other one the first requirement that it misses."""
     rejected = {}
     for name, entry in BACKENDS.items():
         for requirement in entry.requirements:
@@ -92,6 +97,15 @@ def select(target: Target) -> tuple[list[str], dict[str, str]]:
                 break
     usable = [name for name in BACKENDS if name not in rejected]
     return usable, rejected
+
+
+def modules_of(backend: str, *, triton: bool) -> list[str]:
+    """What a shard imports in order to use a back end."""
+    entry = BACKENDS[backend]
+    names = [entry.implementation]
+    if triton and entry.is_paged:
+        names += [FUSED_OPS, "shard_kernels.triton.backend", "shard_kernels.triton.preload"]
+    return names
 
 
 def supported_instruction_sets(machine: str, cpu_flags: Collection[str]) -> list[str]:

@@ -1,16 +1,20 @@
 """Creates a back end, and tests it against the reference before it is trusted with a request."""
 
+import ctypes
 import pkgutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shard_kernels.interface import Attention, Backend, BackendSettings, Linear, Norm
+from shard_kernels.page_table import Span, Spans
+from shard_kernels.paged import PagedBackend
 from shard_kernels.reference import ReferenceBackend
+from shard_kernels.sampling import definition, trial
 from shard_kernels.selection import BACKENDS
+from shard_kernels.transfer import upload_array
 from shard_kernels.weights import FORMS, FloatWeight
 
 # The largest error allowed, as a fraction of the largest value.
@@ -20,7 +24,11 @@ _INPUTS = 72
 _OUTPUTS = 40
 _NORM_ROWS = 9
 _FLOAT_CASES = ((torch.bfloat16, 1), (torch.bfloat16, 14), (torch.float16, 7), (torch.float32, 7))  # type, rows
-_QUANTISED_ROWS = (1, 20)
+_QUANTISED_ROWS = (1, 20, 260)  # each takes another path on a GPU
+_LONG_CONTEXT = 320  # keys, which a GPU splits among several programs
+_LONG_CHUNK = 20
+_WINDOW = 250
+_VOCABULARY = 9001
 
 
 class SelfTestError(Exception):
@@ -43,10 +51,11 @@ def create_backend(name: str, settings: BackendSettings) -> Backend:
 
 def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
     """Runs each operation on random data, with the model's own head layouts. Raises if a result is wrong."""
-    exact = replace(settings, dtype=torch.float32, weight_dtype=torch.float32)
+    exact = replace(settings, dtype=torch.float32, weight_dtype=torch.float32, narrow_products=False)
     expected = _TestRun(ReferenceBackend(exact)).run(used)
-    computed = _TestRun(create_backend(name, settings)).run(used)
-    tolerance = _TOLERANCE[settings.dtype]
+    backend = create_backend(name, settings)
+    computed = _TestRun(backend).run(used)
+    tolerance = _TOLERANCE[settings.coarsest_dtype]
     for (operation, result), (_, reference) in zip(computed, expected, strict=True):
         error = float((result - reference).abs().max() / reference.abs().max())
         if not error <= tolerance:  # written so that a NaN fails too
@@ -54,12 +63,16 @@ def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
                 f"back end {name} computes {operation} wrongly: it is off by {error:.2g} of the largest value, "
                 f"and {tolerance:g} is allowed"
             )
+    _test_sampling(name, backend)
 
 
-class _Span(NamedTuple):
-    start: int
-    length: int
-    pages: Sequence[int]
+def _test_sampling(name: str, backend: Backend) -> None:
+    logits, request = trial.make_trial(len(trial.CASES), _VOCABULARY, backend.settings.device)
+    expected = definition.choose_tokens(logits, request)
+    chosen = backend.choose_tokens(upload_array(logits, backend.settings.device), request).tolist()
+    for case, token, right_token in zip(trial.CASES, chosen, expected, strict=True):
+        if token != right_token:
+            raise SelfTestError(f"back end {name} samples wrongly with {case}: it took {token}, and not {right_token}")
 
 
 class _TestRun:
@@ -102,22 +115,44 @@ class _TestRun:
             self._keep(f"the {form} product of {rows} rows", product(self._random(rows, _INPUTS)))
 
     def _attention(self, spec: Attention) -> None:
-        """Two sequences go through three steps. The first crosses a page, and a window ends inside it."""
+        """Two sequences go through a step of each kind. A window, if there is one, ends inside the long contexts."""
         page = self._backend.settings.page_size
-        if spec.rotary is not None:
-            spec = replace(spec, rotary=self._random(2 * page, spec.rotary.shape[1]).float() / 2)
-        attention = self._backend.attention(replace(spec, window=min(spec.window, page // 2)))
-        attention.allocate(4)
-        long_pages = [3, 1]
+        # A long context is the same two full pages many times over, unevenly, which saves computing one.
+        repeats = max(3, _LONG_CONTEXT // page)
+        long_pages = [3] * (repeats // 3) + [1] * (repeats - repeats // 3) + [4, 5]
+        long = repeats * page
         short_pages = [2]
         steps = {
-            "prefill": [_Span(0, page + 3, long_pages), _Span(0, 2, short_pages)],
-            "mixed": [_Span(page + 3, 1, long_pages), _Span(2, 5, short_pages)],
-            "decode": [_Span(page + 4, 1, long_pages), _Span(7, 1, short_pages)],
+            "prefill": [Span(0, 2 * page + 3, [3, 1, 0]), Span(0, 2, short_pages)],
+            "mixed": [Span(2 * page + 3, 1, [3, 1, 0]), Span(2, 5, short_pages)],
+            "long prefill": [Span(long, _LONG_CHUNK, long_pages)],
+            "decode": [Span(long + _LONG_CHUNK, 1, long_pages), Span(7, 1, short_pages)],
         }
-        for name, spans in steps.items():
-            qkv = self._random(sum(span.length for span in spans), spec.qkv_width)
-            self._keep(f"{name} attention", attention(qkv, self._backend.begin(spans)))
+
+        attention = self._backend.attention(self._with_random_weights(spec, positions=long + 2 * page))
+        attention.allocate(6)
+        for name, layout in steps.items():
+            spans = Spans.of(layout, page, self._backend.settings.device)
+            qkv = self._random(len(spans.positions), spec.qkv_width)
+            self._keep(f"{name} attention", attention(qkv.clone(), self._backend.begin(spans)))
+
+        # The last step again, as a graph would run it: on metadata that was made for other positions.
+        if isinstance(self._backend, PagedBackend):
+            metadata = self._backend.begin_replayed(Spans(spans.table, [1, 1], [8, 9], [1, 1]))
+            attention(qkv.clone(), metadata)
+            metadata.refill(spans)
+        else:
+            metadata = self._backend.begin(spans)
+        self._keep("replayed attention", attention(qkv, metadata))
+
+    def _with_random_weights(self, spec: Attention, positions: int) -> Attention:
+        if spec.rotary is not None:
+            spec = replace(spec, rotary=self._random(positions, spec.rotary.shape[1]).float() / 2)
+        if spec.query_norm and spec.key_norm:
+            query_norm = replace(spec.query_norm, weight=self._random(spec.head_dim))
+            key_norm = replace(spec.key_norm, weight=self._random(spec.head_dim))
+            spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
+        return replace(spec, window=min(spec.window, _WINDOW))
 
     def _random(self, *shape: int) -> Tensor:
         """Values that are exact in every type, so that both back ends get the same numbers."""
@@ -126,3 +161,5 @@ class _TestRun:
 
     def _keep(self, operation: str, result: Tensor) -> None:
         self._results.append((operation, result.to("cpu", torch.float32, copy=True)))
+        if address := self._backend.settings.progress_address:  # each operation may have taken seconds to compile
+            ctypes.c_uint64.from_address(address).value += 1

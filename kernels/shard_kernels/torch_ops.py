@@ -1,4 +1,4 @@
-"""The operations around attention and the float product, in plain PyTorch. Triton has a fused version of each."""
+"""The operations around attention and the float product, in plain PyTorch. Triton has a fused version of most."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard_kernels.interface import Attention, Norm
+from shard_kernels.sampling import with_torch
+from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import FloatWeight, Int8Weight
 
 _SLAB_ELEMENTS = 1 << 24  # of a matrix, that are widened at a time
@@ -34,12 +36,23 @@ class TorchOps:
         first, second = x.chunk(2, dim=-1)
         return ACTIVATIONS[activation](first) * second
 
+    def narrow_product(self, weight: FloatWeight, x: Tensor) -> Tensor:
+        """Reads 16-bit weights as they are. cuBLAS sums in float32, so a card with slow 16-bit arithmetic uses none."""
+        return functional.linear(x.to(weight.values.dtype), weight.values).to(x.dtype)
+
     def widening_product(self, weight: FloatWeight, x: Tensor) -> Tensor:
         """For weights that are kept in a narrower type than the arithmetic."""
         return _product_by_slabs(x, weight.values.shape, lambda rows: weight.values[rows])
 
     def int8_product(self, weight: Int8Weight, x: Tensor) -> Tensor:
-        return _product_by_slabs(x, weight.values.shape, lambda rows: weight.values[rows] * weight.scales[rows, None])
+        def floats_of(rows: slice) -> Tensor:
+            values = weight.values[rows]
+            return torch.mul(values, weight.scales[rows, None], out=x.new_empty(values.shape))
+
+        return _product_by_slabs(x, weight.values.shape, floats_of)
+
+    def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
+        return with_torch.choose_tokens(logits, request)
 
     def rotate_and_cache(
         self, spec: Attention, qkv: Tensor, key_cache: Tensor, value_cache: Tensor, metadata: Any

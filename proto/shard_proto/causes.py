@@ -5,7 +5,7 @@ The values are public: they are in `/status`, the log and the metrics. docs/trou
 To add one, add a member here and recognise it in one place:
 
 - in a child that can tell, with `raise Fault(cause, summary)`, and with an `exit_code` if a restart cannot help;
-- from a CUDA error, in shard/runner/cuda_device.py;
+- from a CUDA error, in shard/gpu_errors.py;
 - from an Xid, in launcher/supervisor/recovery/gpu_health.py and allocator.py;
 - from a signal or a stall, in launcher/supervisor/incidents/diagnosis.py.
 
@@ -107,6 +107,11 @@ class Cause(StrEnum):
     SELF_TEST_FAILED = (
         "self_test_failed",
         f"This back end is wrong on this hardware. Set shards.backend to auto. {_REPORT}",
+    )
+    GRAPH_FAILED = (
+        "graph_failed",
+        "A CUDA graph could not be captured, or its replay gave other results than a step without one. The server goes "
+        f"on without graphs; set shards.cuda_graphs to false to start that way. {_REPORT}",
     )
     COLLECTIVE_FAILED = (
         "collective_failed",

@@ -42,6 +42,7 @@ class Progress(ctypes.Structure):
     step: int
     collectives_entered: int
     collectives_left: int
+    collectives_reached: int  # by its GPU, which runs behind the launches; 0 unless it has long been waiting for that
     watched_at_ms: int  # written by the supervisor: when it last looked, on the monotonic clock
 
     _fields_ = (
@@ -53,6 +54,7 @@ class Progress(ctypes.Structure):
         ("step", ctypes.c_uint64),
         ("collectives_entered", ctypes.c_uint64),
         ("collectives_left", ctypes.c_uint64),
+        ("collectives_reached", ctypes.c_uint64),
         ("watched_at_ms", ctypes.c_uint64),
     )
 

@@ -22,6 +22,7 @@ _MAX_SIBLINGS = 1000
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 # Each set of files that makes a tokenizer, in order of preference.
 _TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
@@ -45,7 +46,15 @@ def tokenizer_files(names: Collection[str]) -> tuple[str, ...]:
 def small_files(names: Collection[str]) -> list[str]:
     """Those of `names` that serving needs, other than the weights."""
     indexes = [_index_name(suffix) for suffix in _WEIGHT_STEMS]
-    wanted = (*_SETTINGS, *_TEMPLATES, *PROCESSORS, *tokenizer_files(names), "added_tokens.json", *indexes)
+    wanted = (
+        *_SETTINGS,
+        *_TEMPLATES,
+        TOOL_TEMPLATE,
+        *PROCESSORS,
+        *tokenizer_files(names),
+        "added_tokens.json",
+        *indexes,
+    )
     return [name for name in wanted if name in names]
 
 

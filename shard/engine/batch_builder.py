@@ -1,6 +1,6 @@
 """Lays the scheduled chunks out as the rows of one batch, and says which logits belong to which sequence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shard.batch import Batch, ImageRows
@@ -26,36 +26,34 @@ class BatchLayout(NamedTuple):
 
 def build_batch(chunks: Sequence[Chunk], cache: CacheManager) -> BatchLayout:
     tokens: list[int] = []
-    spans = []
-    for chunk in chunks:
-        tokens += chunk.sequence.tokens[chunk.start : chunk.start + chunk.length]
-        tokens += chunk.draft
-        spans.append(cache.span(chunk.sequence, chunk.start, chunk.length + len(chunk.draft)))
-
-    placed = list(_with_first_rows(chunks))
-    sampled, sampled_rows = _rows_to_sample(placed)
-    scored, scored_rows = _rows_to_score(placed)
-    batch = Batch(tokens, spans, sampled_rows + scored_rows, _image_rows(placed))
-    return BatchLayout(batch, sampled, scored)
-
-
-def _with_first_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, int]]:
-    row = 0
-    for chunk in chunks:
-        yield chunk, row
-        row += chunk.length + len(chunk.draft)
-
-
-def _rows_to_sample(placed: Sequence[tuple[Chunk, int]]) -> tuple[list[Chunk], list[int]]:
-    """A chunk yields tokens only if it reaches the end of its sequence."""
+    placed = []  # the chunks that may score a prompt or hold an image, each with its first row
     sampled = []
-    rows: list[int] = []
-    for chunk, first_row in placed:
-        if chunk.start + chunk.length == len(chunk.sequence.tokens):
-            last_token_row = first_row + chunk.length - 1
+    sampled_rows: list[int] = []
+    for chunk in chunks:
+        sequence = chunk.sequence
+        if sequence.scores_prompt or sequence.crops:
+            placed.append((chunk, len(tokens)))
+        own_tokens = sequence.tokens
+        end = chunk.start + chunk.length
+        tokens += own_tokens[chunk.start : end]
+        if end == len(own_tokens):  # a chunk yields tokens only if it reaches the end of its sequence
             sampled.append(chunk)
-            rows += range(last_token_row, last_token_row + 1 + len(chunk.draft))
-    return sampled, rows
+            sampled_rows.append(len(tokens) - 1)
+            for drafted in chunk.draft:
+                sampled_rows.append(len(tokens))
+                tokens.append(drafted)
+
+    scored, scored_rows = _rows_to_score(placed)
+    batch = Batch(
+        tokens,
+        seats=[chunk.sequence.seat for chunk in chunks],
+        starts=[chunk.start for chunk in chunks],
+        lengths=[chunk.length + len(chunk.draft) for chunk in chunks],
+        new_pages=cache.take_new_pages(),
+        logit_rows=sampled_rows + scored_rows,
+        images=_image_rows(placed),
+    )
+    return BatchLayout(batch, sampled, scored)
 
 
 def _rows_to_score(placed: Sequence[tuple[Chunk, int]]) -> tuple[list[ScoredTokens], list[int]]:
@@ -75,8 +73,6 @@ def _rows_to_score(placed: Sequence[tuple[Chunk, int]]) -> tuple[list[ScoredToke
 def _image_rows(placed: Sequence[tuple[Chunk, int]]) -> list[ImageRows]:
     images = []
     for chunk, first_row in placed:
-        if not chunk.sequence.crops:
-            continue
         for crop, positions in chunk.crops():
             row = first_row + positions.start - chunk.start
             offset = positions.start - crop.position

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shard.batch import Span, pages_for
+from shard.batch import pages_for
 from shard.engine.pages import PagePool
 from shard.engine.sequence import SequenceState
 
@@ -26,6 +26,9 @@ class CacheManager:
         self._tables: dict[SequenceState, _PageTable] = {}
         # The hashes of a sequence's first pages. They outlast a refusal or a pre-emption, until `forget`.
         self._hashes: dict[SequenceState, list[bytes]] = {}
+        self._free_seats: list[int] = []  # that have been used; there are never more seats than sequences at once
+        # For each table that has grown since `take_new_pages`, how many of its pages the ranks know.
+        self._grown: dict[SequenceState, int] = {}
 
     @property
     def usage(self) -> float:
@@ -33,7 +36,7 @@ class CacheManager:
         return 1 - self._pool.available / self._pool.count
 
     def admit(self, sequence: SequenceState, reusable_tokens: int) -> int | None:
-        """Makes room for all of a sequence's tokens, or returns None and takes nothing.
+        """Gives a sequence a seat, and room for all of its tokens, or returns None and takes nothing.
 
         Up to `reusable_tokens` of its first tokens may come from the prefix cache. Returns how many do.
         """
@@ -44,7 +47,9 @@ class CacheManager:
             return None
         pool.share(prefix)
         pages = prefix + [pool.allocate() for _ in range(new_pages)]
+        sequence.seat = self._free_seats.pop() if self._free_seats else len(self._tables)
         self._tables[sequence] = _PageTable(pages, published=len(prefix))
+        self._grown[sequence] = 0
         return len(prefix) * self._page_size
 
     def grow(self, sequence: SequenceState, tokens: int) -> bool:
@@ -55,6 +60,7 @@ class CacheManager:
             return True
         if missing > self._pool.available:
             return False
+        self._grown.setdefault(sequence, len(pages))
         pages.extend(self._pool.allocate() for _ in range(missing))
         return True
 
@@ -62,43 +68,55 @@ class CacheManager:
         """Like `grow`, for tokens that are not worth the risk of a pre-emption."""
         return self._pool.available > self._headroom and self.grow(sequence, tokens)
 
-    def publish(self, sequence: SequenceState) -> None:
-        """Offers a running sequence's cached tokens to later sequences that start the same way."""
-        table = self._tables[sequence]
-        full_pages = sequence.cached // self._page_size
-        if full_pages <= table.published:
-            return
-        for page_hash in self._page_hashes(sequence, table.published, full_pages):
-            self._pool.publish(table.pages[table.published], page_hash)
-            table.published += 1
+    def short_of_room(self) -> list[SequenceState]:
+        """The running sequences that have more tokens than their pages hold."""
+        page_size = self._page_size
+        return [each for each, table in self._tables.items() if len(each.tokens) > len(table.pages) * page_size]
+
+    def publish_full_pages(self) -> None:
+        """Offers the running sequences' cached tokens to later sequences that start the same way."""
+        for sequence, table in self._tables.items():
+            if sequence.cached // self._page_size > table.published:
+                self._publish(sequence, table)
 
     def release(self, sequence: SequenceState) -> None:
         """Takes back a sequence's pages, if it has any. They stay in the prefix cache, as far as that has room."""
         if sequence in self._tables:
-            self.publish(sequence)
             table = self._tables.pop(sequence)
+            self._publish(sequence, table)
             self._pool.release(table.pages)
+            self._free_seats.append(sequence.seat)
+            self._grown.pop(sequence, None)
 
     def forget(self, sequence: SequenceState) -> None:
         """For a released sequence that will not be admitted again."""
         self._hashes.pop(sequence, None)
 
-    def span(self, sequence: SequenceState, start: int, length: int) -> Span:
-        """Tells the model where these tokens of a running sequence go, and where those before them are."""
-        count = pages_for(start + length, self._page_size)
-        return Span(start, length, self._tables[sequence].pages[:count])
+    def take_new_pages(self) -> list[int]:
+        """What the ranks' page tables lack, as `Batch.new_pages`."""
+        entries: list[int] = []
+        for sequence, known in self._grown.items():
+            for index, page in enumerate(self._tables[sequence].pages[known:], known):
+                entries += (sequence.seat, index, page)
+        self._grown.clear()
+        return entries
 
     @property
     def _headroom(self) -> int:
         """One page for each running sequence. With fewer available, their next tokens may cause a pre-emption."""
         return len(self._tables)
 
+    def _publish(self, sequence: SequenceState, table: _PageTable) -> None:
+        for page_hash in self._page_hashes(sequence, table.published, sequence.cached // self._page_size):
+            self._pool.publish(table.pages[table.published], page_hash)
+            table.published += 1
+
     def _page_hashes(self, sequence: SequenceState, start: int, end: int) -> Iterator[bytes]:
         """The hashes of a range of full pages, each computed only when asked for. Each covers all earlier pages too."""
         hashes = self._hashes.setdefault(sequence, [])
         for index in range(start, end):
             while len(hashes) <= index:
-                previous = hashes[-1] if hashes else b""
+                previous = hashes[-1] if hashes else sequence.sampling.cache_salt
                 content = self._page_content(sequence, len(hashes))
                 hashes.append(hashlib.blake2b(content, key=previous, digest_size=_HASH_BYTES).digest())
             yield hashes[index]

@@ -1,54 +1,80 @@
-"""One step of a replica. `launch` schedules it and queues its work on the device; `collect` takes in its results."""
+"""The steps of a replica. In each, the model is launched, then the sampling, and then both are collected.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+Overlapped, the model's part of the next step is launched before this step is collected, so the device always has work:
+
+    host     sampling n | model n+1 | collect n | send, receive, masks | sampling n+1 | model n+2 | ...
+    device   model n              | sampling n | model n+1                            | sampling n+1 | ...
+
+The host does not know the tokens of step n when it schedules step n+1. Placeholders stand for them, and the device
+fills those in. By the time that it launches the sampling of step n+1 it does know them, so penalties, grammars and stop
+tokens work as they do without overlap. A sequence that has stopped meanwhile has cost one row.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from shard.batch import Batch
+from shard.batch import Batch, placeholder
 from shard.engine.batch_builder import BatchLayout, ScoredTokens, build_batch
 from shard.engine.chunk import Chunk
 from shard.engine.grammar import MaskWorkers
+from shard.engine.results import add_error, extend_sequence, record_scores
 from shard.engine.scheduler import Scheduler
 from shard.engine.sequence import SequenceState
 from shard.runner.progress import ProgressReporter
-from shard.sampling.logprobs import DeviceLogprobs, score_prompt
-from shard.sampling.penalties import has_penalties
-from shard.sampling.row import SamplingRow
-from shard.sampling.sampler import DeviceTokens, SampledToken, sample
-from shard.sampling.transfer import HostTransfer, HostValues
-from shard_proto.v1.engine_pb2 import StepOutput, Token
+from shard.sampling.logprobs import QueuedLogprobs, score_prompt
+from shard.sampling.sampler import QueuedTokens, Sampler
+from shard.sampling.state import SamplingRow, SamplingState
+from shard_proto.v1.engine_pb2 import Sampling, StepOutput
 
-_NOT_FINITE = "the model produced non-finite logits; if it runs in float16, set model.dtype to bfloat16 or float32"
+RunBatch = Callable[[Batch, Tensor | None], Tensor | None]
+"""As `Runner.run`, on all ranks."""
+
+_IGNORED_ROW = SamplingRow(SamplingState(Sampling(repetition_penalty=1), tokens=(), prompt_length=0))
 
 
 @dataclass(slots=True)
-class LaunchedStep:
-    """A step that the device may still be working on. It holds no logits, so the next run may overwrite those."""
+class _LaunchedStep:
+    """A step that the device may still be working on."""
 
-    output: StepOutput  # so far, only what was known before the model ran
-    layers_launched: int = 0  # the progress reporter's count at the end of this step
-    sampled: Sequence[Chunk] = ()
-    tokens: DeviceTokens | None = None  # for each sampled chunk one, and one more for each token of its draft
-    scores: Sequence[tuple[ScoredTokens, DeviceLogprobs]] = ()
-    transfer: HostTransfer | None = None  # of the tokens and the scores, if there are any
+    layout: BatchLayout
+    logits: Tensor | None  # until the sampling has been launched, after which the next run may overwrite them
+
+    # Once the sampling has been launched:
+    sampled: list[tuple[Chunk, int]] = field(default_factory=list)  # that get tokens, each with its first row of them
+    tokens: QueuedTokens | None = None
+    scores: Sequence[tuple[ScoredTokens, QueuedLogprobs]] = ()
+    mark: int = 0  # the progress reporter's name for all of this work
 
 
 class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        run: Callable[[Batch], Tensor | None],
+        run: RunBatch,
+        sampler: Sampler,
         reporter: ProgressReporter,
         masks: MaskWorkers,
+        *,
+        overlaps: bool,
     ) -> None:
+        """An engine that `overlaps` needs a scheduler without drafts, since a draft follows from the last token."""
         self.scheduler = scheduler
         self.is_stuck = False  # whether the last step had requests, and neither it nor a grammar's thread ran any
         self._run = run
+        self._sampler = sampler
         self._reporter = reporter
         self._masks = masks
+        self._overlaps = overlaps
+        self._in_flight: _LaunchedStep | None = None  # with overlap, the step whose sampling comes next
         # By request, every sequence. One with a grammar is in the scheduler only once it has its first mask.
         self.sequences: dict[int, SequenceState] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.sequences or self._in_flight)
 
     def add(self, sequence: SequenceState) -> None:
         """Takes on a request, in place of any earlier attempt at it."""
@@ -70,46 +96,25 @@ class Engine:
             self.remove(request)
 
     def step(self) -> StepOutput:
-        return self.collect(self.launch())
-
-    def launch(self) -> LaunchedStep:
-        """Schedules a step, and queues the model and the sampling on the device.
-
-        It waits for the device only if a row has penalties or a grammar, which are uploaded from the host.
-        The sequences lack the step's tokens until it is collected, so that must be the next call on the engine.
-        """
-        launched = LaunchedStep(StepOutput())
+        """Launches a step, and returns its tokens, or with overlap those of the step before."""
+        output = StepOutput()
         if self._masks.outstanding:
-            self._take_masks(launched.output)
-        schedule = self.scheduler.schedule()
-        launched.output.preemptions = schedule.preemptions
-        launched.output.reused_tokens = schedule.reused_tokens
-        self.is_stuck = bool(self.sequences) and not schedule.chunks and not self._masks.are_working
-        if not schedule.chunks:
-            return launched
+            self._take_masks(output)
 
-        layout = build_batch(schedule.chunks, self.scheduler.cache)
-        logits = self._run(layout.batch)
-        launched.layers_launched = self._reporter.layers_launched
-        if logits is None:
-            return launched
+        if self._overlaps:
+            finishing = self._in_flight
+            if finishing:
+                self._launch_sampling(finishing)
+            self._in_flight = self._launch_model(output, finishing)
+        else:
+            finishing = self._launch_model(output, None)
+            if finishing:
+                self._launch_sampling(finishing)
+        if finishing:
+            self._collect(finishing, output)
 
-        rows = _sampling_rows(layout.sampled)
-        if any(map(has_penalties, rows)):
-            # An upload from pageable memory can block until the model has run, and would report no progress meanwhile.
-            self._reporter.wait_for_layers(launched.layers_launched)
-        _launch_sampling(launched, layout, rows, logits)
-        return launched
-
-    def collect(self, launched: LaunchedStep) -> StepOutput:
-        """Waits for a launched step, makes its one transfer to the host, and gives the sequences their tokens."""
-        output = launched.output
-        self._reporter.wait_for_layers(launched.layers_launched)
-        if launched.transfer is not None:
-            host = launched.transfer.wait()
-            _record_scores(launched.scores, host)
-            if launched.tokens is not None:
-                self._extend_sequences(launched.sampled, launched.tokens.read(host), output)
+        has_worked = finishing or self._in_flight or self._masks.are_working
+        self.is_stuck = bool(self.sequences) and not has_worked
         output.running = len(self.scheduler.running)
         output.waiting = len(self.sequences) - output.running
         output.cache_usage = self.scheduler.cache.usage
@@ -121,54 +126,84 @@ class Engine:
         for constraint in self._masks.take_finished(is_idle=is_idle):
             sequence = self.sequences[constraint.request]
             if constraint.error:
-                message = _add_token(output, sequence)
-                message.error = constraint.error
-                message.is_client_error = True
+                add_error(output, sequence, constraint.error, is_client_error=True)
                 self.remove(sequence.request)
                 continue
             constraint.is_ready = True
             if sequence not in self.scheduler:
                 self.scheduler.add(sequence)
 
-    def _extend_sequences(self, chunks: Sequence[Chunk], tokens: Sequence[SampledToken], output: StepOutput) -> None:
-        start = 0
-        for chunk in chunks:
-            end = start + 1 + len(chunk.draft)
-            last_message = _extend_sequence(chunk, tokens[start:end], output)
-            if last_message.error or last_message.finish_reason:
+    def _launch_model(self, output: StepOutput, uncollected: _LaunchedStep | None) -> _LaunchedStep | None:
+        with _with_placeholders(uncollected.sampled if uncollected else ()):
+            schedule = self.scheduler.schedule()
+            output.preemptions = schedule.preemptions
+            output.reused_tokens = schedule.reused_tokens
+            if not schedule.chunks:
+                return None
+            layout = build_batch(schedule.chunks, self.scheduler.cache)
+        last_sampled = uncollected.tokens.on_device if uncollected and uncollected.tokens else None
+        return _LaunchedStep(layout, self._run(layout.batch, last_sampled))
+
+    def _launch_sampling(self, step: _LaunchedStep) -> None:
+        logits = step.logits
+        step.logits = None
+        if logits is not None:
+            rows = self._sampling_rows(step)
+            if step.layout.scored:
+                step.scores = _launch_scoring(step.layout.scored, logits[len(rows) :])
+                logits = logits[: len(rows)]
+            if step.sampled:
+                step.tokens = self._sampler.sample(logits, rows)
+        step.mark = self._reporter.mark()
+
+    def _sampling_rows(self, step: _LaunchedStep) -> list[SamplingRow]:
+        rows: list[SamplingRow] = []
+        for chunk in step.layout.sampled:
+            sequence = chunk.sequence
+            constraint = sequence.constraint
+            if self.sequences.get(sequence.request) is not sequence:  # it has ended since the model was launched
+                rows.append(_IGNORED_ROW)
+            elif constraint and not constraint.is_ready:  # its last token is computed again once its mask has come
+                sequence.cached -= 1
+                rows.append(_IGNORED_ROW)
+            else:
+                step.sampled.append((chunk, len(rows)))
+                allowed = constraint.allowed if constraint else None  # such a sequence has no draft
+                rows.append(SamplingRow(sequence.sampling_state, sequence.generated_count, sequence.seat, (), allowed))
+                if chunk.draft:
+                    rows += _drafted_rows(sequence, chunk.draft)
+        return rows
+
+    def _collect(self, step: _LaunchedStep, output: StepOutput) -> None:
+        """This is the only place where the host waits for the device."""
+        self._reporter.wait_for(step.mark)
+        record_scores(step.scores)
+        if step.tokens is None:
+            return
+        tokens, logprobs = step.tokens.read()
+        for chunk, row in step.sampled:
+            if extend_sequence(chunk, row, tokens, logprobs, output):
                 self.remove(chunk.sequence.request)
             elif chunk.sequence.constraint:
                 self._masks.request(chunk.sequence.constraint)
-            start = end
 
 
-def _launch_sampling(launched: LaunchedStep, layout: BatchLayout, rows: Sequence[SamplingRow], logits: Tensor) -> None:
-    tensors = []
-    if layout.scored:
-        launched.scores = _launch_scoring(layout.scored, logits[len(rows) :])
-        tensors += [logprobs.table for _, logprobs in launched.scores]
-        logits = logits[: len(rows)]
-    if rows:
-        launched.sampled = layout.sampled
-        launched.tokens = sample(logits, rows)
-        tensors += launched.tokens.tensors
-    if tensors:
-        launched.transfer = HostTransfer(tensors)
+@contextmanager
+def _with_placeholders(sampled: Sequence[tuple[Chunk, int]]) -> Iterator[None]:
+    for chunk, row in sampled:
+        chunk.sequence.tokens.append(placeholder(row))
+    yield
+    for chunk, _ in sampled:
+        chunk.sequence.tokens.pop()
 
 
-def _sampling_rows(chunks: Sequence[Chunk]) -> list[SamplingRow]:
+def _drafted_rows(sequence: SequenceState, draft: Sequence[int]) -> Iterator[SamplingRow]:
     """Each drafted position is sampled as if the draft before it had been accepted, so no draft changes a token."""
-    rows = []
-    for chunk in chunks:
-        sequence = chunk.sequence
-        forbidden = sequence.constraint.forbidden if sequence.constraint else None  # such a sequence has no draft
-        for drafted in range(1 + len(chunk.draft)):
-            position = sequence.generated_count + drafted
-            rows.append(SamplingRow(sequence.sampling, position, sequence.counts, chunk.draft[:drafted], forbidden))
-    return rows
+    for drafted in range(1, len(draft) + 1):
+        yield SamplingRow(sequence.sampling_state, sequence.generated_count + drafted, sequence.seat, draft[:drafted])
 
 
-def _launch_scoring(scored: Sequence[ScoredTokens], logits: Tensor) -> list[tuple[ScoredTokens, DeviceLogprobs]]:
+def _launch_scoring(scored: Sequence[ScoredTokens], logits: Tensor) -> list[tuple[ScoredTokens, QueuedLogprobs]]:
     scores = []
     start = 0
     for each in scored:
@@ -177,39 +212,3 @@ def _launch_scoring(scored: Sequence[ScoredTokens], logits: Tensor) -> list[tupl
         scores.append((each, score_prompt(logits[start:end], tokens, each.sequence.sampling.logprobs)))
         start = end
     return scores
-
-
-def _record_scores(scores: Sequence[tuple[ScoredTokens, DeviceLogprobs]], host: HostValues) -> None:
-    for (sequence, positions), logprobs in scores:
-        # This overwrites and does not append, since a prompt starts over after a pre-emption.
-        sequence.prompt_logprobs[positions.start - 1 :] = logprobs.read(host)
-
-
-def _extend_sequence(chunk: Chunk, tokens: Sequence[SampledToken], output: StepOutput) -> Token:
-    """Takes a chunk's tokens up to the first that its draft did not guess. Returns the last message to the router."""
-    sequence = chunk.sequence
-    if chunk.draft:
-        output.drafted_tokens += len(chunk.draft)
-    for index, token in enumerate(tokens):
-        message = _add_token(output, sequence)
-        if token.id is None:
-            message.error = _NOT_FINITE
-            break
-
-        if sequence.scoring:
-            message.prompt_logprobs.extend(sequence.prompt_logprobs)
-        drafted = chunk.draft[index] if index < len(chunk.draft) else None
-        accepted = sequence.extend(token.id, drafted)
-        message.id = token.id
-        message.finish_reason = sequence.finish_reason
-        if token.logprobs is not None:
-            message.logprobs.CopyFrom(token.logprobs)
-        if not accepted:
-            break
-        output.accepted_tokens += 1
-    return message
-
-
-def _add_token(output: StepOutput, sequence: SequenceState) -> Token:
-    """Adds an empty message for the sequence's next token."""
-    return output.tokens.add(request=sequence.request, attempt=sequence.attempt, position=sequence.generated_count)

@@ -14,9 +14,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from torch import Tensor
 
 from shard.grammar_compiler import compiler_threads, first_line
 from shard_proto.v1.control_pb2 import ModelPlan
@@ -44,9 +42,9 @@ class Constraint:
     def __init__(self, request: int, call: int, choices: int, grammar: str, generated: Sequence[int]) -> None:
         self.request = request
         self.call = call
-        self.is_ready = False  # whether `forbidden` is the mask of the next token
+        self.is_ready = False  # whether `allowed` is the mask of the next token
         self.is_abandoned = False
-        self.forbidden: Tensor | None = None  # a flag for each token of the vocabulary
+        self.allowed: bytes | None = None  # a bit for each token of the vocabulary
         self.error = ""
         self._grammar = grammar
         self._lexer_states = min(_LEXER_STATES_PER_CHOICE, _LEXER_STATES_PER_CALL // max(1, choices))
@@ -66,13 +64,13 @@ class Constraint:
         self._unconsumed = []
 
         began = time.thread_time()  # not the wall clock, by which a busy machine would fail a harmless grammar
-        allowed = self._matcher.compute_logit_bias()
+        allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             self.error = _DEAD_END
         elif time.thread_time() - began > _MAX_CPU_SECONDS_PER_MASK:
             self.error = _TOO_SLOW
         else:
-            self.forbidden = torch.frombuffer(allowed, dtype=torch.uint8) == 0
+            self.allowed = allowed
 
 
 class MaskWorkers:

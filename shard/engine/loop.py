@@ -22,17 +22,18 @@ class EngineLoop:
         self._router = b""
         self._roll_call: RollCall | None = None  # the answer that the next output carries
 
-    def serve(self, verify_weights: Callable[[], None]) -> NoReturn:
+    def serve(self, verify_weights: Callable[[], None], when_idle: Callable[[], None]) -> NoReturn:
         progress = self._progress
         while True:
-            progress.busy = bool(self._engine.sequences)
+            progress.busy = self._engine.is_busy
             if not self._wait_for_work():
                 verify_weights()
-                if not self._engine.sequences:
+                if not self._engine.is_busy:
+                    when_idle()
                     progress.advance()
                 continue
             self._receive_commands()
-            progress.busy = bool(self._engine.sequences)
+            progress.busy = self._engine.is_busy
             output = self._engine.step()
             if not self._engine.is_stuck:  # a request that nothing works on is a stall
                 progress.advance()
@@ -41,7 +42,7 @@ class EngineLoop:
 
     def _wait_for_work(self) -> bool:
         """Returns whether there is a step to run or a command to read. It never waits longer than an idle tick."""
-        if self._engine.sequences and not self._engine.is_stuck:
+        if self._engine.is_busy and not self._engine.is_stuck:
             return True
         return bool(self._socket.poll(_IDLE_POLL_MS))
 

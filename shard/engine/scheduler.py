@@ -9,6 +9,7 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
+from shard.batch import most_drafted_tokens
 from shard.engine.cache_manager import CacheManager
 from shard.engine.chunk import Chunk
 from shard.engine.fair_share import FairShare
@@ -17,7 +18,6 @@ from shard.engine.tile_budget import TileBudget
 
 _MUCH_LONGER = 4  # a prompt that is this many times as long as another leaves room for it
 _STEP_COST_IN_ROWS = 5  # on a CPU, reading the weights takes about as long as computing this many rows
-_MOST_DRAFTED_IN_A_STEP = 32  # more would gain little, and make every stream wait longer for each step
 _DRAFT_MARGIN = 0.1  # by which the chance of a drafted token must beat the chance at which it breaks even
 _BY_ARRIVAL = attrgetter("arrival")
 
@@ -78,8 +78,7 @@ class Scheduler:
         """Decides the next step. Its tokens count as cached from here on, but a drafted one only once accepted."""
         self._make_room_for_a_smaller_call()
         preemptions = self._grow_or_preempt()
-        for sequence in self.running:
-            self.cache.publish(sequence)
+        self.cache.publish_full_pages()
 
         self._begin_step()
         prefills = [chunk for chunk in self._chunks.values() if chunk.sequence.uncached > 1 or chunk.sequence.crops]
@@ -94,8 +93,7 @@ class Scheduler:
             for chunk in self._chunks.values():
                 self._lengthen(chunk, self._tokens_left)
 
-        chunks = [self._chunks[sequence] for sequence in self.running if sequence in self._chunks]
-        chunks = [chunk for chunk in chunks if chunk.length]
+        chunks = [chunk for chunk in map(self._chunks.get, self.running) if chunk and chunk.length]
         self._chunks = {}
         for chunk in chunks:
             chunk.sequence.cached += chunk.length
@@ -111,7 +109,7 @@ class Scheduler:
     def _grow_or_preempt(self) -> int:
         """Makes room in the cache for each running sequence's new token. Returns how many had to make way."""
         preemptions = 0
-        for sequence in list(self.running):
+        for sequence in sorted(self.cache.short_of_room(), key=_BY_ARRIVAL):
             while sequence.cached and not self.cache.grow(sequence, len(sequence.tokens)):
                 self._preempt_one()  # if that is this one, it has nothing cached any more
                 preemptions += 1
@@ -130,7 +128,7 @@ class Scheduler:
 
     def _begin_step(self) -> None:
         """Gives every running sequence one token, so that streams keep flowing. Prompts share the rest."""
-        self._chunks = {each: Chunk(each, each.cached, 1) for each in self.running if not each.waits_for_mask}
+        self._chunks = {each: Chunk(each, each.cached, 1) for each in self.running if not each.sits_out}
         self._tokens_left = self._max_step_tokens - len(self._chunks)
         self._scored_rows_left = self._max_running  # memory is set aside for only two full batches of logits
         self._reused_tokens = 0
@@ -164,7 +162,7 @@ class Scheduler:
 
     def _admit(self, sequence: SequenceState) -> Chunk | None:
         """Gives a waiting sequence a place and an empty chunk, if there is room."""
-        if len(self.running) >= self._max_running or self._was_cache_full or sequence.waits_for_mask:
+        if len(self.running) >= self._max_running or self._was_cache_full or sequence.sits_out:
             return None
         # Only a computed token has logits. They are needed for the last token, and to score a prompt for all.
         reusable_tokens = 0 if sequence.scoring else len(sequence.tokens) - 1
@@ -173,6 +171,8 @@ class Scheduler:
             self._was_cache_full = True
             return None
         sequence.cached = reused_tokens
+        if sequence.reused_tokens is None:
+            sequence.reused_tokens = reused_tokens
         self._reused_tokens += reused_tokens
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_BY_ARRIVAL)
@@ -202,12 +202,12 @@ class Scheduler:
         # breaks even when its chance is the ratio of the two, so a larger batch needs surer drafts.
         rows = len(self.running)
         min_chance = rows / (rows + _STEP_COST_IN_ROWS) + _DRAFT_MARGIN
-        self._tokens_left = min(self._tokens_left, max(self._max_draft, _MOST_DRAFTED_IN_A_STEP))
+        self._tokens_left = min(self._tokens_left, most_drafted_tokens(self._max_draft))
         for chunk in chunks:
             sequence = chunk.sequence
             if sequence.uncached or sequence.constraint or not sequence.generated_count:
                 continue
-            tokens_after_next = sequence.sampling.max_tokens - sequence.generated_count - 1
+            tokens_after_next = sequence.longest - len(sequence.tokens) - 1
             limit = min(self._max_draft, self._tokens_left, tokens_after_next)
             if limit <= 0:
                 continue

@@ -2,7 +2,7 @@
 
 from shard.engine.grammar import Constraint
 from shard.engine.ngram_draft import NgramDrafter
-from shard.sampling.counts import TokenCounts, counts_tokens
+from shard.sampling.state import SamplingState
 from shard_proto.v1.engine_pb2 import Submit
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 
@@ -15,17 +15,24 @@ class SequenceState:
         self.arrival = 0  # its place in the order in which the scheduler got its sequences
         self.sampling = submit.sampling
         self.prompt_length = len(submit.prompt)
-        self.tokens = [*submit.prompt, *submit.generated]  # only ever appended to
+        # Only ever appended to, except that it may end in a placeholder while the next step is being scheduled.
+        self.tokens = [*submit.prompt, *submit.generated]
+        self.generated_count = len(submit.generated)  # a placeholder is not counted
+        self.finish_reason = ""  # why the latest token is the last one
+        self.longest = self.prompt_length + self.sampling.max_tokens  # how many tokens it may come to have
+        self.seat = 0  # its row in the tables on the device, while it runs
         self.crops = list(submit.crops)  # in order of position
         # How many of the tokens are in the cache, or will be once the launched step has run. It is 0 while the sequence
         # waits. Between steps it is less than all of them, since the next token comes from computing the last.
         self.cached = 0
+        self.reused_tokens: int | None = None  # that it found in the prefix cache when it was first admitted
         self.drafter = NgramDrafter()
-        self.counts = TokenCounts(submit.prompt, submit.generated) if counts_tokens(self.sampling) else None
+        self.sampling_state = SamplingState(self.sampling, self.tokens, self.prompt_length)
         self.constraint: Constraint | None = None
         if grammar := self.sampling.grammar:
             self.constraint = Constraint(self.request, self.call, submit.choices, grammar, submit.generated)
         self.prompt_logprobs: list[TokenLogprobs] = []  # from the prompt's second token on, as far as it is scored
+        self.scores_prompt = self.sampling.score_prompt
         self._stop_tokens = frozenset(submit.sampling.stop_token_ids)
 
     def extend(self, token: int, drafted: int | None) -> bool:
@@ -34,18 +41,17 @@ class SequenceState:
         The step has cached an accepted token already, and has computed the logits for the token after it.
         """
         self.tokens.append(token)
-        if self.counts:
-            self.counts.add(token)
+        self.generated_count += 1
+        if token in self._stop_tokens:
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.longest:
+            self.finish_reason = "length"
         if self.constraint:
             self.constraint.advance(token)
         if token != drafted or self.finish_reason:
             return False
         self.cached += 1
         return True
-
-    @property
-    def generated_count(self) -> int:
-        return len(self.tokens) - self.prompt_length
 
     @property
     def uncached(self) -> int:
@@ -56,15 +62,12 @@ class SequenceState:
         return self.constraint is not None and not self.constraint.is_ready
 
     @property
-    def scoring(self) -> bool:
-        """Whether the logits of its prompt's rows are needed, so that none of them may come from the prefix cache."""
-        return self.sampling.score_prompt and not self.generated_count
+    def sits_out(self) -> bool:
+        """Whether a step has nothing to do for it: its mask is late, or its last token is being sampled."""
+        is_spent = self.tokens[-1] < 0 and len(self.tokens) >= self.longest
+        return is_spent or (self.constraint is not None and not self.constraint.is_ready)
 
     @property
-    def finish_reason(self) -> str:
-        """Why the token that was just appended is the last one, or "" if it is not."""
-        if self.tokens[-1] in self._stop_tokens:
-            return "stop"
-        if self.generated_count >= self.sampling.max_tokens:
-            return "length"
-        return ""
+    def scoring(self) -> bool:
+        """Whether the logits of its prompt's rows are needed, so that none of them may come from the prefix cache."""
+        return self.scores_prompt and len(self.tokens) == self.prompt_length

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.functional import pad
 
+from shard.gpu_errors import gpu_cause, summary_of
+from shard.parallel.device_counter import DeviceCounter
 from shard.parallel.group import RankGroup
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
@@ -28,7 +30,8 @@ class DistributedGroup(RankGroup):
         self._rank = rank
         self._device = device
         self._progress = progress
-        with self._collective():
+        self._reached = DeviceCounter(device) if device.type == "cuda" else None
+        with self._collective(is_first=True):
             progress.collectives_entered += 1
             self._connect(store_file)
             self._test_link()
@@ -71,6 +74,14 @@ class DistributedGroup(RankGroup):
         self._confirmed = self._count_issued()
         return result
 
+    def note_replay(self) -> None:
+        self._progress.collectives_entered += 1
+        self._progress.collectives_left += 1
+        self._confirmed = self._count_issued()
+
+    def collectives_reached(self) -> int:
+        return self._reached.read() if self._reached else 0
+
     def _connect(self, store_file: str) -> None:
         for name, value in _LOOPBACK_ONLY.items():
             os.environ.setdefault(name, value)
@@ -89,6 +100,15 @@ class DistributedGroup(RankGroup):
         if not (values == expected).all():
             raise RuntimeError("an all-reduce of known values gave a wrong sum")
 
+        # NCCL connects anew for each kind of collective, and a bad link should show now.
+        own = pattern[:_LINK_TEST_PERIOD] + self._rank
+        parts = [torch.empty_like(own) for _ in range(self.size)] if self._rank == 0 else None
+        distributed.gather(own, parts, dst=0)
+        total = torch.stack(parts).sum(dim=0) if parts else own
+        distributed.broadcast(total, 0)
+        if not (total == self.size * pattern[:_LINK_TEST_PERIOD] + sum(range(self.size))).all():
+            raise RuntimeError("a gather and a broadcast of known values gave wrong ones")
+
     def _count_issued(self) -> int:
         """Prefers torch's own count, where it gives one, because that does not depend on this class being right."""
         torch_count = getattr(distributed.group.WORLD, "_get_sequence_number_for_group", None)
@@ -97,19 +117,24 @@ class DistributedGroup(RankGroup):
     def _issue(self, operation: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """A collective counts as entered only once it is issued, so a rank stuck before that shows as behind."""
         would_block = self._device.type == "cpu"  # NCCL only puts it in the device's queue
+        if self._reached:
+            self._reached.advance()
         work = operation(*arguments, **options, async_op=would_block)
         self._progress.collectives_entered += 1
         if work:
             work.wait()
 
     @contextmanager
-    def _collective(self) -> Iterator[None]:
+    def _collective(self, *, is_first: bool = False) -> Iterator[None]:
         """Surrounds one collective: names its failure, or counts it as left."""
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:  # usually the echo of a peer's death, which the supervisor then reports
-            raise Fault(Cause.COLLECTIVE_FAILED, str(error).partition("\n")[0]) from error
+        except RuntimeError as error:
+            # An earlier kernel's error can surface here. But in the first collective it means that the link is bad.
+            cause = gpu_cause(error)
+            if cause == Cause.GPU_OOM or (cause and not is_first):
+                raise
+            # This is usually the echo of a peer's death, which the supervisor then reports.
+            raise Fault(Cause.COLLECTIVE_FAILED, summary_of(error)) from error
         self._progress.collectives_left += 1
         self._progress.advance()

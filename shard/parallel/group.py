@@ -31,3 +31,10 @@ class RankGroup:
     def barrier(self) -> None:
         """Waits for all ranks."""
         self.minimum(0)
+
+    def note_replay(self) -> None:
+        """A graph has been launched. Its collectives run no Python, so they count as one."""
+
+    def collectives_reached(self) -> int:
+        """How many collectives the GPU itself had come to when it was last asked, or 0. It never waits."""
+        return 0

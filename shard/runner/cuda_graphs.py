@@ -2,32 +2,45 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shard.batch import Batch, Span
-from shard.models.model import Model
+from shard.batch import Batch
+from shard.gpu_errors import gpu_cause, summary_of
 from shard.models.step import Step
-from shard_kernels.interface import Backend, upload
+from shard.runner.runner import Runner
+from shard_kernels.page_table import Spans
+from shard_kernels.paged import PagedBackend, PagedMetadata
+from shard_kernels.transfer import upload
+from shard_proto.causes import Cause
+from shard_proto.child import Fault
 
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
-"""Takes work, and returns a function that repeats it on the same memory."""
+"""Takes work, and returns a function that repeats it on the same memory. The device must be idle."""
 
 _SMALL_SIZES = (1, 2, 4, 8)
 _SIZE_INTERVAL = 16  # between the larger batch sizes that have a graph
+_TRIAL_CONTEXT = 1000  # long enough for attention to be split
+_TRIAL_TOKENS = 16  # different ones, which is as many as the smallest page has slots
+_TOLERANCE = 0.15  # of the norm of a row's logits; rounding stays far below it, and a stale input goes far above
 
 
 def cuda_recorder() -> Recorder:
     """The graphs of one recorder share a pool of memory, so only one of them may run at a time."""
     pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
+    # torch.cuda.graph would give up the memory that serving has claimed, and after a failure stay on its own stream.
     def record(work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread queries events meanwhile, which the default mode takes for an error.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            work()
+        with torch.cuda.stream(stream):
+            # NCCL's watchdog thread queries events meanwhile, which the default mode takes for an error.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     return record
@@ -38,60 +51,100 @@ class _Graph:
     """A replay reads the memory that was recorded, so its inputs are overwritten and never replaced."""
 
     tokens: Tensor
-    attention_metadata: Any
+    attention_metadata: PagedMetadata
     replay: Callable[[], None]
 
 
 class DecodeGraphs:
-    """One graph for each of a few batch sizes. A batch is padded to the next, with rows that use a scratch page."""
+    """One graph for each of a few batch sizes. A batch is padded to the next, with rows that use the scratch page.
 
-    def __init__(
-        self, model: Model, backend: Backend, max_batch_size: int, max_context: int, scratch_page: int
-    ) -> None:
-        self._model = model
+    The largest is captured first, so that it covers every batch, and the others fit in its memory.
+    """
+
+    def __init__(self, runner: Runner, backend: PagedBackend, record: Recorder) -> None:
+        self._runner = runner
         self._backend = backend
-        self._max_context = max_context
-        self._padding = Span(start=0, length=1, pages=[scratch_page])
-        sizes = {*_SMALL_SIZES, *range(_SIZE_INTERVAL, max_batch_size, _SIZE_INTERVAL), max_batch_size}
-        self.sizes = sorted(size for size in sizes if size <= max_batch_size)
-        self._graphs: dict[int, _Graph] = {}
+        self._record = record
+        sizes = {*_SMALL_SIZES, *range(_SIZE_INTERVAL, runner.seats, _SIZE_INTERVAL), runner.seats}
+        self.missing_sizes = sorted(size for size in sizes if size <= runner.seats)
+        self._graphs: dict[int, _Graph] = {}  # the largest first
         self._logits: Tensor | None = None  # all graphs write here, or each would keep its own; only rank 0 has it
 
-    def prepare(self, size: int) -> Callable[[Recorder], None]:
-        """Runs a step of that size once, which compiles its kernels. Returns the function that captures its graph.
+    def covers(self, batch: Batch) -> bool:
+        """Whether a graph can run this batch."""
+        is_decode = len(batch.tokens) == len(batch.seats) and not batch.images
+        return bool(self._graphs) and is_decode and batch.needs_all_logits
 
-        Go from the largest size down, so that the smaller graphs fit in the memory of the first.
+    def replay(self, tokens: Tensor, batch: Batch) -> Tensor | None:
+        rows = len(batch.seats)
+        size = next(size for size in reversed(self._graphs) if size >= rows)
+        graph = self._graphs[size]
+        padding = size - rows
+        seats = [*batch.seats, *[self._runner.seats] * padding]
+        starts = [*batch.starts, *[0] * padding]
+        graph.tokens[:rows] = tokens
+        graph.attention_metadata.refill(Spans(self._runner.page_table, seats, starts, [1] * size))
+        graph.replay()
+        self._runner.group.note_replay()
+        return None if self._logits is None else self._logits[:rows]
+
+    def capture_next(self) -> None:
+        """Captures one graph and proves it. All ranks must do so together, and no earlier logits may be needed.
+
+        A failure ends the process, since it may leave the allocator, the stream or a collective half way.
         """
-        attention_metadata = self._backend.begin([self._padding] * size, self._max_context)
+        self._runner.reporter.wait()  # so that an error of a request's step is not taken for the graph's
+        size = self.missing_sizes.pop()
+        try:
+            self._graphs[size] = self._capture(size)
+            self._compare_with_an_eager_step(size)
+        except (RuntimeError, Fault) as error:
+            lost_a_peer = isinstance(error, Fault) and error.cause == Cause.COLLECTIVE_FAILED
+            if lost_a_peer or gpu_cause(error) == Cause.GPU_OOM:
+                raise
+            raise Fault(Cause.GRAPH_FAILED, f"the CUDA graph for {size} rows: {summary_of(error)}") from error
+
+    def _capture(self, size: int) -> _Graph:
+        runner = self._runner
+        padding = Spans(runner.page_table, [runner.seats] * size, [0] * size, [1] * size)
+        attention_metadata = self._backend.begin_replayed(padding)
         tokens = torch.zeros(size, dtype=torch.int64, device=self._backend.settings.device)
         step = Step(tokens, attention_metadata.positions, attention_metadata)
 
         def work() -> None:
-            logits = self._model.forward(step)
+            logits = runner.model.forward(step)
             if logits is None:
                 return
             if self._logits is None:
                 self._logits = torch.empty_like(logits)
             self._logits[:size] = logits
 
-        def capture(record: Recorder) -> None:
-            self._graphs[size] = _Graph(tokens, attention_metadata, record(work))
+        work()  # this compiles the kernels and uploads their tables, which a capture does not allow
+        runner.reporter.wait()
+        return _Graph(tokens, attention_metadata, self._record(work))
 
-        work()
-        return capture
+    def _compare_with_an_eager_step(self, size: int) -> None:
+        runner = self._runner
+        batch = self._trial_batch(size)
+        tokens = upload(batch.tokens, torch.int64, self._backend.settings.device)
+        expected = runner.run_eagerly(tokens, batch)
+        if self._logits is not None:
+            self._logits.fill_(torch.nan)
+        replayed = self.replay(tokens, batch)
+        runner.reporter.wait()
+        if expected is None or replayed is None:
+            return
+        # A model that overflows on these tokens does so in both.
+        difference = (replayed - expected).masked_fill_(~expected.isfinite(), 0).norm(dim=1)
+        error = float((difference / expected.nan_to_num_(0, 0, 0).norm(dim=1).clamp_(min=1e-6)).max())
+        if not error <= _TOLERANCE:  # written so that a NaN fails too
+            raise RuntimeError(f"its logits are off by {error:.2g} of those of a step without a graph")
 
-    def covers(self, batch: Batch) -> bool:
-        """Whether a graph can run this batch."""
-        rows = len(batch.tokens)
-        is_decode = rows == len(batch.spans) and not batch.images
-        return is_decode and rows <= self.sizes[-1] and batch.needs_all_logits
-
-    def run(self, batch: Batch) -> Tensor | None:
-        rows = len(batch.tokens)
-        size = next(size for size in self.sizes if size >= rows)
-        graph = self._graphs[size]
-        padding = [self._padding] * (size - rows)
-        graph.tokens[:rows] = upload(batch.tokens, torch.int64, graph.tokens.device)
-        graph.attention_metadata.refill([*batch.spans, *padding])
-        graph.replay()
-        return None if self._logits is None else self._logits[:rows]
+    def _trial_batch(self, size: int) -> Batch:
+        """Other tokens and positions than were captured, on the scratch page. Rows that share a slot are alike."""
+        table = self._runner.page_table
+        last_page = max(0, min(self._runner.max_context, _TRIAL_CONTEXT) // table.page_size - 1)
+        slots = [row % min(_TRIAL_TOKENS, self._runner.max_context) for row in range(size)]
+        starts = [last_page // (1 + slot) * table.page_size + slot for slot in slots]
+        tokens = [1 + slot for slot in slots]
+        return Batch(tokens, [self._runner.seats] * size, starts, [1] * size, (), range(size))

@@ -1,20 +1,24 @@
-"""Runs the worst case once, gives the cache the memory that this leaves, and captures the decode graphs."""
+"""Measures the memory of the costliest steps, gives the cache what that leaves, and sees to the decode graphs.
+
+A replica's first start does all of it. A restart takes over the measurement, and leaves its graphs for later.
+"""
 
 import logging
 
 import psutil
 import torch
 
-from shard.batch import Batch, Span, pages_for
+from shard.batch import Batch, most_drafted_tokens, pages_for
 from shard.parallel.group import RankGroup
 from shard.runner.cuda_graphs import DecodeGraphs, cuda_recorder
 from shard.runner.runner import Runner
-from shard.sampling.counts import TokenCounts
-from shard.sampling.row import SamplingRow
-from shard.sampling.sampler import sample
+from shard.sampling.sampler import Sampler
+from shard.sampling.state import SamplingRow, SamplingState
+from shard_kernels.page_table import Span
+from shard_kernels.paged import PagedBackend
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
-from shard_proto.v1.control_pb2 import Assignment, Plan
+from shard_proto.v1.control_pb2 import Assignment, Plan, StepMemory
 from shard_proto.v1.engine_pb2 import Sampling
 
 log = logging.getLogger(__name__)
@@ -22,42 +26,52 @@ log = logging.getLogger(__name__)
 # The memory that is set aside for the graphs: a fixed amount, and more for each logit of a full batch.
 _GRAPH_BYTES = 256 << 20
 _GRAPH_BYTES_PER_LOGIT = 12
-_COSTLIEST_ROW = SamplingRow(
-    Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=20), position=0, counts=TokenCounts([0])
-)
+_ROWS_AT_THE_END_OF_THE_CONTEXT = 256  # no back end takes more memory for a longer chunk
+_COSTLIEST_SAMPLING = Sampling(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=20)
 
 
-def warm_up(runner: Runner, group: RankGroup, assignment: Assignment, bytes_per_token: int) -> None:
+def warm_up(runner: Runner, assignment: Assignment, bytes_per_token: int) -> StepMemory:
+    """Returns the measurement, for a later restart."""
     plan = assignment.plan
-    page_size = runner.backend.settings.page_size
-    use_graphs = plan.cuda_graphs and runner.backend.replayable
+    backend = runner.backend
+    is_restart = assignment.HasField("step_memory")
+    torch.cuda.empty_cache()
+    free, total = _free_and_total_bytes()
+    memory = assignment.step_memory if is_restart else _measure(runner, assignment, free)
+    room = free - memory.kept - memory.transient
 
-    room, total = _measure_room(runner, plan)
-    if use_graphs:
-        room -= _GRAPH_BYTES + _GRAPH_BYTES_PER_LOGIT * plan.max_batch_size * plan.model.vocab_size
+    if plan.cuda_graphs and isinstance(backend, PagedBackend):
+        runner.graphs = DecodeGraphs(runner, backend, cuda_recorder())
+        room -= _GRAPH_BYTES + _GRAPH_BYTES_PER_LOGIT * runner.seats * plan.model.vocab_size
     reserve = int(total * (1 - plan.gpu_memory_fraction))
-    cache_tokens = _size_cache(group, assignment, room, reserve, bytes_per_token)
-    runner.allocate(pages_for(cache_tokens, page_size))
+    cache_tokens = _size_cache(runner.group, assignment, room, reserve, bytes_per_token)
+    runner.allocate(pages_for(cache_tokens, backend.settings.page_size))
+    # The allocator keeps what is freed, so this claims the memory of a step before another tenant does.
+    torch.empty(memory.transient, dtype=torch.uint8, device=backend.settings.device)
 
-    if use_graphs:
-        runner.graphs = _capture_graphs(runner, group, plan)
-    _run_worst_cases(runner, plan)  # again, so that the allocator claims that memory before another tenant does
+    while runner.graphs and runner.graphs.missing_sizes and not is_restart:
+        runner.graphs.capture_next()
     if assignment.rank == 0:
-        log.info("GPU cache sized", extra={"tokens": runner.pages * page_size, "cuda_graphs": bool(runner.graphs)})
+        tokens = runner.pages * backend.settings.page_size
+        log.info("GPU cache sized", extra={"tokens": tokens, "cuda_graphs": bool(runner.graphs)})
+    return memory
 
 
-def _measure_room(runner: Runner, plan: Plan) -> tuple[int, int]:
-    """The bytes that stay free during the costliest step, and the bytes that the card has in all."""
-    runner.allocate(1)
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    _run_worst_cases(runner, plan)
-    torch.cuda.empty_cache()
-    transient = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+def _free_and_total_bytes() -> tuple[int, int]:
     free, total = torch.cuda.mem_get_info()
     if torch.cuda.get_device_properties().is_integrated:  # CUDA counts the page cache that the load filled as used
         free = psutil.virtual_memory().available
-    return free - transient, total
+    return free, total
+
+
+def _measure(runner: Runner, assignment: Assignment, free_before: int) -> StepMemory:
+    runner.allocate(1)
+    torch.cuda.reset_peak_memory_stats()
+    _run_worst_cases(runner, assignment.plan, assignment.plan.replicas[assignment.replica].cache_tokens)
+    torch.cuda.empty_cache()
+    free_after, _ = _free_and_total_bytes()
+    transient = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    return StepMemory(kept=max(0, free_before - free_after), transient=transient)
 
 
 def _size_cache(group: RankGroup, assignment: Assignment, room: int, reserve: int, bytes_per_token: int) -> int:
@@ -83,51 +97,36 @@ def _size_cache(group: RankGroup, assignment: Assignment, room: int, reserve: in
     return tokens
 
 
-def _widest_batch(plan: Plan) -> int:
-    return min(plan.max_batch_size, plan.max_step_tokens)
+def _run_worst_cases(runner: Runner, plan: Plan, cache_tokens: int) -> None:
+    """Runs the largest prefill and the widest decode that the planned cache could hold. Every page is page 0."""
+    sampler = Sampler(runner.backend, runner.seats, most_drafted_tokens(plan.draft_tokens))
+    page_size = runner.backend.settings.page_size
 
+    def span(end: int, length: int) -> Span:
+        return Span(end - length, length, [0] * pages_for(end, page_size))
 
-def _run_worst_cases(runner: Runner, plan: Plan) -> None:
-    """Runs the longest prefill and the widest decode, both at the end of the context. Every page is page 0."""
+    # One prompt has reached the end of the context, and others have just begun.
     context = plan.max_context
-    pages = [0] * pages_for(context, runner.backend.settings.page_size)
+    beside_it = min(cache_tokens - context, (runner.seats - 1) * context)
+    fresh_rows = max(0, min(beside_it, plan.max_step_tokens - min(context, _ROWS_AT_THE_END_OF_THE_CONTEXT)))
+    prefill = [span(context, min(context, plan.max_step_tokens - fresh_rows))]
+    for start in range(0, fresh_rows, context):
+        length = min(context, fresh_rows - start)
+        prefill.append(span(length, length))
+    _run_with_most_logits(runner, sampler, prefill)
 
-    whole_contexts, rest = divmod(plan.max_step_tokens, context)
-    prefill = [Span(0, context, pages)] * whole_contexts
-    if rest:
-        prefill.append(Span(context - rest, rest, pages))
-    _run_with_most_logits(runner, plan, prefill)
-
-    decode = [Span(context - 1, 1, pages)] * _widest_batch(plan)
-    _run_with_most_logits(runner, plan, decode)
+    sequences = min(runner.seats, cache_tokens)
+    _run_with_most_logits(runner, sampler, [span(min(context, cache_tokens // sequences), 1)] * sequences)
 
 
-def _run_with_most_logits(runner: Runner, plan: Plan, spans: list[Span]) -> None:
+def _run_with_most_logits(runner: Runner, sampler: Sampler, spans: list[Span]) -> None:
     """A step has at most a full batch of sampled rows, and as many rows again that score prompts."""
     rows = sum(span.length for span in spans)
-    sampled_rows = min(rows, _widest_batch(plan))
+    sampled_rows = min(rows, runner.seats)
     logit_rows = range(min(rows, 2 * sampled_rows))
     images = [runner.tower.blank()] if runner.tower else []
-    logits = runner.run(Batch([0] * rows, spans, logit_rows, images))
-    runner.reporter.wait()  # first, because sampling may block on the device without reporting progress
+    logits = runner.run(Batch.of([0] * rows, spans, logit_rows, images))
     if logits is not None:
-        sample(logits[:sampled_rows], [_COSTLIEST_ROW] * sampled_rows)
+        costliest = SamplingRow(SamplingState(_COSTLIEST_SAMPLING, tokens=[0], prompt_length=1))
+        sampler.sample(logits[:sampled_rows], [costliest] * sampled_rows)
     runner.reporter.wait()
-
-
-def _capture_graphs(runner: Runner, group: RankGroup, plan: Plan) -> DecodeGraphs | None:
-    """Returns None if any rank fails to capture any graph, since either all ranks replay or none does."""
-    graphs = DecodeGraphs(runner.model, runner.backend, _widest_batch(plan), plan.max_context, runner.scratch_page)
-    record = cuda_recorder()
-    for size in reversed(graphs.sizes):
-        capture = graphs.prepare(size)
-        captured = True
-        try:
-            capture(record)
-        except (RuntimeError, Fault) as error:
-            captured = False
-            log.warning("CUDA graph capture failed; decoding will be slower", extra={"error": str(error)})
-        if not group.minimum(int(captured)):
-            return None
-        runner.reporter.wait()
-    return graphs

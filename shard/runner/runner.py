@@ -1,66 +1,88 @@
 """Runs batches through the model. Every rank does this alike."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+import numpy
 import torch
 from torch import Tensor
 
-from shard.batch import Batch
-from shard.models.model import Model
+from shard.batch import Batch, pages_for
+from shard.load_model import LoadedModel
 from shard.models.step import Step
-from shard.runner.cuda_graphs import DecodeGraphs
+from shard.parallel.group import RankGroup
 from shard.runner.progress import ProgressReporter
-from shard_kernels.interface import Backend, upload
+from shard_kernels.page_table import PageTable, Spans
+from shard_kernels.transfer import upload, upload_array
 from shard_proto.progress import Progress
+from shard_proto.v1.control_pb2 import Plan, StepMemory
 
-if TYPE_CHECKING:
-    from shard.vision.tower import Tower
+
+class Graphs(Protocol):
+    """`DecodeGraphs` explains these."""
+
+    missing_sizes: list[int]
+
+    def covers(self, batch: Batch) -> bool: ...
+    def replay(self, tokens: Tensor, batch: Batch) -> Tensor | None: ...
+    def capture_next(self) -> None: ...
 
 
 class Runner:
     def __init__(
-        self,
-        model: Model,
-        backend: Backend,
-        reporter: ProgressReporter,
-        progress: Progress,
-        tower: "Tower | None" = None,
+        self, loaded: LoadedModel, plan: Plan, group: RankGroup, reporter: ProgressReporter, progress: Progress
     ) -> None:
-        self.model = model
-        self.backend = backend
+        self.model = loaded.model
+        self.backend = loaded.backend
+        self.tower = loaded.tower
+        self.group = group
         self.reporter = reporter
-        self.tower = tower
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None
+        self.step_memory: StepMemory | None = None  # as the warm-up of a GPU measured it
         self.pages = 0  # that sequences may use; the model's cache has the scratch page after them
+        # That sequences may use. The page table has one more, for the rows that only pad a batch.
+        self.seats = min(plan.max_batch_size, plan.max_step_tokens)
+        self.max_context = plan.max_context
+        settings = self.backend.settings
+        width = pages_for(plan.max_context, settings.page_size)
+        self.page_table = PageTable(self.seats + 1, width, settings.page_size, settings.device)
+        self._device = settings.device
         self._progress = progress
-
-    @property
-    def scratch_page(self) -> int:
-        """Where the rows that only pad a batch are cached."""
-        return self.pages
 
     def allocate(self, pages: int) -> None:
         self.model.allocate(pages + 1)
         self.pages = pages
+        self.page_table.fill(self.seats, pages)
 
-    def run(self, batch: Batch) -> Tensor | None:
-        """Queues a batch on the device, without waiting for it.
+    def run(self, batch: Batch, last_sampled: Tensor | None = None) -> Tensor | None:
+        """Queues a batch on the device, without waiting for it. On rank 0, `last_sampled` fills its placeholders.
 
         On rank 0, returns the logits of its `logit_rows`, if it has any. The next run may overwrite them.
         """
         self._progress.step += 1
+        self.page_table.write(batch.new_pages)
+        tokens = self._upload_tokens(batch, last_sampled)
         if self.graphs and self.graphs.covers(batch):
-            return self.graphs.run(batch)
-        return self.model.forward(self._prepare_step(batch))
+            return self.graphs.replay(tokens, batch)
+        return self.run_eagerly(tokens, batch)
 
-    def _prepare_step(self, batch: Batch) -> Step:
-        """Puts the batch on the device, and runs its images through the vision tower."""
-        device = self.backend.settings.device
+    def run_eagerly(self, tokens: Tensor, batch: Batch) -> Tensor | None:
+        """Puts the rest of the batch on the device, runs its images through the vision tower, and runs the model."""
         layer_done = self.reporter.layer_done
-        host_positions: list[int] = []
-        for span in batch.spans:
-            host_positions += range(span.start, span.start + span.length)
-        tokens, positions = upload([batch.tokens, host_positions], torch.int64, device)
-        logit_rows = None if batch.needs_all_logits else upload(batch.logit_rows, torch.int64, device)
+        spans = Spans(self.page_table, batch.seats, batch.starts, batch.lengths)
+        positions = upload_array(spans.positions, self._device)
+        logit_rows = None if batch.needs_all_logits else upload(batch.logit_rows, torch.int64, self._device)
         images = self.tower.embed(batch.images, layer_done) if self.tower and batch.images else None
-        return Step(tokens, positions, self.backend.begin(batch.spans), logit_rows, images, layer_done)
+        return self.model.forward(Step(tokens, positions, self.backend.begin(spans), logit_rows, images, layer_done))
+
+    def _upload_tokens(self, batch: Batch, last_sampled: Tensor | None) -> Tensor:
+        on_host = numpy.array(batch.tokens, numpy.int64)
+        (pending,) = (on_host < 0).nonzero()
+        tokens = upload_array(on_host, self._device)
+        if not len(pending):
+            return tokens
+        if last_sampled is not None:
+            rows, sampled_rows = upload_array(numpy.array([pending, ~on_host[pending]]), self._device)
+            # A row that got no token computes token 0. Its request fails before anything comes of that.
+            tokens.index_copy_(0, rows, last_sampled.index_select(0, sampled_rows).clamp_(min=0))
+        self.group.broadcast(tokens, 0)
+        return tokens

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shard.architecture.cache import KvCacheSpec
-from shard.batch import Span
 from shard.models.model import Model
 from shard.models.step import Step
 from shard_kernels.interface import Attention, AttentionOp, Backend
+from shard_kernels.page_table import Span, Spans
 from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import EXIT_CONFIG, Fault
@@ -89,13 +89,14 @@ class TransformersModel(Model):
         # First, so that a wrong kernel is not blamed on the model.
         run_self_test(KernelsUsed(list({layer.spec for layer in self._layers}), ["silu"]))
         error = float((computed - expected).abs().max() / expected.abs().max())
-        if not error <= _TOLERANCE[self._backend.settings.dtype]:  # written so that a NaN fails too
+        if not error <= _TOLERANCE[self._backend.settings.coarsest_dtype]:  # written so that a NaN fails too
             raise unsupported(f"with a paged cache its logits are off by {error:.2g} of the largest")
 
     def _run_behind_a_neighbour(self, tokens: Tensor, chunk: range) -> Tensor:
         """The logits of these positions, from a step that starts with two tokens of another sequence."""
         neighbour = range(2)
-        spans = [Span(0, len(neighbour), [0]), Span(chunk.start, len(chunk), [1])]
+        layout = [Span(0, len(neighbour), [0]), Span(chunk.start, len(chunk), [1])]
+        spans = Spans.of(layout, self._backend.settings.page_size, tokens.device)
         positions = torch.tensor([*neighbour, *chunk], device=tokens.device)
         logit_rows = torch.arange(len(neighbour), len(positions), device=tokens.device)
         logits = self.forward(Step(tokens[positions], positions, self._backend.begin(spans), logit_rows))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,7 +16,7 @@ from shard.models.step import ImageEmbeddings
 from shard.models.widening import Widening
 from shard.parallel.group import RankGroup
 from shard.vision.modules import TowerStage
-from shard_kernels.interface import upload
+from shard_kernels.transfer import upload, upload_array
 from shard_proto.v1.control_pb2 import VisionPlan
 from shard_proto.v1.engine_pb2 import Crop
 
@@ -107,8 +108,8 @@ class Tower:
 
     def _tiles(self, crop: Crop) -> Sequence[Tensor]:
         """Each is [1, channels, side, side], normalised."""
-        pixels = torch.frombuffer(crop.pixels, dtype=torch.uint8).view(1, crop.height, crop.width, _CHANNELS)
-        pixels = pixels.to(self._device, non_blocking=True).permute(0, 3, 1, 2)
+        on_host = numpy.frombuffer(bytearray(crop.pixels), numpy.uint8).reshape(1, crop.height, crop.width, _CHANNELS)
+        pixels = upload_array(on_host, self._device).permute(0, 3, 1, 2)
         image = (pixels / 255 - self._mean) / self._std
         if crop.is_overview:
             image = functional.interpolate(image, (self._spec.tile, self._spec.tile), mode="bicubic")

@@ -50,6 +50,10 @@ def test_attention(backend, case):
     kernels.check_attention(backend, case)
 
 
+def test_sampling(backend):
+    kernels.check_sampling(backend)
+
+
 def test_a_dead_requests_nan_does_not_reach_the_next_owner_of_its_page(backend):
     kernels.check_stale_nan(backend)
 
@@ -137,3 +141,28 @@ print(set(out))
     )
     assert (baseline.returncode, baseline.stdout) == (0, "{32.0}\n")
     assert avx2.returncode == -4
+
+
+@pytest.mark.parametrize("name", ["triton", "flash"])
+def test_what_a_spare_imports_is_all_that_its_back_end_needs_and_touches_no_gpu(name):
+    pytest.importorskip("triton")
+    script = f"""
+import pkgutil, sys, torch, triton.runtime.cache
+import shard.main
+from shard_kernels import selection, self_test
+from shard_kernels.interface import Attention, BackendSettings
+for module in selection.modules_of("{name}", triton=True):
+    pkgutil.resolve_name(module)
+assert triton.runtime.cache.triton_key.cache_info().currsize and not torch.cuda.is_initialized()
+before = set(sys.modules)
+settings = BackendSettings(torch.device("cpu"), torch.float16, torch.float16, 16, triton=True)
+self_test.create_backend("{name}", settings).attention(Attention(2, 1, 16, 1))
+print(sorted(set(sys.modules) - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_the_self_test_catches_a_wrong_sampler(monkeypatch):
+    monkeypatch.setattr("shard_kernels.sampling.with_torch._drop_the_rest", lambda *_: None)
+    with pytest.raises(self_test.SelfTestError, match="sdpa samples wrongly with top-k"):
+        self_test.self_test("sdpa", EXACT, self_test.KernelsUsed([], []))

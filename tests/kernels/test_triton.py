@@ -1,16 +1,20 @@
 """Our Triton kernels without a GPU: run in Triton's interpreter, and compiled for real chips."""
 
 import os
+import pkgutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from shard.batch import Span
 from shard_kernels import self_test
 from shard_kernels.interface import Attention, BackendSettings, Linear, Norm
+from shard_kernels.page_table import Span
+from shard_kernels.sampling import trial
 from shard_kernels.torch_ops import TorchOps
 from shard_kernels.weights import FloatWeight, Int8Weight
 from tests.support import kernels
@@ -18,7 +22,24 @@ from tests.support import kernels
 triton = pytest.importorskip("triton")
 # In float16, because the interpreter's bfloat16 products are wrong.
 SETTINGS = BackendSettings(torch.device("cpu"), torch.float16, torch.float16, 16, triton=True)
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+HEAD_NORM = Norm(torch.ones(128), None, 1e-6, False)
+SMALL_MODEL = self_test.KernelsUsed(
+    [Attention(2, 1, 16, 0.25, rotary=torch.zeros(1, 16), query_norm=HEAD_NORM, key_norm=HEAD_NORM)], ["silu"], "int8"
+)
+# Of the smallest card that runs each capability's code. Triton supports only 8.0 and up, so no older card uses it.
+SHARED_KILOBYTES = {70: None, 75: None, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def all_kernels():
+    """By name, those that a back end can launch."""
+    package = import_module("shard_kernels.triton")
+    modules = [import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__)]
+    return {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, triton.runtime.KernelInterface) and not name.startswith("_")
+    }
 
 
 def with_long_steps_cached_by_torch(backend):
@@ -33,34 +54,67 @@ def with_long_steps_cached_by_torch(backend):
     return backend
 
 
-def every_kernel():
-    """The self-test, and the split attention that it does not reach."""
-    self_test.self_test("triton", SETTINGS, self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"], "int8"))
-    backend = with_long_steps_cached_by_torch(self_test.create_backend("triton", SETTINGS))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shard_kernels.triton.backend._KEYS_PER_SPLIT", 8)
-        kernels.check_attention(backend, "window, partial rotary", long=30)
+def the_self_test_runs_every_kernel(patch):
+    launched = set()
+    for name, kernel in all_kernels().items():
+        kernel.add_pre_run_hook(lambda *_, name=name, **__: launched.add(name))
+    self_test.self_test("triton", SETTINGS, SMALL_MODEL)
+    assert launched == set(all_kernels())
 
 
-def every_case():
+def the_self_test_sees_a_wrong_merge_and_a_stale_replay(patch):
+    from shard_kernels.paged import PagedMetadata
+    from shard_kernels.triton import work_list
+
+    used = self_test.KernelsUsed([Attention(2, 1, 16, 0.25)], [])
+    with patch.context() as stale, pytest.raises(self_test.SelfTestError, match="replayed attention"):
+        stale.setattr(PagedMetadata, "refill", lambda *_: None)
+        self_test.self_test("triton", SETTINGS, used)
+
+    list_pieces = work_list.WorkList.__call__
+
+    def without_each_tiles_last_piece(work, spans):
+        pieces = list_pieces(work, spans)
+        if pieces is not None and work.tile_size == tile_size:
+            pieces[pieces[:, -1] > 2, -1] -= 1
+        return pieces
+
+    patch.setattr(work_list.WorkList, "__call__", without_each_tiles_last_piece)
+    for tile_size, step in ((16, "decode"), (128, "long prefill")):  # noqa: B007
+        with pytest.raises(self_test.SelfTestError, match=f"{step} attention"):
+            self_test.self_test("triton", SETTINGS, used)
+
+
+def sampling(patch):
+    patch.setattr("shard_kernels.triton.fused._SAMPLING_BLOCK", 512)
+    kernels.check_sampling(self_test.create_backend("triton", SETTINGS), rows=18, vocab_sizes=(5, 1031))
+
+
+def every_case(patch):
     backend = with_long_steps_cached_by_torch(self_test.create_backend("triton", SETTINGS))
     kernels.check_norm(backend)
     kernels.check_linear(backend, torch.float16, shapes=((2, 37, 5), (3, 64, 1100), (40, 72, 70)))
     kernels.check_stale_nan(backend)
+    kernels.check_sampling(backend)
     for case in kernels.ATTENTION_CASES:
-        kernels.check_attention(backend, case, long=70 if kernels.ATTENTION_CASES[case]["heads"] < 9 else 5)
-    with pytest.MonkeyPatch.context() as patch:  # contexts this short are split only when told to
-        patch.setattr("shard_kernels.triton.backend._KEYS_PER_SPLIT", 8)
-        kernels.check_attention(backend, "no groups, no rotary", long=150)
-        patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
-        flash = self_test.create_backend("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
-        kernels.check_attention(with_long_steps_cached_by_torch(flash), "no groups, no rotary", long=70)
+        kernels.check_attention(backend, case, long=270 if kernels.ATTENTION_CASES[case]["heads"] < 9 else 130)
+    patch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.varlen_as_documented)
+    flash = self_test.create_backend("flash", replace(SETTINGS, page_size=256))  # it decodes with our kernel
+    kernels.check_attention(with_long_steps_cached_by_torch(flash), "no groups, no rotary", long=270)
 
 
-@pytest.mark.parametrize("checks", ["every_kernel", pytest.param("every_case", marks=pytest.mark.long)])
-def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig, checks):
+@pytest.mark.parametrize(
+    "check",
+    [
+        "the_self_test_runs_every_kernel",
+        "sampling",
+        pytest.param("the_self_test_sees_a_wrong_merge_and_a_stale_replay", marks=pytest.mark.long),
+        pytest.param("every_case", marks=pytest.mark.long),
+    ],
+)
+def test_in_the_interpreter(pytestconfig, check):
     # In another process, since the choice is made when a kernel is defined.
-    script = f"from tests.kernels.test_triton import {checks}; {checks}()"
+    script = f"import pytest; from tests.kernels.test_triton import {check}; {check}(pytest.MonkeyPatch())"
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(
         [sys.executable, "-c", script], env=env, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=False
@@ -68,65 +122,72 @@ def test_the_kernels_match_the_reference_in_the_interpreter(pytestconfig, checks
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def launches(monkeypatch, dtype, attention):
-    """What the back end would launch for a prefill, a short decode and a long one."""
-    from triton.runtime.jit import JITFunction
+@pytest.fixture
+def compile_launches(monkeypatch):
+    """From then on, each launch compiles exactly what it would on that chip. Returns the list of the results."""
+    from triton.backends.compiler import GPUTarget
 
-    seen = []
-    monkeypatch.setattr(
-        JITFunction,
-        "run",
-        lambda kernel, *arguments, grid, warmup, **options: seen.append((kernel, arguments, options)),
-    )
+    def start(capability):
+        driver = SimpleNamespace(
+            get_current_device=lambda: capability,  # Triton keeps its compiled kernels by device
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        compiled = []
+        run = triton.JITFunction.run
+        monkeypatch.setattr(
+            triton.JITFunction,
+            "run",
+            lambda *arguments, warmup, **options: compiled.append(run(*arguments, warmup=True, **options)),
+        )
+        return compiled
+
+    return start
+
+
+def launch_everything(dtype, attention, *, variation=0):
+    """What a model with that attention would launch. A variation changes all that differs from step to step."""
     backend = self_test.create_backend("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
-    x = torch.zeros(2, 4096, dtype=dtype)
+    x = torch.zeros(2 + variation, 4096, dtype=dtype)
     ones = torch.ones(4096)
     backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
-    backend.linear(Linear([FloatWeight(x)] * 2, (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
-    backend.linear(Linear([Int8Weight(x.to(torch.int8), ones[:2])]))(x.repeat(20 if attention.softcap else 1, 1))
+    backend.linear(Linear([FloatWeight(x[:2])] * 2, (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
+    backend.linear(Linear([Int8Weight(x[:2].to(torch.int8), ones[:2])]))(x.repeat(20 if attention.softcap else 1, 1))
+
     op = backend.attention(attention)
     op.allocate(1)
-    for span in (Span(0, 100, [0] * 7), Span(4000, 1, [0] * 251)):
-        op(
-            x.new_zeros(span.length, attention.qkv_width),
-            backend.begin([span]),
-        )
-    return seen
+    spans = [Span(0, 100 + variation, [0] * 8), *[Span(4000, 1, [0] * (256 + variation))] * (1 + variation)]
+    op(x.new_zeros(sum(span.length for span in spans), attention.qkv_width), kernels.begin(backend, spans))
+
+    logits, request = trial.make_trial(1 + variation, 128_256, torch.device("cpu"))
+    backend.choose_tokens(torch.from_numpy(logits), replace(request, masks=None) if variation else request)
 
 
-def compile_for(capability, kernel, arguments, options):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import mangle_type
-
-    values = dict(zip(kernel.arg_names, arguments, strict=False)) | options
-    constants = {name: values[name] for name in kernel.arg_names if name.isupper() or values[name] is None}
-    signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in kernel.arg_names}
-    # As at run time. Aligned loads are staged through shared memory, so this decides how much is needed.
-    aligned = {
-        (index,): [["tt.divisibility", 16]]
-        for index, name in enumerate(kernel.arg_names)
-        if signature[name].startswith("*") or name == "query_stride"
-    }
-    tuning = {name: value for name, value in options.items() if name.startswith("num_")}
-    return triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), tuning)
+LIKE_QWEN3 = Attention(32, 8, 128, 0.1, rotary=torch.zeros(1, 128), query_norm=HEAD_NORM, key_norm=HEAD_NORM)
+LIKE_GEMMA2 = Attention(16, 8, 256, 0.1, window=4096, softcap=50.0, rotary=torch.zeros(1, 256))
 
 
-@pytest.mark.parametrize(  # the chip with the least shared memory comes first
-    "capability", [120, pytest.param(80, marks=pytest.mark.long), pytest.param(90, marks=pytest.mark.long)]
+@pytest.mark.parametrize(  # a chip with the least shared memory is not left for the long tests
+    "capability", [each if each == 89 else pytest.param(each, marks=pytest.mark.long) for each in SHARED_KILOBYTES]
 )
-def test_the_kernels_compile_within_shared_memory(monkeypatch, capability):
-    norm = Norm(torch.ones(128), None, 1e-6, False)
-    like_qwen3 = Attention(32, 8, 128, 0.1, rotary=torch.zeros(1, 128), query_norm=norm, key_norm=norm)
-    like_gemma2 = Attention(16, 8, 256, 0.1, window=4096, softcap=50.0, rotary=torch.zeros(1, 256))
-    names = set()
-    for dtype, attention in ((torch.float16, like_qwen3), (torch.bfloat16, like_gemma2)):
-        for kernel, arguments, options in launches(monkeypatch, dtype, attention):
-            compiled = compile_for(capability, kernel, arguments, options)
-            names.add(kernel.__name__)
-            assert compiled.asm["cubin"]
-            assert compiled.metadata.shared <= SHARED_MEMORY[capability]
-            assert "mma" in compiled.asm["ptx"] or kernel.__name__ not in ("paged_attention", "int8_product"), (
-                "it should use the tensor cores"
-            )
-    assert names == {"paged_attention", "merge_splits", "add_and_normalize", "rotate_and_cache", "gate", "int8_product"}
+def test_every_kernel_compiles_within_shared_memory(compile_launches, capability):
+    compiled = compile_launches(capability)
+    launch_everything(torch.float16, LIKE_QWEN3)
+    launch_everything(torch.bfloat16 if capability >= 80 else torch.float16, LIKE_GEMMA2)
+    assert {kernel.name for kernel in compiled} == set(all_kernels())
+    for kernel in compiled:
+        assert kernel.asm["cubin"]
+        if limit := SHARED_KILOBYTES[capability]:
+            assert kernel.metadata.shared <= limit * 1024, kernel.name
+            uses_tensor_cores = "mma" in kernel.asm["ptx"]
+            assert uses_tensor_cores or kernel.name not in ("paged_attention", "int8_product")
+
+
+def test_no_other_batch_makes_a_kernel_compile_again(compile_launches):
+    compiled = compile_launches(89)
+    launch_everything(torch.float16, LIKE_QWEN3)
+    first = {kernel.hash for kernel in compiled}
+    for variation in (1, 3, 14):
+        launch_everything(torch.float16, LIKE_QWEN3, variation=variation)
+    assert {kernel.hash for kernel in compiled} == first

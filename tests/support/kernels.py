@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+import numpy
 import torch
 
-from shard.batch import Span
 from shard_kernels.interface import Attention, Linear, Norm
+from shard_kernels.page_table import Span, Spans
 from shard_kernels.reference import ReferenceBackend
+from shard_kernels.sampling import definition, trial
+from shard_kernels.sampling.request import NO_TOKEN
+from shard_kernels.transfer import upload_array
 from shard_kernels.weights import FORMS, FloatWeight
 
 ATTENTION_CASES = {
@@ -24,6 +28,10 @@ def _pair(backend):
     settings = backend.settings
     reference = ReferenceBackend(replace(settings, dtype=torch.float32, weight_dtype=torch.float32))
     return reference, lambda *shape: torch.randn(shape).to(settings.device, settings.dtype)
+
+
+def begin(backend, spans):
+    return backend.begin(Spans.of(spans, backend.settings.page_size, backend.settings.device))
 
 
 def _assert_close(result, expected):
@@ -85,16 +93,34 @@ def check_attention(backend, case, long=1100):
         ]
         cached = [span.start + span.length for span in spans]
         qkv = random(sum(lengths), spec.qkv_width)
-        _assert_close(*(op(qkv.to(owner.settings.dtype, copy=True), owner.begin(spans)) for owner, op in ops))
+        _assert_close(*(op(qkv.to(owner.settings.dtype, copy=True), begin(owner, spans)) for owner, op in ops))
 
 
 def check_stale_nan(backend):
     _, random = _pair(backend)
     op = backend.attention(Attention(2, 1, 16, 0.25))
     op.allocate(2)
-    op(random(16, 64) * torch.nan, backend.begin([Span(0, 16, [0])]))
-    assert op(random(4, 64), backend.begin([Span(0, 3, [0]), Span(0, 1, [1])])).isfinite().all()
-    assert op(random(2, 64), backend.begin([Span(3, 1, [0]), Span(1, 1, [1])])).isfinite().all()
+    op(random(16, 64) * torch.nan, begin(backend, [Span(0, 16, [0])]))
+    assert op(random(4, 64), begin(backend, [Span(0, 3, [0]), Span(0, 1, [1])])).isfinite().all()
+    assert op(random(2, 64), begin(backend, [Span(3, 1, [0]), Span(1, 1, [1])])).isfinite().all()
+
+
+def check_sampling(backend, rows=90, vocab_sizes=(5, 64, 1031, 20_000)):
+    """The very tokens of the definition: on any logits, on those that tie as 16-bit ones do, and on broken ones."""
+    device = backend.settings.device
+    for vocab_size in vocab_sizes:
+        for ties in (False, True):
+            logits, request = trial.make_trial(rows, vocab_size, device, seed=vocab_size)
+            if ties:
+                logits = (4 * logits).round() / 4
+                request = replace(request, biases=None)
+                request.rows["repetition_penalty"] = 2  # which rounds nothing, so that no tie is broken
+            logits[:3, -1] = [numpy.nan, numpy.inf, -numpy.inf]
+            logits[3] = -numpy.inf
+            logits[5, 1:] = -numpy.inf
+            expected = definition.choose_tokens(logits, request)
+            assert [expected[row] for row in (0, 1, 3, 5)] == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 0]
+            assert backend.choose_tokens(upload_array(logits, device), request).tolist() == expected, (vocab_size, ties)
 
 
 def varlen_as_documented(query, key, value, first_rows, first_keys, max_q, max_k, *, scale, window_size, **options):

@@ -49,14 +49,13 @@ class Output:
 
 
 class Local:
-    def __init__(self, model, settings=None, hardware=None, rank=0):
+    def __init__(self, model, settings=None, hardware=None, **assigned):
         checked = preflight(model, settings, hardware)
         assert not checked.problems
         self.plan = checked.plan
         self.progress = Progress()
-        assignment = Assignment(
-            plan=self.plan, rank=rank, backend=self.plan.replicas[0].backends[0], cpu_isa=self.plan.cpu_isas[0]
-        )
+        chosen = {"backend": self.plan.replicas[0].backends[0], "cpu_isa": self.plan.cpu_isas[0], "cache_scale": 1}
+        assignment = Assignment(plan=self.plan, **chosen | assigned)
         with torch.inference_mode():
             self.runner = start(assignment, WeightFiles(self.plan.model.weights, self.progress), self.progress)
         self.engine = build_engine(assignment, self.runner, self.runner.run)
@@ -74,7 +73,7 @@ class Local:
             tokens, crops = prompt if isinstance(prompt, Encoded) else (prompt, ())
             submit = Submit(request=index, prompt=tokens, crops=crops, generated=generated, sampling=sampling(**values))
             self.engine.add(SequenceState(submit))
-        while self.engine.sequences:
+        while self.engine.is_busy:
             step = self.engine.step()
             self.totals.update(
                 steps=1, preemptions=step.preemptions, reused=step.reused_tokens, drafted=step.drafted_tokens

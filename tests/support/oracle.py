@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from shard.batch import Batch, Span
+from shard.batch import Batch
+from shard_kernels.page_table import Span
 from tests.support.checkpoints import corpus
 
 LOGPROB_TOLERANCE = 0.02
@@ -46,7 +47,7 @@ def assert_logits(folder, locals_by_rank, length=75, tolerance=2e-4):
     start = 0
     for size in (30, 1, 17, 1, length - 49):
         spans = [Span(0, 3, [0]), Span(start, size, list(range(9, 2, -1)))]
-        batch = Batch([4, 5, 6, *prompt[start : start + size]], spans, range(3, 3 + size))
+        batch = Batch.of([4, 5, 6, *prompt[start : start + size]], spans, range(3, 3 + size))
         with ThreadPoolExecutor(len(locals_by_rank)) as pool:
             first, *_ = pool.map(lambda local, batch=batch: local.run(batch), locals_by_rank)
         rows.append(first)

@@ -1,10 +1,9 @@
 """Binds operations to the C++ kernels. A token's result is bit-identical in any batch and with any thread count."""
 
-from array import array
-from collections.abc import Sequence
 from ctypes import Structure, addressof, c_uint64
 from typing import assert_never
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -18,9 +17,10 @@ from shard_kernels.interface import (
     LinearOp,
     Norm,
     NormOp,
-    Span,
     lazy_zeros,
 )
+from shard_kernels.page_table import Spans
+from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import FloatWeight, Int8Weight, Weight
 
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in the order of the C++ enum
@@ -129,8 +129,24 @@ class CpuBackend(Backend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _CpuAttention(self, spec)
 
-    def begin(self, spans: Sequence[Span], max_keys: int = 0) -> "_CpuMetadata":
+    def begin(self, spans: Spans) -> "_CpuMetadata":
         return _CpuMetadata(spans)
+
+    def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
+        rows, vocab_size = logits.shape
+        described = native.Sampling(thread_pool=self.thread_pool, rows=request.rows.ctypes.data, vocab_size=vocab_size)
+        if request.counts is not None:
+            described.counts = request.counts.data_ptr()
+        if request.masks is not None:
+            described.masks = request.masks.ctypes.data
+            described.mask_bytes = request.masks.shape[1]
+        if request.biases is not None:
+            described.bias_indices = request.biases.indices.ctypes.data
+            described.bias_values = request.biases.values.ctypes.data
+            described.bias_count = len(request.biases.indices)
+        tokens = torch.empty(rows, dtype=torch.int64)
+        self.library.sk_choose_tokens(addressof(described), logits.data_ptr(), tokens.data_ptr(), rows)
+        return tokens
 
     def _matrix(self, weight: Weight, bias: Tensor | None) -> native.Matrix:
         """Describes a weight of any form. The C++ chooses its product by `type`."""
@@ -156,16 +172,14 @@ class CpuBackend(Backend):
 class _CpuMetadata:
     """A step's attention metadata. It owns the arrays that its structure points to."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self._spans = array("i")  # four numbers each: first row, length, first position, and first entry in `_pages`
-        self._pages = array("i")
-        self.rows = 0
-        for span in spans:
-            self._spans.extend((self.rows, span.length, span.start, len(self._pages)))
-            self._pages.extend(span.pages)
-            self.rows += span.length
+    def __init__(self, spans: Spans) -> None:
+        self._table = spans.table.host
+        first_entries = spans.seats * spans.table.width
+        columns = [spans.first_rows[:-1], spans.lengths, spans.starts, first_entries]  # as Span in src/attention.h
+        self._spans = numpy.array(columns, numpy.int32).T.copy()
+        self.rows = int(spans.first_rows[-1])
         self._structure = native.Step(
-            spans=self._spans.buffer_info()[0], pages=self._pages.buffer_info()[0], span_count=len(spans)
+            spans=self._spans.ctypes.data, pages=self._table.ctypes.data, span_count=len(spans)
         )
         self.address = addressof(self._structure)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _HERE = Path(__file__).parent
-SOURCES = ("activation.h", "attention.h", "library.cpp", "linear.h", "norm.h", "simd.h", "thread_pool.h")
+SOURCES = ("activation.h", "attention.h", "library.cpp", "linear.h", "norm.h", "sampling.h", "simd.h", "thread_pool.h")
 
 
 class InstructionSet(NamedTuple):

@@ -79,11 +79,26 @@ class Step(Structure):
     )
 
 
+class Sampling(Structure):
+    _fields_ = (
+        ("thread_pool", c_void_p),
+        ("rows", c_void_p),
+        ("counts", c_void_p),
+        ("masks", c_void_p),
+        ("bias_indices", c_void_p),
+        ("bias_values", c_void_p),
+        ("bias_count", c_int64),
+        ("mask_bytes", c_int64),
+        ("vocab_size", c_int64),
+    )
+
+
 # The kernels that src/library.cpp exports. None of them returns a value.
 _ARGUMENT_TYPES = {
     "sk_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, delta, out, rows
     "sk_linear": (c_void_p, c_void_p, c_void_p, c_int),  # op, x, out, rows
     "sk_attention": (c_void_p, c_void_p, c_void_p, c_void_p),  # op, step, qkv, out
+    "sk_choose_tokens": (c_void_p, c_void_p, c_void_p, c_int),  # op, logits, tokens, rows
 }
 
 

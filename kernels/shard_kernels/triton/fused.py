@@ -1,4 +1,4 @@
-"""The operations between matrix products, and the int8 product, each as one launch of a Triton kernel."""
+"""The operations between matrix products, the int8 product and the choice of tokens, as launches of Triton kernels."""
 
 import torch
 import triton
@@ -6,8 +6,11 @@ from torch import Tensor
 
 from shard_kernels.interface import Attention, Norm
 from shard_kernels.paged import PagedMetadata
+from shard_kernels.sampling.request import SamplingRequest
+from shard_kernels.sampling.with_torch import add_biases
 from shard_kernels.torch_ops import TorchOps
-from shard_kernels.triton import kernels
+from shard_kernels.transfer import upload_array
+from shard_kernels.triton import kernels, sampling_kernels
 from shard_kernels.weights import Int8Weight
 
 _WIDE_NORM = 4096  # from this block size on, a row gets twice the warps
@@ -17,6 +20,9 @@ _INT8_FEW_ROWS = 16
 _INT8_MANY_ROWS = 64
 _INT8_BLOCK_OUTPUTS = 32
 _INT8_BLOCK_INPUTS = 128
+_PENALTY_BLOCK = 2048
+_SAMPLING_BLOCK = 8192
+_SAMPLING_WARPS = 16
 
 
 class FusedOps(TorchOps):
@@ -69,6 +75,24 @@ class FusedOps(TorchOps):
             BLOCK_K=_INT8_BLOCK_INPUTS,
         )
         return out
+
+    def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
+        rows, vocab_size = logits.shape
+        words = upload_array(request.words, logits.device)
+        if request.counts is not None or request.masks is not None:
+            # What no row reads still gets a tensor of the right type, or the kernel would be compiled again.
+            counts = words.view(torch.int16) if request.counts is None else request.counts
+            masks = words.view(torch.uint8) if request.masks is None else upload_array(request.masks, logits.device)
+            sampling_kernels.penalize_and_mask[(rows, triton.cdiv(vocab_size, _PENALTY_BLOCK))](
+                logits, words, counts, masks, masks.shape[1], VOCAB=vocab_size, BLOCK=_PENALTY_BLOCK
+            )
+        if request.biases is not None:
+            add_biases(logits, request.biases)
+        tokens = logits.new_empty(rows, dtype=torch.int64)
+        sampling_kernels.choose_tokens[(rows,)](
+            logits, words, tokens, VOCAB=vocab_size, BLOCK=_SAMPLING_BLOCK, num_warps=_SAMPLING_WARPS
+        )
+        return tokens
 
     def rotate_and_cache(
         self, spec: Attention, qkv: Tensor, key_cache: Tensor, value_cache: Tensor, metadata: PagedMetadata

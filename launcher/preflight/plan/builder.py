@@ -69,6 +69,10 @@ class PlanBuilder:
         replica.backends.extend(usable if asked == "auto" else [asked])
         replica.rejected.update(rejected)
         replica.triton = "triton" in usable
+        if asked == "auto" and target.triton_problem and rejected["triton"] == target.triton_problem:
+            warning = f"the slower back end {usable[0]} is used, because triton {target.triton_problem}"
+            if warning not in self.plan.warnings:
+                self.plan.warnings.append(warning)
 
     def size_cache(self, replica: ReplicaPlan, tokens: int, prefix_tokens: int = _WHOLE_CACHE) -> None:
         """`tokens` and `prefix_tokens` are what "auto" comes to for the cache and for its reusable part."""

@@ -17,8 +17,8 @@ _NCCL_BUFFERS = 500 << 20
 _CUDA_GRAPHS = 256 << 20
 
 _HIDDEN_STATE_COPIES = 6  # the residual, its norm, a part's result, and their temporaries
-_BYTES_PER_LOGIT = 26  # the logits, their log-probabilities, and the copies that graphs keep
-_SORT_BYTES_PER_VOCABULARY_ENTRY = 32 * 60  # the sampler sorts 32 rows at once, at some 60 bytes a logit
+_BYTES_PER_LOGIT = 26  # the logits, their log-probabilities, the penalties' counts, and the copies that graphs keep
+_DRAW_BYTES_PER_VOCABULARY_ENTRY = 32 * 60  # the plain sampler draws 32 rows at once, at some 60 bytes a logit
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def footprint(
         weights = max(weight_bytes(spec, share, weight_format, weight_size) for share in {first, widest, last})
 
     workspace = step_tokens * _activations_per_token(spec, widest) * compute_size
-    workspace += spec.vocab_size * (batch_size * _BYTES_PER_LOGIT + _SORT_BYTES_PER_VOCABULARY_ENTRY)
+    workspace += spec.vocab_size * (batch_size * _BYTES_PER_LOGIT + _DRAW_BYTES_PER_VOCABULARY_ENTRY)
     if spec.vision:
         workspace += _tile_workspace(spec.vision, compute_size)
     if gpu:

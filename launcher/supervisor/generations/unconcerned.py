@@ -13,6 +13,8 @@ _IGNORED_IN_MODEL = (
     "weights",
     "tokenizer_file",
     "chat_template",
+    "tool_template",
+    "requests",
     "no_chat_reason",
     "chat_stops",
     "special_tokens",

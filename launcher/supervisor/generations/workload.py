@@ -162,7 +162,7 @@ class Workload:
     def _poll_spares(self, *, stopping: bool) -> None:
         generations = self.current_generations
         wanted = max((generation.spares_wanted for generation in generations), default=0)
-        preload = generations[0].plan.preload if generations else ""
+        preload = generations[0].state.remedies.modules_to_preload(generations[0].plan) if generations else []
         refill = self.settled_for(_REFILL_SPARES_AFTER) and not stopping
         self._host.spares.poll(wanted, self._spare_env(), refill=refill, preload=preload)
 

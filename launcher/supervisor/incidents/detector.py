@@ -79,11 +79,15 @@ class FailureDetector:
 
     def _investigate_stall(self, stalled: list[Child], now: float) -> None:
         stopped = [child for child in self._children if child.process.is_stopped()]
+        # If every rank waits for its GPU, all have launched as much, and only the GPUs' own counts differ.
+        wait_for_gpus = all(child.progress.collectives_reached for child in self._children)
 
         def likeliest_culprit_first(child: Child) -> tuple[bool, int, bool, bool]:
+            progress = child.progress
+            position = progress.collectives_reached if wait_for_gpus else progress.collectives_entered
             return (
                 child not in stopped,  # one that was stopped,
-                child.progress.collectives_entered,  # or else the one that is furthest behind,
+                position,  # or else the one that is furthest behind,
                 child not in stalled,  # or else one that has stalled,
                 child.in_collective,  # or else one that waits for nobody
             )
@@ -134,4 +138,6 @@ def _is_catching_up(peer: Child, waiter: Child) -> bool:
 def _position(child: Child) -> str:
     relation = "waiting in" if child.in_collective else "past"
     collective = f"{relation} collective {child.progress.collectives_entered}"
+    if reached := child.progress.collectives_reached:
+        collective += f", its GPU's count at {reached}"
     return f"{child.name}: phase {child.phase.label}, step {child.progress.step}, {collective}"

@@ -24,7 +24,13 @@ CRASHES_COUNT_FOR = 600.0
 # If one of these ends a process that has never worked, it is not restarted.
 _DETERMINISTIC_CAUSES = (Cause.ILLEGAL_INSTRUCTION, Cause.SELF_TEST_FAILED)
 # These never make a request a suspect.
-_CAUSES_OUTSIDE_REQUESTS = (Cause.KILLED, Cause.WEIGHTS_CHANGED, Cause.VERSION_MISMATCH, Cause.UNREACHABLE)
+_CAUSES_OUTSIDE_REQUESTS = (
+    Cause.KILLED,
+    Cause.WEIGHTS_CHANGED,
+    Cause.VERSION_MISMATCH,
+    Cause.UNREACHABLE,
+    Cause.GRAPH_FAILED,
+)
 # For these, a server that has served keeps trying past supervisor.max_restarts.
 _CLUSTER_OUTAGE_CAUSES = (Cause.UNPLACED, Cause.NODE_LOST, Cause.UNREACHABLE)
 

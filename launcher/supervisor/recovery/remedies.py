@@ -8,6 +8,7 @@ import structlog
 from launcher.config import Config
 from launcher.supervisor.recovery import ladders
 from launcher.supervisor.recovery.judge import CRASHES_COUNT_FOR, Evidence, Precedent, Verdict, judge, ruled_out
+from shard_kernels.selection import modules_of
 from shard_proto.v1.control_pb2 import Plan, ReplicaPlan
 from shard_proto.v1.inference_pb2 import Remedy
 
@@ -39,6 +40,22 @@ class Remedies:
 
     def backend(self, replica_plan: ReplicaPlan) -> str:
         return self._best(ladders.BACKEND, replica_plan.backends)
+
+    def triton(self, replica_plan: ReplicaPlan) -> bool:
+        """Whether Triton's kernels may be used. The back ends below it would otherwise bring them back."""
+        is_ruled_out = (ladders.BACKEND, "triton") in ruled_out(list(self._precedents.values()))
+        return replica_plan.triton and not is_ruled_out
+
+    def cuda_graphs(self, plan: Plan) -> bool:
+        return plan.cuda_graphs and ladders.CUDA_GRAPHS not in self.in_force
+
+    def modules_to_preload(self, plan: Plan) -> list[str]:
+        """The slow imports that a shard of this plan will need, which a spare makes while it waits."""
+        modules = [plan.preload] if plan.preload else []
+        for replica_plan in plan.replicas:
+            if replica_plan.backends:  # in a cluster, each node chooses its own
+                modules += modules_of(self.backend(replica_plan), triton=self.triton(replica_plan))
+        return list(dict.fromkeys(modules))
 
     def cpu_isa(self, plan: Plan) -> str:
         return self._best(ladders.CPU_ISA, plan.cpu_isas)

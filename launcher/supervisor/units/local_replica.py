@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 
 from launcher.supervisor.incidents.detector import Finding
 from launcher.supervisor.processes.memory_file import MemoryFile
@@ -13,7 +14,7 @@ from launcher.supervisor.recovery.allocator import Placement
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.replica import GenerationState, Replica
 from shard_proto.causes import Cause
-from shard_proto.v1.control_pb2 import Assignment, Failure, Order, Report, Route
+from shard_proto.v1.control_pb2 import Assignment, Failure, Order, Report, Route, StepMemory
 from shard_proto.v1.inference_pb2 import Incident, Remedy, ReplicaStatus
 
 
@@ -26,6 +27,9 @@ class LocalReplica(Replica):
         super().__init__(host, generation, index, placement)
         self._listening = Route()  # as rank 0 reported it
         self._latest_loss = Route()  # what the router must know about its latest loss from service
+        # By rank, what its GPUs measured, and under which settings. A restart with the same ones need not measure.
+        self._step_memory: dict[int, StepMemory] = {}
+        self._measured_under: tuple[object, ...] = ()
 
     @property
     def remedies(self) -> Sequence[Remedy]:
@@ -92,6 +96,12 @@ class LocalReplica(Replica):
 
     def _launch(self) -> None:
         self.host.devices.promote_standby(self.placement)
+        settings = _remedied_settings(self._assignment(rank=0))
+        step_memory = self._step_memory if settings == self._measured_under else {}
+        self._step_memory = {}  # so that a start that fails is followed by a full one
+        self._measured_under = settings
+        if len(step_memory) < len(self.placement.devices):  # the ranks measure together, or not at all
+            step_memory = {}
         rendezvous = secrets.token_hex()
         with closing(MemoryFile.create("store")) as store:
             for rank in range(len(self.placement.devices)):
@@ -100,7 +110,9 @@ class LocalReplica(Replica):
                 child.assignment = self._assignment(rank)
                 child.assignment.rendezvous = rendezvous
                 child.assignment.store_file = child.share(store)
-                child.on_report = self._handle_report
+                if step_memory:
+                    child.assignment.step_memory.CopyFrom(step_memory[rank])
+                child.on_report = partial(self._handle_report, rank)
                 if node := self.host.node:
                     child.more_tags = {"replica": node.replica, "node": node.name}
                 child.send(Order(assignment=child.assignment))
@@ -119,11 +131,17 @@ class LocalReplica(Replica):
             environment=remedies.nccl_environment(),
             remote_access=self.host.node.remote_access if self.host.node else None,
         )
-        assignment.plan.replicas[self.index].devices[:] = self.placement.devices  # in its own copy of the plan
+        own_plan = assignment.plan  # a copy
+        own_plan.cuda_graphs = remedies.cuda_graphs(plan)
+        own_plan.replicas[self.index].triton = remedies.triton(plan.replicas[self.index])
+        own_plan.replicas[self.index].devices[:] = self.placement.devices
         return assignment
 
-    def _handle_report(self, report: Report) -> None:
-        self._listening.CopyFrom(report.listening)
+    def _handle_report(self, rank: int, report: Report) -> None:
+        if report.HasField("step_memory"):
+            self._step_memory[rank] = report.step_memory
+        else:
+            self._listening.CopyFrom(report.listening)
 
     def _handle_failure(self, finding: Finding, incident: Incident) -> None:
         gpu_health = self.host.devices.health(self.placement.generation)
@@ -156,4 +174,5 @@ class LocalReplica(Replica):
 
 
 def _remedied_settings(assignment: Assignment) -> tuple[object, ...]:
-    return assignment.backend, assignment.cpu_isa, assignment.cache_scale, dict(assignment.environment)
+    choices = (assignment.backend, assignment.plan.cuda_graphs, assignment.cpu_isa, assignment.cache_scale)
+    return *choices, dict(assignment.environment)

@@ -1,6 +1,6 @@
 """Shards that have imported torch and wait for an assignment, which makes a restart quick."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from launcher.supervisor.processes.child import Child
@@ -23,7 +23,7 @@ class Spare(Unit):
     def __init__(self, host: "Host") -> None:
         super().__init__(host)
         self.extra_env: Mapping[str, str] = {}  # the variables for its next start
-        self._preloaded = ""
+        self._preloaded: set[str] = set()
 
     @property
     def warm(self) -> bool:
@@ -40,12 +40,12 @@ class Spare(Unit):
     def has_other_environment(self, environment: Mapping[str, str]) -> bool:
         return any(child.environment != environment for child in self.children)
 
-    def preload(self, module: str) -> None:
-        if not module or module == self._preloaded:
-            return
+    def preload(self, modules: Sequence[str]) -> None:
         for child in self.children:
-            child.send(Order(preload=module))
-            self._preloaded = module
+            for module in modules:
+                if module not in self._preloaded:
+                    child.send(Order(preload=module))
+                    self._preloaded.add(module)
 
     def poll(self, *, may_start: bool = True) -> None:
         super().poll(may_start=may_start)
@@ -55,7 +55,7 @@ class Spare(Unit):
 
     def _launch(self) -> None:
         self.children.append(self.host.children.start(self.role, _SHARD_ENTRY, self.extra_env))
-        self._preloaded = ""
+        self._preloaded = set()
 
 
 class Spares:
@@ -69,7 +69,7 @@ class Spares:
     def children(self) -> list[Child]:
         return [child for spare in self.all for child in spare.children]
 
-    def poll(self, wanted: int, extra_env: Mapping[str, str], *, refill: bool, preload: str = "") -> None:
+    def poll(self, wanted: int, extra_env: Mapping[str, str], *, refill: bool, preload: Sequence[str] = ()) -> None:
         """Without `refill`, none is started or dismissed."""
         if refill:
             while len(self.all) > wanted:

@@ -261,6 +261,8 @@ class ModelPlan(_message.Message):
     CHAT_STOPS_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     VISION_FIELD_NUMBER: _builtins.int
+    TOOL_TEMPLATE_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     family: _builtins.str
@@ -274,6 +276,8 @@ class ModelPlan(_message.Message):
     """set if there is no usable template"""
     commit: _builtins.str
     """of a model from the hub"""
+    tool_template: _builtins.str
+    """if it has one of its own for chats with tools"""
     @_builtins.property
     def weights(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileIdentity]: ...
     @_builtins.property
@@ -288,6 +292,8 @@ class ModelPlan(_message.Message):
     def vision(self) -> Global___VisionPlan:
         """if it takes images"""
 
+    @_builtins.property
+    def requests(self) -> Global___RequestDefaults: ...
     def __init__(
         self,
         *,
@@ -306,14 +312,48 @@ class ModelPlan(_message.Message):
         chat_stops: _abc.Iterable[_builtins.str] | None = ...,
         commit: _builtins.str = ...,
         vision: Global___VisionPlan | None = ...,
+        tool_template: _builtins.str = ...,
+        requests: Global___RequestDefaults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["vision", b"vision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_checksum", b"tokenizer_checksum", "tokenizer_file", b"tokenizer_file", "vision", b"vision", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "requests", b"requests", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_checksum", b"tokenizer_checksum", "tokenizer_file", b"tokenizer_file", "tool_template", b"tool_template", "vision", b"vision", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelPlan: _TypeAlias = ModelPlan  # noqa: Y015
+
+@_typing.final
+class RequestDefaults(_message.Message):
+    """What the router does with a model's requests. No shard reads it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALIASES_FIELD_NUMBER: _builtins.int
+    SAMPLING_JSON_FIELD_NUMBER: _builtins.int
+    TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
+    SEPARATES_REASONING_FIELD_NUMBER: _builtins.int
+    sampling_json: _builtins.str
+    """an object, by the names of a request's parameters"""
+    template_kwargs_json: _builtins.str
+    separates_reasoning: _builtins.bool
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        sampling_json: _builtins.str = ...,
+        template_kwargs_json: _builtins.str = ...,
+        separates_reasoning: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "sampling_json", b"sampling_json", "separates_reasoning", b"separates_reasoning", "template_kwargs_json", b"template_kwargs_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestDefaults: _TypeAlias = RequestDefaults  # noqa: Y015
 
 @_typing.final
 class VisionPlan(_message.Message):
@@ -429,7 +469,7 @@ class Order(_message.Message):
     FROM_ROUTER_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     preload: _builtins.str
-    """for a spare: a module that its assignment will need"""
+    """for a spare: a module, or module:name, that its assignment will need"""
     @_builtins.property
     def setup(self) -> Global___Setup: ...
     @_builtins.property
@@ -678,6 +718,7 @@ class Assignment(_message.Message):
     REMOTE_ACCESS_FIELD_NUMBER: _builtins.int
     STORE_FILE_FIELD_NUMBER: _builtins.int
     SCRATCH_DIRECTORY_FIELD_NUMBER: _builtins.int
+    STEP_MEMORY_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     rank: _builtins.int
     rendezvous: _builtins.str
@@ -698,6 +739,10 @@ class Assignment(_message.Message):
 
     @_builtins.property
     def remote_access(self) -> Global___RemoteAccess: ...
+    @_builtins.property
+    def step_memory(self) -> Global___StepMemory:
+        """in a restart: what this rank measured at the last start"""
+
     def __init__(
         self,
         *,
@@ -712,14 +757,40 @@ class Assignment(_message.Message):
         remote_access: Global___RemoteAccess | None = ...,
         store_file: _builtins.str = ...,
         scratch_directory: _builtins.str = ...,
+        step_memory: Global___StepMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "remote_access", b"remote_access"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "remote_access", b"remote_access", "step_memory", b"step_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "remote_access", b"remote_access", "rendezvous", b"rendezvous", "replica", b"replica", "scratch_directory", b"scratch_directory", "store_file", b"store_file"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "remote_access", b"remote_access", "rendezvous", b"rendezvous", "replica", b"replica", "scratch_directory", b"scratch_directory", "step_memory", b"step_memory", "store_file", b"store_file"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class StepMemory(_message.Message):
+    """The GPU memory that the costliest steps take, in bytes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEPT_FIELD_NUMBER: _builtins.int
+    TRANSIENT_FIELD_NUMBER: _builtins.int
+    kept: _builtins.int
+    """for good, such as that of kernels and of cuBLAS"""
+    transient: _builtins.int
+    def __init__(
+        self,
+        *,
+        kept: _builtins.int = ...,
+        transient: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept", b"kept", "transient", b"transient"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepMemory: _TypeAlias = StepMemory  # noqa: Y015
 
 @_typing.final
 class View(_message.Message):
@@ -1165,6 +1236,7 @@ class Report(_message.Message):
     UNREACHABLE_FIELD_NUMBER: _builtins.int
     UNATTENDED_FIELD_NUMBER: _builtins.int
     SILENT_FIELD_NUMBER: _builtins.int
+    STEP_MEMORY_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """the child's version"""
     ready: _builtins.bool
@@ -1204,6 +1276,10 @@ class Report(_message.Message):
     def silent(self) -> Global___ReplicaId:
         """from the router: this replica does not answer a roll call"""
 
+    @_builtins.property
+    def step_memory(self) -> Global___StepMemory:
+        """from a shard on a GPU"""
+
     def __init__(
         self,
         *,
@@ -1222,12 +1298,13 @@ class Report(_message.Message):
         unreachable: Global___ReplicaId | None = ...,
         unattended: Global___ReplicaId | None = ...,
         silent: Global___ReplicaId | None = ...,
+        step_memory: Global___StepMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable", "unattended", "silent"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable", "unattended", "silent", "step_memory"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

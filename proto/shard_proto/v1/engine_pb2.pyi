@@ -58,6 +58,7 @@ class Sampling(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     top_p: _builtins.float
     top_k: _builtins.int
@@ -72,6 +73,8 @@ class Sampling(_message.Message):
     grammar: _builtins.str
     """for llguidance"""
     score_prompt: _builtins.bool
+    cache_salt: _builtins.bytes
+    """up to 64 bytes; only requests with the same one share cache pages"""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
@@ -94,10 +97,11 @@ class Sampling(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         grammar: _builtins.str = ...,
         score_prompt: _builtins.bool = ...,
+        cache_salt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -241,6 +245,7 @@ class Token(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     IS_CLIENT_ERROR_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     request: _builtins.int
     attempt: _builtins.int
     position: _builtins.int
@@ -250,6 +255,8 @@ class Token(_message.Message):
     error: _builtins.str
     """if set, there is no token and the request is over"""
     is_client_error: _builtins.bool
+    cached_tokens: _builtins.int
+    """with the first token: how many of the prompt's were found in the prefix cache"""
     @_builtins.property
     def logprobs(self) -> _inference_pb2.TokenLogprobs: ...
     @_builtins.property
@@ -268,10 +275,11 @@ class Token(_message.Message):
         error: _builtins.str = ...,
         is_client_error: _builtins.bool = ...,
         prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "error", b"error", "finish_reason", b"finish_reason", "id", b"id", "is_client_error", b"is_client_error", "logprobs", b"logprobs", "position", b"position", "prompt_logprobs", b"prompt_logprobs", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cached_tokens", b"cached_tokens", "error", b"error", "finish_reason", b"finish_reason", "id", b"id", "is_client_error", b"is_client_error", "logprobs", b"logprobs", "position", b"position", "prompt_logprobs", b"prompt_logprobs", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,30 +362,6 @@ class BatchMessage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class Span(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        START_FIELD_NUMBER: _builtins.int
-        LENGTH_FIELD_NUMBER: _builtins.int
-        PAGES_FIELD_NUMBER: _builtins.int
-        start: _builtins.int
-        length: _builtins.int
-        @_builtins.property
-        def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-        def __init__(
-            self,
-            *,
-            start: _builtins.int = ...,
-            length: _builtins.int = ...,
-            pages: _abc.Iterable[_builtins.int] | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "pages", b"pages", "start", b"start"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
     class ImageRows(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -408,15 +392,27 @@ class BatchMessage(_message.Message):
 
     STEP_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    SPANS_FIELD_NUMBER: _builtins.int
+    SEATS_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    NEW_PAGES_FIELD_NUMBER: _builtins.int
     LOGIT_ROWS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    CAPTURE_GRAPH_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """how many steps rank 0 has run before this one"""
+    capture_graph: _builtins.bool
+    """in place of a batch: the ranks capture their next CUDA graph"""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchMessage.Span]: ...
+    def seats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def new_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logit_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -426,13 +422,17 @@ class BatchMessage(_message.Message):
         *,
         step: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
-        spans: _abc.Iterable[Global___BatchMessage.Span] | None = ...,
+        seats: _abc.Iterable[_builtins.int] | None = ...,
+        starts: _abc.Iterable[_builtins.int] | None = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        new_pages: _abc.Iterable[_builtins.int] | None = ...,
         logit_rows: _abc.Iterable[_builtins.int] | None = ...,
         images: _abc.Iterable[Global___BatchMessage.ImageRows] | None = ...,
+        capture_graph: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "logit_rows", b"logit_rows", "spans", b"spans", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture_graph", b"capture_graph", "images", b"images", "lengths", b"lengths", "logit_rows", b"logit_rows", "new_pages", b"new_pages", "seats", b"seats", "starts", b"starts", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

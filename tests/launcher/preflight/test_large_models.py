@@ -53,7 +53,7 @@ def outline(plan):
             hardware.CODESHELL_7B,
             7.69e9,
             {"compute": "float16", "weights": "float16", "backend": "sdpa", "replicas": 1, "ranks": 1},
-            {"compute": "bfloat16", "weights": "bfloat16", "backend": "flash", "replicas": 2, "ranks": 1},
+            {"compute": "bfloat16", "weights": "bfloat16", "backend": "triton", "replicas": 2, "ranks": 1},
         ),
     ],
 )

@@ -6,11 +6,12 @@ from launcher.errors import StartError
 from launcher.host import builds
 from launcher.preflight.plan.cluster import plan_cluster
 from shard.architecture.families import read_spec
+from shard_kernels.selection import BACKENDS
 from tests.support.hardware import CARDS, GIB, LLAMA_1B, LLAMA_8B, LLAMA_70B, ONE_OF_EACH_FAMILY, machine, plan, shape
 from tests.support.local import config, preflight
 
 BUSY = {"tenants": [{"pid": 7}], "memory_free": 18 * GIB}
-NEWER = ["flash", "triton", "sdpa", "reference"]
+NEWER = ["triton", "flash", "sdpa", "reference"]
 OLDER = ["sdpa", "reference"]
 # Per card: the torch builds that run on it, what dtype comes to, the type of arithmetic, and the back ends.
 TABLE = {
@@ -70,6 +71,21 @@ def test_what_rules_a_back_end_out(facts, settings, model, first, reason):
     assert any(reason in each for each in group.rejected.values())
 
 
+@pytest.mark.parametrize("card", ["P40", "T4", "L4", "H100"])
+def test_the_default_back_end_is_the_same_on_each_torch_and_has_small_pages(card):
+    plans = [plan(LLAMA_1B, machine(card, torch_version=version)) for version in ("2.11.0", "2.13.0")]
+    (default,) = {made.replicas[0].backends[0] for made in plans}
+    assert BACKENDS[default].page_size == 16
+    assert not any("slower back end" in warning for made in plans for warning in made.warnings)
+
+
+def test_a_card_that_only_lacks_a_compiler_for_triton_is_told_so_once():
+    warnings = plan(LLAMA_1B, machine("L4", "L4", c_compiler=False)).warnings
+    assert [each for each in warnings if "triton" in each] == [
+        "the slower back end flash is used, because triton needs a C compiler and Python.h; install gcc and python3-dev"
+    ]
+
+
 def test_on_a_p40_one_key_is_obeyed_and_an_impossible_choice_is_refused():
     p40s = machine(*["P40"] * 4)
     assert [group.backends for group in plan(LLAMA_8B, p40s, {"shards.attention": "reference"}).replicas] == [
@@ -103,7 +119,7 @@ def test_which_gpus_are_used(model, cards, settings, expected):
 
 
 def test_each_group_follows_its_own_weakest_card():
-    assert [group.backends[0] for group in plan(LLAMA_1B, machine("T4", "A100")).replicas] == ["flash", "sdpa"]
+    assert [group.backends[0] for group in plan(LLAMA_1B, machine("T4", "A100")).replicas] == ["triton", "sdpa"]
     (mixed,) = plan(LLAMA_8B, machine("T4", "A100"), {"shards.tensor_parallel": 2}).replicas
     assert (mixed.backends[0], mixed.dtype) == ("sdpa", "float16")
     assert mixed.memory_budget < 15 * GIB

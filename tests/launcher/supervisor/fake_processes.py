@@ -10,7 +10,7 @@ from launcher.supervisor.processes.process import Exit
 from shard_proto.boot import DUMP_SIGNAL, Descriptor
 from shard_proto.channel import Channel
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Report, Route, RouterGenerations
+from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Report, Route, RouterGenerations, StepMemory
 from shard_proto.v1.inference_pb2 import ReplicaStatus
 
 
@@ -184,7 +184,7 @@ class FakeShard(_OwnProcess):
 
     role = "shard"
     assignment = None
-    preloaded = None
+    preloaded = ()
 
     @property
     def generation(self):
@@ -197,13 +197,15 @@ class FakeShard(_OwnProcess):
         elif self.phase < Phase.WARMING_UP:
             self.progress.enter(Phase(max(self.phase + 1, Phase.OPENING_DEVICE)))
         elif self.phase == Phase.WARMING_UP:
+            if self.assignment.plan.device == "cuda":
+                self.report(step_memory=StepMemory(kept=1 + self.assignment.rank))
             if self.assignment.rank == 0:
                 self.report(listening=Route(endpoint=f"endpoint of {self.pid}"))
             self._become_ready()
 
     def _obey(self, order):
         if order.preload:
-            self.preloaded = order.preload
+            self.preloaded += (order.preload,)
         else:
             self.assignment = order.assignment
 

@@ -59,10 +59,10 @@ def test_only_needed_tokens_get_the_last_page():
 
 
 def test_a_sequence_is_hashed_once_however_often_it_is_preempted(monkeypatch):
-    blake2b = Mock(wraps=hashlib.blake2b)
-    monkeypatch.setattr(hashlib, "blake2b", blake2b)
     cache = CacheManager(8, PAGE, prefix_cache_tokens=32)
     sequence = sequence_of(range(13))
+    blake2b = Mock(wraps=hashlib.blake2b)
+    monkeypatch.setattr(hashlib, "blake2b", blake2b)
     assert [compute_and_release(cache, sequence) for _ in range(3)] == [0, 12, 12]
     assert blake2b.call_count == 3
 

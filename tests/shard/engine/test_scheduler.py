@@ -37,10 +37,6 @@ def next_layout(scheduler):
     return build_batch(scheduler.schedule().chunks, scheduler.cache)
 
 
-def slot_of(pages, position):
-    return pages[position // PAGE], position % PAGE
-
-
 class Scheduling(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(1, 14),
@@ -57,6 +53,7 @@ class Scheduling(RuleBasedStateMachine):
         self.max_step_tokens = max_step_tokens
         self.arrivals = 0
         self.live = {}  # by request, which counts up in order of arrival
+        self.page_table = {}  # by seat and index, as a rank knows it from the batches alone
         self.slots = {}  # for each slot of the cache, the tokens up to the one that was last written there
 
     @rule(data=st.data())
@@ -82,21 +79,29 @@ class Scheduling(RuleBasedStateMachine):
         cached_before = oldest.cached
         batch, sampled, _ = next_layout(self.scheduler)
         assert 0 < len(batch.tokens) <= self.max_step_tokens
-        assert len(batch.spans) <= self.max_batch_size
+        assert len(set(batch.seats)) == len(batch.seats)
+        assert max(batch.seats) < self.max_batch_size
         assert oldest.cached > cached_before, "the oldest request starves"
         self.run_model(batch, drafts={chunk.sequence: chunk.draft for chunk in sampled})
         for chunk in sampled:
             self.sample(chunk.sequence, chunk.draft)
 
+    def slot_of(self, seat, position):
+        return self.page_table[seat, position // PAGE], position % PAGE
+
     def run_model(self, batch, drafts):
+        for entry in range(0, len(batch.new_pages), 3):
+            seat, index, page = batch.new_pages[entry : entry + 3]
+            self.page_table[seat, index] = page
         row = 0
         written = {}
-        for sequence, span in zip(self.scheduler.running, batch.spans, strict=True):
-            assert span.length > 0
+        spans = zip(self.scheduler.running, batch.seats, batch.starts, batch.lengths, strict=True)
+        for sequence, seat, start, length in spans:
+            assert length > 0
             tokens = [*sequence.tokens, *drafts.get(sequence, [])]
-            for position in range(span.start, span.start + span.length):
+            for position in range(start, start + length):
                 assert batch.tokens[row] == tokens[position]
-                slot = slot_of(span.pages, position)
+                slot = self.slot_of(seat, position)
                 assert slot not in written
                 written[slot] = tokens[: position + 1]
                 row += 1
@@ -121,9 +126,8 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def each_sequence_finds_its_own_history_in_its_pages(self):
         for sequence in self.scheduler.running:
-            pages = self.cache.span(sequence, 0, sequence.cached).pages
             for position in range(sequence.cached):
-                assert self.slots[slot_of(pages, position)] == sequence.tokens[: position + 1]
+                assert self.slots[self.slot_of(sequence.seat, position)] == sequence.tokens[: position + 1]
 
     @invariant()
     def no_page_and_no_request_leaks(self):
@@ -156,8 +160,18 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():
         first = next_layout(scheduler).sampled[0]
         assert first.sequence is stream
         assert not first.draft
-        stream.tokens.append(0)
+        stream.extend(0, None)
     assert stream.generated_count == 30  # 900 tokens, 31 at a time
+
+
+def test_a_decode_step_tells_the_ranks_only_of_new_pages():
+    sequence = new_sequence(1, [1] * 31, max_tokens=100)
+    scheduler = scheduler_with(sequence)
+    entries = []
+    for _ in range(7):
+        entries.append(len(next_layout(scheduler).batch.new_pages) // 3)
+        sequence.extend(0, None)
+    assert entries == [8, 0, 1, 0, 0, 0, 1]
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():

@@ -159,10 +159,7 @@ def test_codeshell_chat_has_its_own_format(codeshell_chat):
 
     generation = ServedModel(preflight(codeshell_chat[0]).plan)
     talk = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
-    assert (
-        generation.codec.template.render(talk)
-        == "## human:a|<end>|## assistant: b|<end>|## human:c|<end>|## assistant:"
-    )
+    assert generation.codec.render(talk) == "## human:a|<end>|## assistant: b|<end>|## human:c|<end>|## assistant:"
     bench = Workbench(generation, ServerConfig(), is_in_helper=False)
     call = prepare_call(lambda *_: Request("", [Chat(talk)], Parameters()), bench, b"")
     decoder = ChoiceDecoder(call, 0, generation.codec)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from shard.batch import Batch, Span
+from shard.batch import Batch
+from shard_kernels.page_table import Span
 from tests.kernels.test_backends import ISAS
 from tests.support import checkpoints, oracle
 from tests.support.local import Local
@@ -18,7 +19,7 @@ def logits_of(local, prompt, chunk, neighbours):
     for start in range(0, len(prompt), chunk):
         own = prompt[start : start + chunk]
         wanted = range(len(filler), len(filler) + len(own))
-        rows.append(local.run(Batch(filler + own, [*others, Span(start, len(own), pages)], wanted)))
+        rows.append(local.run(Batch.of(filler + own, [*others, Span(start, len(own), pages)], wanted)))
     return torch.cat(rows)
 
 

@@ -151,10 +151,10 @@ def test_slow_work_and_a_paused_machine_are_no_stall(launch):
 def test_a_request_that_crashes_shards_fails_alone_and_uses_up_no_restarts(launch):
     fault = """
     @around("shard.runner.runner:Runner.run")
-    def poison(run, runner, batch):
+    def poison(run, runner, batch, *rest):
         if list(batch.tokens).count(666) >= 3:
             crash(signal.SIGSEGV)
-        return run(runner, batch)
+        return run(runner, batch, *rest)
     """
     server = launch({"supervisor.max_restarts": 1, "supervisor.spares": 1}, fault=fault)
     expected = Stream(server, "a", max_tokens=400).result()

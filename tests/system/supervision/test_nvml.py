@@ -1,21 +1,16 @@
 """The real nvidia-ml-py, supervisor and monitor, on a fake driver. The shards compute on the CPU in its place."""
 
 import json
-import os
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.support.gpu.driver import CUDA_BUILD, Driver
 from tests.support.hardware import GIB, machine
 from tests.support.server import forked_command
 from tests.support.streams import GATE, Stream, assert_answers, held_stream, release
 
-AS_IF_ON_GPUS = """
-around("launcher.preflight.torch_build:versions")(lambda _: {"torch_version": "2.13.0", "torch_cuda": "12.6"})
-around("launcher.preflight.torch_build:architectures")(lambda *_: ["sm_60", "sm_70"])
-
+AS_IF_ON_GPUS = f"""{CUDA_BUILD}
 @around("shard.runner.cuda_device:open_device")
 def open_the_cpu(open_device, uuids, rank):
     import torch
@@ -26,36 +21,9 @@ def open_the_cpu(open_device, uuids, rank):
 ON_GPUS = {"shards.device": None, "shards.replicas": 1}
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).parents[2] / "support/fake_nvml.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
-
-
-class Driver:
-    def __init__(self, library, folder):
-        self.folder = folder
-        inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-        self.env = {**inherited, "LD_LIBRARY_PATH": str(library), "FAKE_NVML": str(folder)}
-
-    def install(self, *cards):
-        plain = {"total": GIB + GIB // 4, "free": GIB + GIB // 4, "mode": 0, "tenant": 0, "error": 0, "instances": 0}
-        lines = []
-        for index, card in enumerate(cards):
-            figures = " ".join(map(str, (plain | card).values()))
-            lines.append(f"GPU-{index} P40 6 1 {figures}\n")
-        self.write("gpus", "".join(lines))
-
-    def write(self, name, text):
-        (self.folder / "new").write_text(text)
-        (self.folder / "new").rename(self.folder / name)
-
-
 @pytest.fixture
-def driver(library, tmp_path):
-    return Driver(library, tmp_path)
+def driver(tmp_path):
+    return Driver(tmp_path)
 
 
 def check(tiny, driver, *arguments):

@@ -59,12 +59,12 @@ struct Span {
   int32_t first_row;  // in qkv and in the output
   int32_t length;
   int32_t first_position;  // in the sequence, whose earlier tokens are in the cache
-  int32_t first_page;      // where the sequence's page table starts in Step::pages
+  int32_t first_page;      // where the sequence's row starts in Step::pages
 };
 
 struct Step {
   const Span* spans;
-  const int32_t* pages;  // the page tables, one after another; entry i of a table holds positions from i * kPage on
+  const int32_t* pages;  // the page table; entry i of a sequence's row holds its positions from i * kPage on
   int64_t span_count;
 };
 

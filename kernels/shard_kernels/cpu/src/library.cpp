@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -24,4 +25,8 @@ EXPORT void sk_linear(const Linear* op, const float* x, float* out, int rows) {
 
 EXPORT void sk_attention(const Attention* op, const Step* step, float* qkv, float* out) {
   attention(*op, *step, qkv, out);
+}
+
+EXPORT void sk_choose_tokens(const Sampling* op, float* logits, int64_t* tokens, int rows) {
+  choose_tokens(*op, logits, tokens, rows);
 }

@@ -73,6 +73,30 @@ def test_the_rank_that_the_others_wait_for_is_blamed_and_the_group_restarts_as_o
     assert len(server.incidents()) == 1
 
 
+@pytest.mark.parametrize("guilty", range(3))
+def test_when_every_rank_has_launched_as_much_the_gpu_that_is_behind_is_blamed(serve, guilty):
+    server = serve(THREE_RANKS, gpus=3)
+    for shard in server.shards():
+        pass_collective(shard, 8)
+        shard.progress.collectives_reached = 40 if shard.assignment.rank == guilty else 41
+        shard.hung = True
+    incident = server.run_until_incident()
+    assert incident["rank"] == guilty
+    assert (
+        f"replica 0 rank {guilty}: phase serving, step 0, past collective 8, its GPU's count at 40"
+        in incident["evidence"]
+    )
+
+
+def test_a_rank_that_has_not_launched_a_replay_is_blamed_although_only_the_others_gpus_tell_their_counts(serve):
+    server = serve(THREE_RANKS, gpus=3)
+    for shard, launched, reached in zip(server.shards(), (9, 9, 8), (41, 42, 0), strict=True):
+        pass_collective(shard, launched)
+        shard.progress.collectives_reached = reached
+        shard.hung = True
+    assert server.run_until_incident()["rank"] == 2
+
+
 def test_a_stopped_rank_is_blamed_even_if_another_is_further_behind(serve):
     server = serve(THREE_RANKS)
     for rank, collective in enumerate([7, 8, 8]):

@@ -53,7 +53,9 @@ def test_spares_import_what_the_plan_will_need_and_a_reload_can_dismiss_them(ser
 
     server = serve({"supervisor.spares": 2}, edit_plan=need_a_module)
     server.run_for(1)
-    assert [spare.preloaded for spare in server.spares()] == ["slow.module"] * 2
+    assert [spare.preloaded for spare in server.spares()] == [
+        ("slow.module", "shard_kernels.cpu.backend:CpuBackend")
+    ] * 2
     server.reload(make_config({"supervisor.spares": 0}))
     server.run_for(2)
     assert server.spares() == []
