@@ -9,7 +9,7 @@ _LAST_STANDARD_DESCRIPTOR = 2
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"] and "--help" not in sys.argv:
+    if sys.argv[1:2] in (["run"], ["serve"]) and "--help" not in sys.argv:
         _hold_signals_for_the_supervisor()
     _fill_closed_standard_descriptors()
     _allow_any_text()

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from shard_proto.v1 import inference_pb2 as api
 from shard_proto.v1.inference_pb2_grpc import InferenceStub
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-"""Text to continue, token ids, or chat messages with `role`, `content` and perhaps `images`."""
+"""Text to continue, token ids, or chat messages with the fields of ChatMessage, such as `role` and `content`."""
 
 _Response = TypeVar("_Response")
 _NO_LIMIT = -1
@@ -49,6 +49,10 @@ class Result:
     finish_reason: str | None
     prompt_tokens: int | None
     completion_tokens: int | None
+    reasoning: str = ""
+    # Each has an index, an id, a name, and arguments as JSON text. In a stream, a call's later pieces have only
+    # its index and more of its arguments.
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Client(AbstractContextManager["Client"]):
@@ -201,9 +205,16 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
 def _request(prompt: Prompt, parameters: dict[str, Any]) -> api.GenerateRequest:
     if isinstance(parameters.get("stop"), str):
         parameters["stop"] = [parameters["stop"]]
-    if isinstance(parameters.get("json_schema"), Mapping):
-        parameters["json_schema"] = json.dumps(parameters["json_schema"])
+    if parameters.get("tools"):
+        parameters["tools"] = [_with_json_as_text(tool, "parameters") for tool in parameters["tools"]]
+    parameters = _with_json_as_text(parameters, "json_schema", "chat_template_kwargs")
     return api.GenerateRequest(**_prompt_field(prompt), **parameters)
+
+
+def _with_json_as_text(fields: Any, *names: str) -> Any:
+    if not isinstance(fields, Mapping):
+        return fields
+    return {**fields, **{name: json.dumps(fields[name]) for name in names if isinstance(fields.get(name), Mapping)}}
 
 
 def _result(response: api.GenerateResponse) -> Result:
@@ -216,4 +227,6 @@ def _result(response: api.GenerateResponse) -> Result:
         finish_reason=response.finish_reason or None,
         prompt_tokens=response.usage.prompt_tokens if done else None,
         completion_tokens=response.usage.completion_tokens if done else None,
+        reasoning=response.reasoning,
+        tool_calls=[as_dict(call) for call in response.tool_calls],
     )

@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import bench, check, generate, options, run, status, tgi
+from launcher.cli import bench, check, generate, options, run, status, tgi, vllm
 from shard_proto import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings=options.TAKES_TGI_FLAGS, epilog=tgi.HELP)(run.run)
-app.command(context_settings=options.TAKES_TGI_FLAGS, epilog=tgi.HELP)(check.check)
+app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=tgi.HELP)(run.run)
+app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=vllm.HELP)(run.serve)
+app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=tgi.HELP)(check.check)
 app.command()(status.status)
 app.command()(generate.generate)
 app.command()(generate.chat)

@@ -75,7 +75,7 @@ def chat(
             import readline  # noqa: F401 - gives input() line editing
 
             print(f"{printable(model)}. Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.")
-        _converse(client, system, max_tokens=max_tokens, temperature=temperature, seed=seed)
+        _converse(client, system, max_tokens=max_tokens, temperature=temperature, seed=seed, separate_reasoning=True)
 
 
 def _converse(client: "Client", system: str | None, **parameters: Any) -> None:
@@ -89,8 +89,7 @@ def _converse(client: "Client", system: str | None, **parameters: Any) -> None:
             continue
         messages = [*history, {"role": "user", "content": question}]
         try:
-            answer = _print_answer(client, messages, **parameters)
-            history = [*messages, {"role": "assistant", "content": answer}]
+            history = [*messages, _print_answer(client, messages, **parameters)]
         except ClientError as error:
             print_error(error)
         except KeyboardInterrupt:
@@ -118,15 +117,24 @@ def _without_surrogates(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _print_answer(client: "Client", prompt: "Prompt", **parameters: Any) -> str:
-    """Prints the answer as it arrives, and returns it. Only a terminal is spared its control characters."""
-    answer = ""
+def _print_answer(client: "Client", prompt: "Prompt", **parameters: Any) -> dict[str, str]:
+    """Prints the answer as it arrives, and returns it as a message. Only a terminal is spared its control characters.
+
+    Reasoning is dimmed. It goes to standard error if the answer goes to a file or a pipe.
+    """
+    content = ""
+    reasoning = ""
+    reasoning_file = sys.stdout if sys.stdout.isatty() else sys.stderr
     try:
         for piece in client.stream(prompt, **parameters):
-            answer += piece.text
-            shown = printable(piece.text) if sys.stdout.isatty() else piece.text
-            print(shown, end="", flush=True)
+            if piece.reasoning:
+                reasoning += piece.reasoning
+                typer.secho(printable(piece.reasoning), reasoning_file, nl=False, dim=True)
+            if piece.text and reasoning and not content:
+                print("\n", file=reasoning_file, flush=True)
+            content += piece.text
+            print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
     finally:
-        if answer:
-            print()
-    return answer
+        if content or reasoning:
+            print(file=sys.stdout if content else reasoning_file)
+    return {"role": "assistant", "content": content, "reasoning": reasoning}

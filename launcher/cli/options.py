@@ -1,6 +1,7 @@
 """The arguments that several commands share, what they come to, and how a command fails."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +17,15 @@ if TYPE_CHECKING:
     from launcher.config import Config
     from launcher.config.sources import Override
 
-# With this, TGI's flags arrive among the arguments.
-TAKES_TGI_FLAGS = {"ignore_unknown_options": True}
-Arguments = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG]", help="A TOML file.", show_default=False)]
+# A model that is named by itself gets what the shipped config has.
+WITHOUT_A_CONFIG: list["Override"] = [("model.reasoning", "separate", ""), ("model.sampling", "model", "")]
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:\w+)?")
+
+# With this, TGI's and vLLM's flags arrive among the arguments.
+TAKES_PEERS_FLAGS = {"ignore_unknown_options": True}
+Arguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[CONFIG]", help="A TOML file, or else a model.", show_default=False)
+]
 Model = Annotated[str | None, typer.Option("--model", metavar="ID_OR_DIR", help="A Hugging Face id, or a folder.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a setting; may be repeated.")
@@ -38,34 +45,45 @@ class ConfigSource(NamedTuple):
 
 
 def config_source(arguments: list[str] | None, model: str | None, settings: list[str] | None) -> ConfigSource:
-    from launcher.config import load_config
-
     flags = tgi.from_flags(arguments or [])
-    path = _config_path(flags.positional)
-
-    overrides = list(flags.overrides)
-    overrides += [_parse_setting(setting) for setting in settings or []]
+    if len(flags.positional) > 1:
+        raise typer.BadParameter(f"give one config file, not {len(flags.positional)} arguments")
+    path = Path(flags.positional[0]) if flags.positional else None
+    overrides = [*flags.overrides, *map(parse_setting, settings or [])]
     if model is not None:
         overrides.append(("model.id", model, "--model"))
 
-    remarks = list(flags.notes)
+    fallbacks = tgi.from_environment(os.environ, flags)
+    has_model = any(name == "model.id" for name, _, _ in overrides)
+    if path and not has_model and _names_a_model(flags.positional[0]):
+        overrides.append(("model.id", flags.positional[0], "the argument"))
+        fallbacks += WITHOUT_A_CONFIG
+        path = None
+    return make_source(path, overrides, fallbacks, flags.notes)
+
+
+def make_source(
+    path: Path | None, overrides: list["Override"], fallbacks: list["Override"], notes: list[str]
+) -> ConfigSource:
+    from launcher.config import load_config
+
+    remarks = list(notes)
     if any(name == "server.api_key" for name, _, _ in overrides):
         remarks.append("other users can read an API key in the arguments; prefer server.api_key_file")
-
-    fallbacks = tgi.from_environment(os.environ, flags)
     for name, _, variable in fallbacks:
         if name == "server.api_key":
             del os.environ[variable]  # Otherwise every child would inherit the key.
     return ConfigSource(partial(load_config, path, overrides, fallbacks=fallbacks), remarks)
 
 
-def _config_path(positional: list[str]) -> Path | None:
-    if len(positional) > 1:
-        raise typer.BadParameter(f"give one config file, not {len(positional)} arguments")
-    return Path(positional[0]) if positional else None
+def _names_a_model(argument: str) -> bool:
+    path = os.path.expanduser(argument)
+    if os.path.isdir(path) or argument.endswith(".gguf"):
+        return True
+    return not os.path.lexists(path) and not argument.endswith(".toml") and bool(_HUB_ID.fullmatch(argument))
 
 
-def _parse_setting(setting: str) -> "Override":
+def parse_setting(setting: str) -> "Override":
     name, equals, value = setting.partition("=")
     name = name.strip()
     if not equals or "." not in name:

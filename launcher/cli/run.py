@@ -1,11 +1,22 @@
-"""`launcher run`."""
+"""`launcher run` and `launcher serve`."""
 
 import os
 from contextlib import suppress
+from typing import Annotated
 
 import typer
 
-from launcher.cli.options import Arguments, Model, Settings, config_source
+from launcher.cli import vllm
+from launcher.cli.options import (
+    WITHOUT_A_CONFIG,
+    Arguments,
+    ConfigSource,
+    Model,
+    Settings,
+    config_source,
+    make_source,
+    parse_setting,
+)
 
 _TERMINATION_LOG = "/dev/termination-log"
 _TERMINATION_LOG_BYTES = 4096  # Kubernetes keeps no more.
@@ -13,14 +24,29 @@ _TERMINATION_LOG_BYTES = 4096  # Kubernetes keeps no more.
 
 def run(arguments: Arguments = None, model: Model = None, settings: Settings = None) -> None:
     """Serve a model in the foreground."""
+    _run_server(config_source(arguments, model, settings))
+
+
+def serve(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Serve a model with vLLM's flags."""
+    overrides, notes = vllm.from_flags(arguments or [])
+    overrides += map(parse_setting, settings or [])
+    _run_server(make_source(None, overrides, [*vllm.from_environment(os.environ), *WITHOUT_A_CONFIG], notes))
+
+
+def _run_server(source: ConfigSource) -> None:
     import structlog
 
     from launcher import logs
     from launcher.config.schema import LogConfig
     from launcher.errors import StartError
-    from launcher.supervisor.main import serve
+    from launcher.supervisor import main as supervisor
 
-    source = config_source(arguments, model, settings)
     log = structlog.get_logger()
     sink = None  # There is none until the config has said how to log.
     try:
@@ -28,7 +54,7 @@ def run(arguments: Arguments = None, model: Model = None, settings: Settings = N
         sink = logs.configure(config.log)
         for remark in source.remarks:
             log.warning(remark)
-        serve(config, source.load, sink)
+        supervisor.serve(config, source.load, sink)
         log.info("stopped")
     except StartError as error:
         if sink is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from launcher.config.schema import KEYS, Config
+from launcher.config.schema import KEYS, Config, SamplingConfig
 
 _MAY_HOLD_SECRETS = ("api_key", "env", "command")
 
@@ -28,6 +28,11 @@ def position(error: ErrorDetails) -> tuple[tuple[str, ...], int]:
 
 def describe(keys: tuple[str, ...], error: ErrorDetails) -> str:
     name = ".".join(keys)
+    if keys == ("model", "sampling") and len(error["loc"]) > len(keys):
+        name = ".".join(map(str, error["loc"]))
+        if error["type"] == "extra_forbidden":
+            meant = _nearest(_normalised(str(error["loc"][-1])), list(SamplingConfig.model_fields))
+            return f"unknown key {name}; did you mean model.sampling.{meant}?"
     if error["type"] == "missing":
         return f"{name} is required"
     if error["type"] == "extra_forbidden":

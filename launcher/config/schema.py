@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, JsonValue
 from pydantic.fields import FieldInfo
 
 from launcher.config.values import (
@@ -17,11 +17,17 @@ from launcher.config.values import (
     Gpus,
     Hosts,
     Name,
+    Names,
     NonNegative,
+    Number,
+    Origins,
     Pattern,
     Port,
+    RootPath,
+    SamplingTable,
     Seconds,
     StallSeconds,
+    Table,
     Text,
     Url,
     Word,
@@ -33,6 +39,19 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class SamplingConfig(Section):
+    """Defaults for the requests that do not set these."""
+
+    from_model: bool = False  # the others go over those of generation_config.json
+    temperature: Annotated[float, Field(ge=0, le=100), Number] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1), Number] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), Number] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1), Number] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100), Number] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2), Number] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2), Number] | None = None
+
+
 class ModelConfig(Section):
     id: Text | None = None  # Only a server of workers has none.
     revision: Text | None = None
@@ -41,6 +60,10 @@ class ModelConfig(Section):
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
     max_context: AutoCount = "auto"
     quantize: Annotated[Literal["none", "int8"], AnyCase] = "none"
+    aliases: Names = ()
+    sampling: Annotated[SamplingConfig | None, SamplingTable] = None
+    template_kwargs: Annotated[dict[str, JsonValue], Table] = {}
+    reasoning: Annotated[Literal["inline", "separate"], AnyCase] = "inline"
 
 
 class ShardsConfig(Section):
@@ -89,6 +112,8 @@ class ServerConfig(Section):
     max_image_pixels: Annotated[Count, Field(le=2**27)] = 64_000_000
     max_image_queue_bytes: Count = 1 << 30
     image_hosts: Hosts = ()
+    cors_origins: Origins = ()
+    root_path: RootPath = ""
 
 
 class SupervisorConfig(Section):

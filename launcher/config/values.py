@@ -1,10 +1,14 @@
 """Kinds of value, each accepted in the ways that people write it."""
 
+import json
 import re
+import tomllib
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     Field,
     ValidationError,
@@ -16,6 +20,7 @@ _SECONDS_IN_UNIT = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|sec|s|min|m|h) ?")
 _GPU_NAME = re.compile(r"\d+|(?i:GPU|MIG)-.+")
 _HOST = re.compile(r"[a-z\d_.-]+(:\d+)?")
+_ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[^\s/*]+")
 _DEFAULT_PORT = re.compile(r":(80|443)$")
 _INT32_MAX = 2**31 - 1  # Counts travel in protobuf messages.
 
@@ -55,6 +60,47 @@ def _hosts(value: Any) -> Any:
     if not all(_HOST.fullmatch(host) for host in hosts):
         raise ValueError('should be a list of hosts, such as ["images.example.com", "10.0.0.5:9000"]')
     return hosts
+
+
+def _names(value: Any) -> Any:
+    if not isinstance(value, str | list | tuple):
+        raise ValueError('should be a list of names, such as ["gpt-4o"]')
+    return _items(value)
+
+
+def _origins(value: Any) -> Any:
+    """As a browser sends them: in lower case, with no path and no default port."""
+    origins = [origin.lower().removesuffix("/") for origin in _items(value)]
+    if not all(_ORIGIN.fullmatch(origin) for origin in origins):
+        raise ValueError('should be a list of origins, such as ["https://chat.example.com"], or "*"')
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins]
+
+
+def _root_path(value: Any) -> Any:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.~/-]*", value.strip(), re.ASCII):
+        raise ValueError('should be the start of a path, such as "/llm"')
+    return "".join(f"/{part}" for part in value.strip().split("/") if part)
+
+
+def _table(value: Any) -> Any:
+    """A flag or a variable gives a table in JSON or in TOML."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = json.loads(value) if re.match(r'\s*\{\s*"[^"]*"\s*:', value) else tomllib.loads(f"t = {value}")["t"]
+    if not isinstance(value, dict | BaseModel):
+        raise ValueError("should be a table, such as { name = 1 }")
+    return value
+
+
+def _sampling_table(value: Any) -> Any:
+    if value is None:
+        return None
+    if fold_case(value) in ("model", "none"):
+        return {"from_model": fold_case(value) == "model"}
+    try:
+        return _table(value)
+    except ValueError:
+        raise ValueError('should be "model", "none", or a table such as { temperature = 0.6 }') from None
 
 
 def _gpus(value: Any) -> Any:
@@ -144,6 +190,11 @@ AutoAmount = Annotated[Literal["auto"] | NonNegative, expecting('"auto" or a who
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Gpus = Annotated[Literal["auto"] | list[str], BeforeValidator(_gpus)]
 Hosts = Annotated[tuple[str, ...], BeforeValidator(_hosts)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(_names)]
+Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]
+RootPath = Annotated[str, BeforeValidator(_root_path)]
+Table = BeforeValidator(_table)
+SamplingTable = BeforeValidator(_sampling_table)
 WorkerGpus = Annotated[list[str], BeforeValidator(_worker_gpus)]
 Name = Annotated[str, AfterValidator(_name)]
 Word = Annotated[str, BeforeValidator(_word)]

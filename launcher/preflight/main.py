@@ -14,6 +14,7 @@ from launcher.preflight.extras import require_extra
 from launcher.preflight.hardware import detect_hardware
 from launcher.preflight.model.identify import IdentifiedModel, identify_model
 from launcher.preflight.model.locate import locate
+from launcher.preflight.model.request_defaults import settle_defaults
 from launcher.preflight.model.tokenizer.check import inspect_tokenizer
 from launcher.preflight.model.vision import inspect_vision
 from launcher.preflight.plan import reload_room
@@ -53,6 +54,7 @@ class _PreflightRun:
         self._result = PreflightResult()
         # These are about the model's files, and join those of the plan once there is one.
         self._warnings: list[str] = []
+        self._notes: list[str] = []
 
     def run(self) -> PreflightResult:
         with self._recording_problems():
@@ -92,6 +94,7 @@ class _PreflightRun:
 
         plan.generation = self._setup.generation
         plan.warnings.extend(self._warnings)
+        plan.notes.extend(self._notes)
         if self._is_reload:
             self._result.crowded.extend(reload_room.crowded(detected, self._setup.running.plan, plan))
         if not self._result.problems:
@@ -163,6 +166,8 @@ class _PreflightRun:
             )
             model_plan.MergeFrom(text_plan)
             self._warnings += warnings
+            defaults, self._notes = settle_defaults(model_config, model.folder)
+            model_plan.requests.CopyFrom(defaults)
             if model.spec.vision:
                 vision_plan = inspect_vision(model.folder, model.config, model.spec.vision, str(tokenizer_file))
                 model_plan.vision.CopyFrom(vision_plan)

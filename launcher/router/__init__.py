@@ -9,7 +9,7 @@ Each of these imports only from those after it:
     preparer          whether a request is prepared here or in a helper
     helpers/          the processes that do whatever a client can make costly
     replicas/         the links to replicas, and which replica runs a job
-    metrics, tracing  what the router tells operators, with counters and supervisor_metrics
+    metrics, tracing  what the router tells operators, with counters, request_log and supervisor_metrics
     answers/          a live call, and its one stream of events
     requests/         a request, from its body to a prepared call
 

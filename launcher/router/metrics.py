@@ -8,15 +8,15 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from launcher.router.answers.job import Job
 from launcher.router.counters import Cell, Histogram, LastingCounters
-from launcher.router.requests.errors import ErrorKind, Limit
+from launcher.router.request_log import RequestLog
+from launcher.router.requests.errors import ErrorKind, Limit, RequestError
 from launcher.router.supervisor_metrics import SupervisorMetrics
 from shard_proto.v1.control_pb2 import View
 from shard_proto.v1.engine_pb2 import StepOutput
 
 log = logging.getLogger(__name__)
 
-# A request that is unauthorized is refused before it is counted.
-_OUTCOMES = ("finished", "cancelled", *(kind.label for kind in ErrorKind if kind is not ErrorKind.UNAUTHORIZED))
+_OUTCOMES = ("finished", "cancelled", *(kind.label for kind in ErrorKind))
 _LOG_A_LIMIT_EVERY = 1.0  # seconds
 
 
@@ -29,9 +29,12 @@ class Metrics:
         self.registry.register(self._lasting)
 
         counters = self._lasting.counters
-        self.requests = counters("launcher_requests", "Generation requests, by how they ended", "outcome", _OUTCOMES)
+        self.requests = counters(
+            "launcher_requests", "Generation requests and refused ones, by how they ended", "outcome", _OUTCOMES
+        )
         self._refusals = counters("launcher_refusals", "Clients refused or dropped at a limit", "limit", list(Limit))
         self._refusal_logged_at: dict[Limit, float] = {}
+        self.log = RequestLog(time.monotonic)
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts")
         self.migrated = self._counter("migrated_requests", "Requests submitted again after their replica was lost")
         self.taken_over = self._counter("taken_over_requests", "Requests that went on after their router was lost")
@@ -68,6 +71,16 @@ class Metrics:
     def note_lost(self, count: int, reason: str, request_id: str | None = None) -> None:
         self._lost.add(count)
         log.error("requests were cut off", extra={"count": count, "reason": reason, "request_id": request_id})
+
+    def note_error(self, error: RequestError, route: str) -> None:
+        """For every error that a client is sent."""
+        if error.limit:
+            self.note_refusal(error.limit, str(error))
+        if error.is_counted:
+            return
+        self.requests[error.kind.label].add()
+        if not error.limit:
+            self.log.refused(error, route)
 
     def note_refusal(self, limit: Limit, reason: str) -> None:
         """Counts each, but logs only one a second, since a flood of clients must not become a flood of lines."""

@@ -47,6 +47,7 @@ class Incoming(NamedTuple):
     caller: Caller
     record: Record
     charge: Charge  # for its memory; the transport closes it
+    route: str = ""  # its path, or its method in gRPC
 
 
 class InferenceService:
@@ -187,6 +188,7 @@ class InferenceService:
             if not record.begun:
                 self._admit(begun.call, is_inherited=takeovers > 0)
                 record.add_begun(begun)
+                self.metrics.log.ignored(begun.call.ignored)
             answer = Answer(begun, model, record, self._dispatcher.submit)
             self._answers.add(answer)
             self._follow_generation(answer)
@@ -197,6 +199,9 @@ class InferenceService:
         except RequestError as error:
             outcome = error.kind.label
             error_message = str(error)
+            error.is_counted = True
+            if answer is None and not error.limit:
+                self.metrics.log.refused(error, incoming.route)
             raise
         finally:
             self._live_requests -= choices

@@ -6,62 +6,85 @@ from functools import lru_cache
 
 from tokenizers import Tokenizer
 
-from launcher.text.template import ChatError, ChatMessage, ChatTemplate
-from launcher.text.tool_prompt import as_plain_turns
-from launcher.text.tools import Tools, dialect_of
+from launcher.text.dialect import Dialect
+from launcher.text.template import USUAL_OPTIONS, ChatError, ChatMessage, ChatTemplate, PromptOptions
+from launcher.text.tools import Tools
 from shard_proto.v1.control_pb2 import ModelPlan
 
 LocatedToken = tuple[int, int, int]
 """A token's id, and the indexes of the characters at which it starts and stops."""
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+REPLACEMENT_CHARACTER = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a whole character
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PLAIN_WORD = "a"
 _CACHED_TOKEN_TEXTS = 1 << 16
+# A byte-level vocabulary spells a visible byte as itself, and the others, in order, with the characters from U+0100.
+_VISIBLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF_CHARACTER = {
+    **{chr(byte): byte for byte in _VISIBLE_BYTES},
+    **{chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - _VISIBLE_BYTES))},
+}
 
 
 class Codec:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None = None, no_chat_reason: str = "") -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None = None,
+        no_chat_reason: str = "",
+        tool_template: ChatTemplate | None = None,
+    ) -> None:
         """Without a template, a chat is refused with `no_chat_reason`."""
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self.template = template
         self._no_chat_reason = no_chat_reason
-        self.dialect = dialect_of(template.source if template else "")
         added = tokenizer.get_added_tokens_decoder()
-        self.added_tokens = {token.content: token_id for token_id, token in added.items()}
+        added_tokens = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
+        self._dialect = Dialect(template, tool_template, added_tokens, self.special_ids) if template else None
         self.token_text = lru_cache(_CACHED_TOKEN_TEXTS)(self._token_text)
         self._plain_word = self.encode(_PLAIN_WORD, add_special_tokens=False)
 
     @classmethod
     def from_plan(cls, model: ModelPlan) -> "Codec":
-        template = ChatTemplate(model.chat_template, dict(model.special_tokens)) if model.chat_template else None
-        return cls(Tokenizer.from_file(model.tokenizer_file), template, model.no_chat_reason)
+        def compiled(source: str) -> ChatTemplate | None:
+            return ChatTemplate(source, dict(model.special_tokens)) if source else None
+
+        tokenizer = Tokenizer.from_file(model.tokenizer_file)
+        return cls(tokenizer, compiled(model.chat_template), model.no_chat_reason, compiled(model.tool_template))
+
+    @property
+    def dialect(self) -> Dialect:
+        if self._dialect is None:
+            raise ChatError(self._no_chat_reason)
+        return self._dialect
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form lets go of the GIL.
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def locate_tokens(self, text: str) -> list[LocatedToken]:
-        (encoding,) = self._tokenizer.encode_batch([text])
+    def locate_tokens(self, text: str, *, add_special_tokens: bool = True) -> list[LocatedToken]:
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         pairs = zip(encoding.ids, encoding.offsets, strict=True)
         return [(token, start, stop) for token, (start, stop) in pairs]
 
-    def render(self, messages: Sequence[ChatMessage], tools: Tools | None = None, image_placeholder: str = "") -> str:
+    def render(
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Tools | None = None,
+        image_placeholder: str = "",
+        options: PromptOptions = USUAL_OPTIONS,
+    ) -> str:
         """A template writes its own BOS, so encode this without special tokens."""
-        if self.template is None:
-            raise ChatError(self._no_chat_reason)
-        template_tools = None
-        if not self.dialect.in_template:
-            messages = as_plain_turns(messages, tools, self.dialect)
-        elif tools and tools.choice != "none":
-            template_tools = [{"type": "function", "function": function} for function in tools.functions]
-        return self.template.render(messages, template_tools, image_placeholder)
+        return self.dialect.render(messages, tools, image_placeholder, options)
 
-    def encode_chat(self, messages: Sequence[ChatMessage], tools: Tools | None = None) -> list[int]:
-        return self.encode(self.render(messages, tools), add_special_tokens=False)
+    def encode_chat(
+        self, messages: Sequence[ChatMessage], tools: Tools | None = None, options: PromptOptions = USUAL_OPTIONS
+    ) -> list[int]:
+        return self.encode(self.render(messages, tools, options=options), add_special_tokens=False)
 
     @property
     def opening_tokens(self) -> list[int]:
@@ -88,5 +111,21 @@ class Codec:
         """False for a special token, and for a row of the embedding that is no token."""
         return token not in self.special_ids and self._tokenizer.id_to_token(token) is not None
 
-    def is_byte(self, token: int) -> bool:
-        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
+    def token_name(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return str(self._tokenizer.id_to_token(token) or "")
+
+    def byte_of(self, token: int) -> bytes:
+        """The byte that a token such as <0x0A> stands for. For any other token it is empty."""
+        match = _BYTE_TOKEN.fullmatch(self.token_name(token))
+        return bytes.fromhex(match[1]) if match else b""
+
+    def token_bytes(self, token: int) -> bytes:
+        """Unlike its text, these are exact for a token that holds only a part of a character."""
+        text = self.token_text(token)
+        if REPLACEMENT_CHARACTER not in text:
+            return text.encode()
+        name = self.token_name(token)
+        if not self.byte_of(token) and all(character in _BYTE_OF_CHARACTER for character in name):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
+        return self.byte_of(token) or text.encode()

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -14,10 +16,21 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 ChatMessage = Mapping[str, Any]
 
 _SAMPLE = "a sample"  # a content with which to find out what a template takes
+_CUT_HERE = "CUT7HERE4"
 
 
 class ChatError(Exception):
     """The model cannot take this conversation, or any."""
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
+    add_generation_prompt: bool = True
+    continues: bool = False  # the model goes on with the last message
+
+
+USUAL_OPTIONS = PromptOptions()
 
 
 class _GenerationTag(Extension):
@@ -60,16 +73,24 @@ class ChatTemplate:
         messages: Sequence[ChatMessage],
         tools: Sequence[Mapping[str, Any]] | None = None,
         image_placeholder: str = "",
+        options: PromptOptions = USUAL_OPTIONS,
     ) -> str:
         """A message's content is text or a list of parts, and is given to the template in a form that it takes.
 
         `image_placeholder` is written for an image part if the template does not know of those.
         """
+        if options.continues:
+            messages = [*messages[:-1], _with_cut(messages[-1])]
         adapted = [self._adapt(message, image_placeholder) for message in messages]
-        return self._render(adapted, tools)
+        prompt = self._render(adapted, tools or self._no_tools, options)
+        if not options.continues:
+            return prompt
+        if _CUT_HERE not in prompt:
+            raise ChatError("the last cannot be continued, since the chat template leaves it out")
+        return prompt.rpartition(_CUT_HERE)[0]
 
     def _adapt(self, message: ChatMessage, image_placeholder: str) -> ChatMessage:
-        if "content" not in message:
+        if message.get("content") is None or _has_thinking_part(message["content"]):
             return message
         content = message["content"]
         if isinstance(content, str):
@@ -79,6 +100,17 @@ class ChatTemplate:
             text_for_an_image = f"{image_placeholder}\n"
             content = "".join(part.get("text", text_for_an_image) for part in content)
         return {**message, "content": content}
+
+    @cached_property
+    def _no_tools(self) -> list[Mapping[str, Any]] | None:
+        """A template that is meant only for chats with tools fails on None."""
+        with suppress(ChatError):
+            self._render([{"role": "user", "content": _SAMPLE}], tools=None)
+            return None
+        with suppress(ChatError):
+            self._render([{"role": "user", "content": _SAMPLE}], tools=[])
+            return []
+        return None
 
     @cached_property
     def _takes_text(self) -> bool:
@@ -95,14 +127,37 @@ class ChatTemplate:
     def _try_content(self, content: Any) -> str:
         """The prompt for one message with this content, or "" if the template fails on it."""
         try:
-            return self._render([{"role": "user", "content": content}], tools=None)
+            return self._render([{"role": "user", "content": content}], self._no_tools)
         except ChatError:
             return ""
 
-    def _render(self, messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]] | None) -> str:
+    def _render(
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[Mapping[str, Any]] | None,
+        options: PromptOptions = USUAL_OPTIONS,
+    ) -> str:
+        variables = {
+            "documents": None,
+            **options.variables,
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": options.add_generation_prompt and not options.continues,
+        }
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=tools, documents=None)
+            return self._template.render(variables)
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise ChatError(str(error)) from None
+
+
+def _has_thinking_part(content: Any) -> bool:
+    return isinstance(content, list) and any(part["type"] == "thinking" for part in content)
+
+
+def _with_cut(message: ChatMessage) -> ChatMessage:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return {**message, "content": content + _CUT_HERE}
+    return {**message, "content": [*content, {"type": "text", "text": _CUT_HERE}]}

@@ -76,8 +76,8 @@ def _fault_environment(script, folder, environment):
     return {"FAULT_DIR": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def _run_command(model, settings, arguments):
-    command = [*LAUNCHER, "run"]
+def _run_command(subcommand, model, settings, arguments):
+    command = [*LAUNCHER, subcommand]
     if model:
         command += ["--model", str(model)]
     values = {**_DEFAULTS, **(settings or {})}
@@ -113,6 +113,7 @@ class Server:
         env=None,
         prefix=(),
         arguments=(),
+        subcommand="run",
         quiet=False,
         forked=False,
         unforked=(),
@@ -132,7 +133,7 @@ class Server:
         variables = {**os.environ, MARK: self._mark, **(env or {})}
         if fault:
             variables |= _fault_environment(fault, folder, variables)
-        command = _run_command(model, settings, arguments)
+        command = _run_command(subcommand, model, settings, arguments)
         with self.log_path.open("wb") as log:
             if forked and not _ORDINARY_STARTS:
                 stderr = f"/proc/{os.getpid()}/fd/{popen.pop('stderr', log.fileno())}"

@@ -9,6 +9,7 @@ from launcher.preflight.model.chat_formats import ChatFormat
 from launcher.text.template import ChatError, ChatTemplate
 from shard.checkpoint.config_json import read_json
 from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.listing import TOOL_TEMPLATE
 
 _TRIAL_MESSAGE = "Is this question still here?"
 _ADVICE = "set model.chat_template to a Jinja file, or use completions"
@@ -42,6 +43,22 @@ def find_template(
     return template, ""
 
 
+def find_tool_template(folder: Path, chosen: str | None, tokenizer_config: Mapping[str, Any]) -> str:
+    """The one named tool_use, which transformers takes for a chat with tools, or else ""."""
+    try:
+        if chosen:
+            text = _read_text(Path(chosen))
+            template = _template_in(json.loads(text), "tool_use")
+        elif (folder / TOOL_TEMPLATE).exists():
+            template = _read_text(folder / TOOL_TEMPLATE)
+        else:
+            template = _template_in(tokenizer_config, "tool_use")
+        ChatTemplate(template, {})
+    except (ChatError, ValueError):
+        return ""
+    return template
+
+
 def _read_checkpoints_own(folder: Path, tokenizer_config: Mapping[str, Any]) -> str:
     jinja_file = folder / "chat_template.jinja"
     if jinja_file.exists():
@@ -72,12 +89,14 @@ def _read_text(path: Path) -> str:
         raise ChatError("it cannot be read (not UTF-8)") from None
 
 
-def _template_in(config: Mapping[str, Any]) -> str:
-    """The key holds one template, or a list of named ones of which the default counts."""
+def _template_in(config: Mapping[str, Any], name: str = "default") -> str:
+    """The key holds the default template, or a list of named ones."""
     template = config.get("chat_template")
     if isinstance(template, list):
-        defaults = [entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default"]
-        template = defaults[0].get("template") if defaults else None
+        named = [entry for entry in template if isinstance(entry, dict) and entry.get("name") == name]
+        template = named[0].get("template") if named else None
+    elif name != "default":
+        return ""
     return template if isinstance(template, str) else ""
 
 

@@ -1,6 +1,7 @@
 """A live call, and the one stream of events that its client reads."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from itertools import chain, islice, repeat
 
@@ -21,6 +22,7 @@ class Answer:
     def __init__(self, begun: Begun, model: ServedModel, record: Record, submit: Callable[[Job], None]) -> None:
         self.call = begun.call
         self.arrived_at = begun.arrived_at
+        self.prepared_at = time.monotonic()
         self.model = model
         self.codec = model.codec
         self.spelled_size: Callable[[], int] = lambda: 0  # what a protocol holds of an answer that it sends whole
@@ -31,6 +33,7 @@ class Answer:
         self.jobs = [Job(self.call, index, self.codec, self._inbox, self.arrived_at) for index in indexes]
         self._unfinished = len(self.jobs)  # as far as the reader has come
         self._completion_tokens = 0
+        self._reasoning_tokens = 0
         self._yet_to_score = set(indexes) if self.call.sampling.score_prompt else set()
 
     @property
@@ -53,6 +56,12 @@ class Answer:
         scores = sum(len(job.prompt_logprobs) for job in self.jobs)
         whole = self.spelled_size() * _COPIES_OF_A_WHOLE_ANSWER
         return self._record.size + whole + (len(self._inbox.unread) + scores) * per_token
+
+    @property
+    def cached_tokens(self) -> int:
+        """Like the prompt tokens, they count once for each prompt. They are known from its first token on."""
+        choices_per_prompt = len(self.jobs) // len(self.call.prompts)
+        return sum(job.cached_tokens for job in self.jobs[::choices_per_prompt])
 
     def wake(self) -> None:
         self._inbox.wakeup.set()
@@ -111,7 +120,7 @@ class Answer:
             if inbox.unread or inbox.error:
                 inbox.wakeup.set()
                 await asyncio.sleep(0)
-        yield [Usage(self.call.prompt_tokens, self._completion_tokens)]
+        yield [Usage(self.call.prompt_tokens, self._completion_tokens, self.cached_tokens, self._reasoning_tokens)]
 
     def _take_unread(self) -> list[Delta]:
         unread = self._inbox.unread
@@ -127,6 +136,7 @@ class Answer:
     def _count(self, deltas: Sequence[Delta]) -> None:
         self._completion_tokens += len(deltas)
         for delta in deltas:
+            self._reasoning_tokens += delta.is_reasoning
             if delta.finish:
                 self._unfinished -= 1
 

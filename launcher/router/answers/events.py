@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import groupby
 from typing import NamedTuple
 
-from launcher.text.calls import CallDelta
+from launcher.text.parsing.answer import CallDelta
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 
 
@@ -32,11 +33,25 @@ class Delta(NamedTuple):
     calls: Sequence[CallDelta]
     logprobs: TokenLogprobs | None
     finish: Finish | None  # set on a choice's last token
+    reasoning: str = ""  # it comes before the text, and that before any call that begins here
+    is_reasoning: bool = False  # whether the token counts as reasoning, also if that is left inline
+    stop: str | None = None  # the stop string that ended the choice
 
 
 class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0  # of the prompts'
+    reasoning_tokens: int = 0  # of the completions'
 
 
 Event = PromptToken | Delta | Usage
+
+
+def merge_calls(deltas: Sequence[CallDelta]) -> list[CallDelta]:
+    """One delta for each call."""
+    merged = []
+    for _, group in groupby(deltas, key=lambda delta: delta.number):
+        of_one_call = list(group)
+        merged.append(of_one_call[0]._replace(arguments="".join(delta.arguments for delta in of_one_call)))
+    return merged

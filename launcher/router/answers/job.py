@@ -47,6 +47,7 @@ class Job:
         # position len(generated). With the prompt, it is all that a shard needs to go on.
         self.generated: list[int] = []
         self.prompt_logprobs: Sequence[TokenLogprobs] = ()
+        self.cached_tokens = 0  # of the prompt, in the attempt that gave the first token
         # Attempts are numbered from 1, and only tokens of the latest count.
         self.attempt = 0
         self.submitted_at: list[float] = []
@@ -88,6 +89,7 @@ class Job:
         """Adds a token. By itself, this is for one that is replayed."""
         if not self.generated:
             self.first_token_at = time.monotonic()
+            self.cached_tokens = token.cached_tokens
             if self._call.sampling.score_prompt:
                 self.prompt_logprobs = token.prompt_logprobs
         delta = self._decoder.push(token)

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from launcher.router.answers.answer import Answer
 from launcher.router.answers.events import Usage
 from launcher.router.answers.record import Record
-from launcher.router.api.protocol import ErrorFormat, Speller, sse_event
+from launcher.router.api.protocol import ErrorFormat, Speller
 from launcher.router.api.statuses import STATUSES
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
 from launcher.router.requests.memory import Charge
@@ -30,6 +30,10 @@ _STREAM_HEADERS = [
 
 class _ClientLeft(Exception):
     pass
+
+
+def _encoded(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
 
 
 def error_response(error: RequestError, format_error: ErrorFormat) -> Response:
@@ -75,7 +79,7 @@ class _Exchange(Response):
         self._service = service
         self._format_error = format_error
         self._handler = handler
-        self._is_streaming = False  # once it is, the status has been sent, and an error can only be an event
+        self._streaming: Speller | None = None  # once it is set, the status has been sent, and an error is an event
         self._extra_headers: list[tuple[bytes, bytes]] = []
 
     async def __call__(self, scope: Scope, receive: Receive, _: Send) -> None:
@@ -87,7 +91,7 @@ class _Exchange(Response):
             with suppress(_ClientLeft), closing(Charge(self._service.memory)) as charge:
                 body = await self._read_body(charge, may_refuse=not record.begun)
                 caller = Caller.from_headers(Headers(scope=scope))
-                await self._handle_until_client_leaves(Incoming(body, caller, record, charge))
+                await self._handle_until_client_leaves(Incoming(body, caller, record, charge, scope["path"]))
         except RequestError as error:
             await self._send_error(error)
 
@@ -98,10 +102,12 @@ class _Exchange(Response):
             answer.spelled_size = speller.size
             async for events in answer.batches():
                 content = b"".join(map(speller.spell, events))
+            self._extra_headers += _encoded(speller.headers())
             await self.send_whole(content)
             return
 
-        self._is_streaming = True
+        self._streaming = speller
+        self._extra_headers += _encoded(speller.headers())
         headers = _STREAM_HEADERS + self._extra_headers
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(b"" if answer.call.is_resumed else speller.opening())
@@ -122,10 +128,9 @@ class _Exchange(Response):
         return self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _send_error(self, error: RequestError) -> None:
-        if error.limit:
-            self._service.metrics.note_refusal(error.limit, str(error))
-        if self._is_streaming:
-            await self._write(sse_event(self._format_error(error).body), last=True)
+        self._service.metrics.note_error(error, self._scope["path"])
+        if self._streaming:
+            await self._write(self._streaming.failure(self._format_error(error).body), last=True)
         else:
             response = error_response(error, self._format_error)
             await response(self._scope, self._receive, self._send)

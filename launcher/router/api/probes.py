@@ -19,6 +19,8 @@ def _routes(service: InferenceService) -> APIRouter:
             return JSONResponse({"alive": False, "detail": detail}, 503)
         return JSONResponse({"alive": True})
 
+    @router.api_route("/", methods=["GET", "HEAD"])  # TGI's
+    @router.api_route("/ping", methods=["GET", "HEAD", "POST"])  # SageMaker's
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         status = service.status
@@ -36,4 +38,4 @@ def _routes(service: InferenceService) -> APIRouter:
     return router
 
 
-PROTOCOL = HttpProtocol(_routes, paths_without_key=("/livez", "/health", "/metrics"))
+PROTOCOL = HttpProtocol(_routes, paths_without_key=("/livez", "/health", "/ping", "/metrics"))

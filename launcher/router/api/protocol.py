@@ -23,8 +23,16 @@ class Speller(ABC):
 
     is_stream: bool
 
+    def headers(self) -> dict[str, str]:
+        """Asked for before a stream, and after a whole answer. Only then may they depend on a clock."""
+        return {}
+
     def opening(self) -> bytes:
         return b""
+
+    def failure(self, error_body: Json) -> bytes:
+        """The end of a stream that fails."""
+        return sse_event(error_body)
 
     @abstractmethod
     def size(self) -> int:
@@ -37,6 +45,10 @@ class Speller(ABC):
 
 def sse_event(payload: Any) -> bytes:
     return b"data: " + to_json(payload) + b"\n\n"
+
+
+def named_event(payload: Json) -> bytes:
+    return b"event: %s\n%s" % (payload["type"].encode(), sse_event(payload))
 
 
 class HttpError(NamedTuple):

@@ -1,14 +1,21 @@
 """The protocols that the HTTP server speaks. A new one is listed here, and in pyproject.toml's import contracts."""
 
 from launcher.router.api import probes
+from launcher.router.api.anthropic import routes as anthropic
 from launcher.router.api.openai import errors as openai_errors
 from launcher.router.api.openai import routes as openai
+from launcher.router.api.responses import routes as responses
 from launcher.router.api.tgi import routes as tgi
+from launcher.router.api.vllm import routes as vllm
 
+# Of two that share a path, the first has its errors.
 HTTP_PROTOCOLS = (
-    probes.PROTOCOL,
     openai.PROTOCOL,
+    responses.PROTOCOL,
+    anthropic.PROTOCOL,
     tgi.PROTOCOL,
+    vllm.PROTOCOL,
+    probes.PROTOCOL,
 )
 
 DEFAULT_ERROR_FORMAT = openai_errors.format_error

@@ -3,7 +3,9 @@
 import hashlib
 import hmac
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -12,15 +14,15 @@ from launcher.config.schema import ServerConfig
 from launcher.router.requests.errors import ErrorKind, RequestError
 
 
-def check_key(config: ServerConfig, authorization: str) -> None:
-    """`authorization` is the value of that header, or "" if there is none."""
+def check_key(config: ServerConfig, headers: Mapping[str, Any]) -> None:
+    """Anthropic's clients send a header of their own, and may send both."""
     if config.api_key is None:
         return
-    scheme, _, given_key = authorization.strip().partition(" ")
+    scheme, _, credentials = str(headers.get("authorization", "")).strip().partition(" ")
+    given_keys = [credentials if scheme.lower() == "bearer" else "", str(headers.get("x-api-key", ""))]
     # Digests are compared, so that not even the key's length shows in the time that this takes.
-    is_right_key = hmac.compare_digest(_digest(given_key.strip()), _digest(config.api_key))
-    if not is_right_key or scheme.lower() != "bearer":
-        message = "this server needs its API key, as the header `Authorization: Bearer KEY`"
+    if not any(hmac.compare_digest(_digest(key.strip()), _digest(config.api_key)) for key in given_keys):
+        message = "this server needs its API key, as the header `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise RequestError(ErrorKind.UNAUTHORIZED, message)
 
 

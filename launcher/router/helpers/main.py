@@ -16,8 +16,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 # These are imported once here, so that no fork has to.
+import launcher.router.api.anthropic.bodies
 import launcher.router.api.grpc.messages
 import launcher.router.api.openai.bodies
+import launcher.router.api.responses.bodies
 import launcher.router.api.tgi.bodies  # noqa: F401
 from launcher.router.helpers import fork
 from launcher.router.helpers.messages import OverBudget, Reply, encode

@@ -1,6 +1,8 @@
 """Why a request is refused or fails. `api.statuses` gives each kind its status."""
 
+from collections.abc import Mapping
 from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 
 class ErrorKind(Enum):
@@ -32,6 +34,13 @@ class Limit(StrEnum):
     IMAGE_QUEUE = "server.max_image_queue_bytes"
 
 
+class Overflow(NamedTuple):
+    """Clients shorten a conversation by themselves if they can recognise this error."""
+
+    tokens: int
+    limit: int
+
+
 class RequestError(Exception):
     """Its message is shown to the client. `field` is the part of the request that is at fault, if one is."""
 
@@ -40,9 +49,24 @@ class RequestError(Exception):
         self.kind = kind
         self.field = field
         self.limit = limit
+        self.overflow: Overflow | None = None
+        self.protocol = ""  # on a path that two protocols share, the one in which the client spoke
+        self.is_counted = False
+
+    def message_naming(self, their_fields: Mapping[str, str]) -> str:
+        """For a protocol that has other names for some fields."""
+        if self.field and self.field in their_fields:
+            return their_fields[self.field] + str(self).removeprefix(self.field)
+        return str(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RequestError, (self.kind, str(self), self.field, self.limit)
+        return RequestError, (self.kind, str(self)), vars(self)
+
+
+def too_long(field: str, problem: str, overflow: Overflow) -> RequestError:
+    error = invalid(field, problem)
+    error.overflow = overflow
+    return error
 
 
 def invalid(field: str, problem: str) -> RequestError:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from launcher.config.schema import ServerConfig
 from launcher.images import sources, tiling
 from launcher.images.decode import ImageError, decode
-from launcher.router.requests.errors import invalid
+from launcher.router.requests.errors import Overflow, invalid, too_long
 from launcher.router.requests.prepared import NeedsImages
 from launcher.router.requests.request import Chat, Encoded
 from launcher.text.codec import Codec
@@ -41,7 +41,7 @@ class ImagePrompts:
     def _render(self, chat: Chat) -> list[str]:
         """The texts before, between and after the chat's images: always one more than there are images."""
         placeholder = self._vision.placeholder
-        text = self._codec.render(chat.messages, chat.tools, placeholder)
+        text = self._codec.render(chat.messages, chat.tools, placeholder, chat.options)
         images = len(chat.images)
         placeholders = text.count(placeholder)
         if placeholders != images:
@@ -64,7 +64,7 @@ class ImagePrompts:
             crops.append(part)
             if len(tokens) >= self._max_context:
                 problem = f"with their images, they take more than the context of {self._max_context} tokens"
-                raise invalid("messages", problem)
+                raise too_long("messages", problem, Overflow(len(tokens), self._max_context))
         tokens += self._tokenize(text, is_first=not crops)
         return Encoded(tokens, crops)
 

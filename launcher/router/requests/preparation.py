@@ -9,19 +9,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from launcher.config.schema import ServerConfig
-from launcher.router.requests.constraints import grammar_for
+from launcher.router.requests.constraints import Constraint, constrain
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.prefix_hashes import prefix_hashes
 from launcher.router.requests.prepared import PreparedCall, PreparedChoice, PreparedPrompt, TextRules
-from launcher.router.requests.request import MAX_CALL_TOKENS, Chat, Encoded, Prompt, Request
+from launcher.router.requests.request import MAX_CALL_TOKENS, USUAL_ENCODING, Chat, Encoded, Encoding, Prompt, Request
 from launcher.router.requests.served_model import ServedModel
+from launcher.router.requests.validation import Body, parse_body
+from launcher.text.parsing.answer import Expectation
+from launcher.text.syntax.frames import Start
 from shard_proto.v1.engine_pb2 import Sampling, Submit
 
 _BYTES_PER_PIXEL = 3
 _ECHOED_BODIES = 4
 _SEED_BITS = 64
 _FINGERPRINT_BYTES = 8
+_TOKENS_THAT_OPEN_A_TURN = 64
+_MOST_IGNORED = 16
 _Result = TypeVar("_Result")
+_Body = TypeVar("_Body", bound=Body)
 
 
 class NeedsHelper(Exception):
@@ -33,11 +39,18 @@ class Workbench(NamedTuple):
     limits: ServerConfig
     is_in_helper: bool
     fetched: Mapping[int, bytes] = {}  # what `NeedsImages` has asked for
+    ignored: list[str] | None = None  # gathers the names of unknown fields
 
-    def encode(self, prompt: Prompt, truncate: int | None = None) -> Encoded:
-        if isinstance(prompt, Chat) and prompt.images and not self.is_in_helper:
-            raise NeedsHelper
-        return self.model.encode(prompt, self.limits, truncate, self.fetched)
+    def parse(self, kind: type[_Body], body: bytes) -> _Body:
+        return kind.parse(parse_body(body), self.ignored)
+
+    def encode(self, prompt: Prompt, encoding: Encoding = USUAL_ENCODING) -> Encoded:
+        if isinstance(prompt, Chat) and not self.is_in_helper:
+            # A template may loop or repeat as often as a number says.
+            has_amounts = not all(isinstance(value, bool | str) for value in prompt.options.variables.values())
+            if prompt.images or has_amounts:
+                raise NeedsHelper
+        return self.model.encode(prompt, self.limits, encoding, self.fetched)
 
 
 Work = Callable[[Workbench, bytes], _Result]
@@ -48,14 +61,16 @@ ReadRequest = Callable[[Workbench, bytes], Request]
 
 
 def prepare_call(read: ReadRequest, bench: Workbench, body: bytes) -> PreparedCall:
-    request = read(bench, body)
+    ignored: list[str] = []
+    request = read(bench._replace(ignored=ignored), body)
     model = bench.model
     model.check_name(request.model)
     if (request.format or request.offered_tools) and not bench.is_in_helper:
         raise NeedsHelper
-    grammar = grammar_for(request, model.codec, has_end_token=bool(model.plan.model.stop_token_ids))
     prompts = _prepare_prompts(request, bench)
-    sampling = model.sampling(request, grammar, bench.limits)
+    start = _start(request, prompts[0], model)
+    constraint = constrain(request, model.codec, start, has_end_token=bool(model.plan.model.stop_token_ids))
+    sampling = model.sampling(request, constraint.grammar, bench.limits)
     return PreparedCall(
         id=f"{request.id_prefix}-{uuid.uuid4().hex}",
         created=int(time.time()),
@@ -64,8 +79,9 @@ def prepare_call(read: ReadRequest, bench: Workbench, body: bytes) -> PreparedCa
         prompts=prompts,
         choices=_prepare_choices(request, prompts, sampling, model),
         sampling=sampling,
-        text_rules=_text_rules(request, model),
+        text_rules=_text_rules(request, model, start, constraint),
         style=request.style,
+        ignored=list(dict.fromkeys([*ignored, *constraint.unenforced]))[:_MOST_IGNORED],
     )
 
 
@@ -75,7 +91,7 @@ def _prepare_prompts(request: Request, bench: Workbench) -> list[PreparedPrompt]
     all_tokens = 0
     all_echoed = 0  # characters
     for prompt in request.prompts:
-        tokens, crops = bench.encode(prompt, request.truncate)
+        tokens, crops = bench.encode(prompt, request.encoding)
         model.check_prompt_length(prompt, len(tokens), bench.limits)
         all_tokens += request.n * len(tokens)
         if all_tokens > MAX_CALL_TOKENS and len(request.prompts) * request.n > 1:
@@ -122,15 +138,38 @@ def _prepare_choices(
     return choices
 
 
-def _text_rules(request: Request, model: ServedModel) -> TextRules:
-    stops = list(request.parameters.stop)
-    if request.chat and not request.parameters.ignore_eos:
-        stops += model.plan.model.chat_stops
+def _start(request: Request, prompt: PreparedPrompt, model: ServedModel) -> Start:
+    chat = request.chat
+    if chat is None:
+        return Start.IN_CONTENT
     tools = request.offered_tools
+    if not model.separates_reasoning(request):
+        # Inline reasoning would stand in the content, where the client expects only its format, or nothing.
+        if request.format:
+            return Start.IN_CONTENT
+        if tools and tools.choice == "required":
+            return Start.PAST_REASONING
+    prompt_end = model.codec.decode(prompt.tokens[-_TOKENS_THAT_OPEN_A_TURN:], with_special=True)
+    continued = str(chat.messages[-1]["content"]) if chat.options.continues else None
+    return model.codec.dialect.start_after(prompt_end, continued)
+
+
+def _text_rules(request: Request, model: ServedModel, start: Start, constraint: Constraint) -> TextRules:
+    chat = request.chat
+    stops = list(request.parameters.stop)
+    turn_ends = []
+    if chat and not request.parameters.ignore_eos:
+        turn_ends = [stop for stop in model.plan.model.chat_stops if stop not in stops]
+    expectation = None
+    if chat and (constraint.functions or model.codec.dialect.frame):
+        earlier_calls = sum(len(message.get("tool_calls", ())) for message in chat.messages)
+        expectation = Expectation(start, model.separates_reasoning(request), constraint.functions, earlier_calls)
     has_format = request.format is not None  # its grammar has seen the first token's leading space, which must stay
     return TextRules(
-        stops=stops,
-        keeps_stop=request.keeps_stop,
-        continues_text=has_format or not request.chat,
-        tool_names=[function["name"] for function in tools.functions] if tools else [],
+        stops=stops + turn_ends,
+        turn_ends=turn_ends,
+        stop_text=request.stop_text,
+        continues_text=has_format or not chat or chat.options.continues,
+        shows_special_tokens=request.shows_special_tokens,
+        expectation=expectation,
     )

@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from launcher.text.parsing.answer import Expectation
+from launcher.text.stream import StopText
 from shard_proto.v1.engine_pb2 import Sampling, Submit
 
 
@@ -40,12 +42,14 @@ class PreparedChoice(NamedTuple):
 
 
 class TextRules(NamedTuple):
-    """How tokens become content and tool calls."""
+    """How tokens become reasoning, content and tool calls."""
 
     stops: Sequence[str]
-    keeps_stop: bool
+    turn_ends: Sequence[str]  # those of the stops with which the chat format ends a turn, and that no client sent
+    stop_text: StopText
     continues_text: bool
-    tool_names: Sequence[str]
+    shows_special_tokens: bool
+    expectation: Expectation | None  # None if the answer can be only content
 
 
 class PreparedCall(NamedTuple):
@@ -57,7 +61,8 @@ class PreparedCall(NamedTuple):
     choices: Sequence[PreparedChoice]
     sampling: Sampling  # without the seed and max_tokens, which each choice has of its own
     text_rules: TextRules
-    style: Any
+    style: Any  # it may have a `size`
+    ignored: Sequence[str] = ()  # the parts of the request that have no effect, for the log
 
     @property
     def is_resumed(self) -> bool:
@@ -78,4 +83,4 @@ class PreparedCall(NamedTuple):
         in_prompts = sum(prompt.image_bytes for prompt in self.prompts)
         in_prompts += sum(len(choice.prompt.echo) for choice in self.choices)
         tokens = self.prompt_tokens + sum(len(choice.resumed) for choice in self.choices)
-        return in_prompts + 4 * tokens + len(self.sampling.grammar)
+        return in_prompts + 4 * tokens + len(self.sampling.grammar) + int(getattr(self.style, "size", 0))

@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, Field, Strict
 
 from launcher.router.requests.validation import AcceptWholeFloat, Body, at_most
 from launcher.text.grammar import Format
+from launcher.text.stream import StopText
+from launcher.text.template import USUAL_OPTIONS, PromptOptions
 from launcher.text.tools import Tools
 from shard_proto.v1.engine_pb2 import Crop
 
@@ -56,19 +58,33 @@ class Parameters(Body):
     frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[dict[_TokenIdKey, _Bias], at_most(MAX_BIASES)] = {}  # noqa: RUF012
     stop: Stops = []  # noqa: RUF012
+    stop_token_ids: Annotated[TokenIds, at_most(MAX_STOPS)] = []  # noqa: RUF012
     ignore_eos: bool = False
 
 
 @dataclass(frozen=True)
 class Chat:
-    # As chat templates take them: a role, a content, and perhaps tool_calls or a tool_call_id. A content is text, or a
-    # list of {"type": "text", "text": ...} and {"type": "image"}. A call's arguments are an object, and not JSON text.
+    # As chat templates take them: a role, a content, and perhaps reasoning_content, tool_calls or a tool_call_id. A
+    # content is text, or a list of {"type": "text", "text": ...} and {"type": "image"}. A call's arguments are an
+    # object, and not JSON text.
     messages: Sequence[Mapping[str, Any]]
     tools: Tools | None = None
     images: Sequence[bytes | str] = ()  # the content of a file, or a URL, for each image part in order
+    options: PromptOptions = USUAL_OPTIONS
 
 
 Prompt = str | Sequence[int] | Chat
+
+
+class Encoding(NamedTuple):
+    """How a prompt is to become tokens."""
+
+    add_special_tokens: bool | None = None  # by default to a text, but not to a chat, whose template writes its own
+    truncate: int | None = None  # only so many tokens count
+    keeps_start: bool = False  # of a prompt that is truncated
+
+
+USUAL_ENCODING = Encoding()
 
 
 class Encoded(NamedTuple):
@@ -93,8 +109,12 @@ class Request:
     format: Format | None = None
     echo: bool = False  # the answer repeats the prompt's text
     score_prompt: bool = False
-    keeps_stop: bool = False  # the text runs to the end of the token that completes a stop string
-    truncate: int | None = None  # only so many of the prompt's last tokens count
+    stop_text: StopText = StopText.LEFT_OUT
+    shows_special_tokens: bool = False
+    separates_reasoning: bool | None = None  # with None, model.reasoning decides
+    clamps_max_tokens: bool = False  # to what the prompt leaves; agents ask for as much as their own vendor allows
+    encoding: Encoding = USUAL_ENCODING
+    cache_salt: str = ""
     resumed: Sequence[Sequence[int]] = ()  # for each choice, the tokens that the client has from a stream that broke
 
     @property

@@ -2,12 +2,15 @@
 
 import codecs
 import reprlib
+from functools import cache
 from typing import Any, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic_core import PydanticCustomError
 
 from launcher.router.requests.errors import ErrorKind, RequestError, invalid
+from launcher.router.requests.unknown_fields import UnknownFields
 
 MAX_JSON_VALUES = 1_000_000
 _MAX_KEYS = 100  # of one object in a body
@@ -48,39 +51,65 @@ def at_most(limit: int) -> BeforeValidator:
 
 
 class Body(BaseModel):
-    """Strict, because an option that is ignored or coerced changes the result in silence. A null means unset."""
+    """Strict, because a value that is coerced changes the result in silence. A null means unset."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
+    def _drop_nulls_and_harmless_fields(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return data
         _check_entries(data, _MAX_KEYS)
-        return {key: value for key, value in data.items() if value is not None}
+        fields = {key: value for key, value in data.items() if value is not None}
+        if cls.model_config["extra"] != "forbid":
+            return fields
+        known, unknown_fields = _fields_of(cls)
+        for name in [name for name in fields if name not in known]:
+            shown = name[:_MAX_QUOTED_KEY]
+            if objection := unknown_fields.objection(name, fields.pop(name)):
+                raise PydanticCustomError("unknown_field", "{objection}", {"name": shown, "objection": objection})
+            if info.context is not None:
+                info.context.append(shown)
+        return fields
 
     @classmethod
-    def parse_bytes(cls, body: bytes) -> Self:
-        return cls.parse(parse_json(body.removeprefix(codecs.BOM_UTF8), "body"))
-
-    @classmethod
-    def parse(cls, data: Any) -> Self:
-        """Raises a RequestError for the first thing that is wrong."""
+    def parse(cls, data: Any, ignored: list[str] | None = None) -> Self:
+        """Raises a RequestError for the first thing that is wrong. The names of unknown fields join `ignored`."""
         if not isinstance(data, dict):
             raise RequestError(ErrorKind.INVALID, "the body should be a JSON object")
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context=ignored)
         except ValidationError as errors:
             first = errors.errors(include_url=False)[0]
         raise _explain(first)
 
 
+class LooseBody(Body):
+    """For a part of a conversation, to which clients and their earlier servers add whatever they like."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def parse_body(body: bytes) -> Any:
+    return parse_json(body.removeprefix(codecs.BOM_UTF8), "body")
+
+
+@cache
+def _fields_of(body: type[Body]) -> tuple[set[str], UnknownFields]:
+    names = [field.alias or name for name, field in body.model_fields.items()]
+    return set(names), UnknownFields(names)
+
+
 def _explain(error: pydantic_core.ErrorDetails) -> RequestError:
-    field = ".".join(str(part)[:_MAX_QUOTED_KEY] for part in error["loc"]) or "body"
+    path = [str(part)[:_MAX_QUOTED_KEY] for part in error["loc"]]
+    if error["type"] == "unknown_field":
+        return invalid(".".join([*path, error["ctx"]["name"]]), error["ctx"]["objection"])
+    field = ".".join(path) or "body"
     if error["type"] == "missing":
         return invalid(field, "is required")
-    if error["type"] == "extra_forbidden":
-        return invalid(field, "is not supported")
+    if error["type"] == "union_tag_invalid":
+        given = reprlib.repr(error["ctx"]["tag"])
+        return invalid(f"{field}.type", f"{given} is not supported; these are: {error['ctx']['expected_tags']}")
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return invalid(field, f"{reason}, got {reprlib.repr(error['input'])}")

@@ -13,6 +13,10 @@ PLAIN = '[model]\nid = "a/b"\ndtype = "float16"\n\n[server]\nhttp_port = 9000\n\
 ROOT = Path(__file__).parents[3]
 
 
+def with_model_key(line):
+    return PLAIN.replace("[model]", f"[model]\n{line}")
+
+
 @pytest.fixture
 def load(tmp_path):
     def run(content, overrides=(), environment=None):
@@ -59,6 +63,15 @@ def test_files_as_people_save_them_mean_the_same(load, variant):
         (PLAIN.encode() + b"# caf\xe9", "line 10: not UTF-8"),
         ('model = "a/b"', "line 1: model should be a table"),
         ("", "model.id is required"),
+        (with_model_key("aliases = 5"), "line 2: model.aliases = 5: should be a list of names"),
+        (with_model_key('sampling = "greedy"'), 'line 2: model.sampling = "greedy": should be "model", "none", or a'),
+        (with_model_key("sampling = { top_p = 2 }"), "line 2: model.sampling.top_p = 2: should be less than or equal"),
+        (with_model_key("sampling = { temprature = 1 }"), "line 2: unknown key model.sampling.temprature; did you"),
+        (with_model_key("template_kwargs = true"), "line 2: model.template_kwargs = true: should be a table"),
+        (with_model_key("reasoning = true"), "line 2: model.reasoning = true: should be 'inline' or 'separate'"),
+        (PLAIN.replace("http_port = 9000", 'cors_origins = ["a.example"]'), "should be a list of origins, such as"),
+        (PLAIN.replace("http_port = 9000", "cors_origins = 5"), "should be a list of origins, such as"),
+        (PLAIN.replace("http_port = 9000", 'root_path = "http://a/b"'), "should be the start of a path, such as"),
     ],
 )
 def test_a_mistake_gets_one_message_with_its_line(load, content, message):

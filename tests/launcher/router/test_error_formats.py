@@ -32,7 +32,7 @@ def test_every_protocol_can_spell_every_kind_of_error(kind):
         ("GET", "/v1/completions", 405, OPENAI_KEYS),
         ("GET", "/info", 503, TGI_KEYS),
         ("POST", "/generate", 422, TGI_KEYS),
-        ("GET", "/", 405, TGI_KEYS),
+        ("PUT", "/", 405, TGI_KEYS),
         ("POST", "/status", 405, OPENAI_KEYS),
         ("GET", "/generated", 404, OPENAI_KEYS),
     ],

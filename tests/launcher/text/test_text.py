@@ -1,4 +1,5 @@
 import functools
+from itertools import groupby
 from unittest.mock import Mock
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from launcher.text.codec import Codec
-from launcher.text.stream import Detokenizer, StopFilter
+from launcher.text.stream import Detokenizer, StopFilter, StopText, TokenAwareStopFilter
 from launcher.text.template import ChatError, ChatTemplate
 from tests.support import checkpoints
 from tests.support.local import preflight
@@ -31,6 +32,18 @@ def codec_and_size(kind):
     return Codec(tokenizer), tokenizer.get_vocab_size()
 
 
+def whole_text(codec, tokens):
+    """As the tokenizer decodes them, except that a bad byte does not spoil the good ones in its run of byte tokens."""
+    tokens = list(filter(codec.has_text, tokens))
+    repaired = []
+    for are_bytes, run in groupby(tokens, key=lambda token: bool(codec.byte_of(token))):
+        if are_bytes:
+            valid = b"".join(map(codec.byte_of, run)).decode(errors="replace").encode()
+            run = [2 + byte for byte in valid]
+        repaired += run
+    return codec.decode(repaired)
+
+
 @pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
 @settings(max_examples=400)
 @given(data=st.data(), continues=st.booleans())
@@ -44,7 +57,7 @@ def test_the_joined_stream_is_the_whole_text(kind, data, continues):
     tokens = tokens[: data.draw(st.integers(0, len(tokens)))]
     stream = Detokenizer(codec, continues_text=continues)
     joined = "".join(map(stream.push, tokens)) + stream.flush()
-    assert joined == (codec.decode(codec.encode("b") + tokens)[1:] if continues else codec.decode(tokens))
+    assert joined == (whole_text(codec, codec.encode("b") + tokens)[1:] if continues else whole_text(codec, tokens))
 
 
 @pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
@@ -55,7 +68,7 @@ def test_a_long_run_of_broken_characters_also_joins_to_the_whole_text(kind, data
     fragments = [*codec.encode("𝄞"), *codec.encode("\ufffd"), *codec.encode("ᚠ")]
     tokens = data.draw(st.lists(st.sampled_from(fragments), min_size=20, max_size=80))
     stream = Detokenizer(codec, continues_text=False)
-    assert "".join(map(stream.push, tokens)) + stream.flush() == codec.decode(tokens)
+    assert "".join(map(stream.push, tokens)) + stream.flush() == whole_text(codec, tokens)
 
 
 @pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
@@ -75,16 +88,49 @@ def test_text_is_released_as_soon_as_it_is_whole():
     assert list(map(stream.push, codec.encode("the 𝄞"))) == ["the", " ", "", "", "", "𝄞"]
 
 
+def test_byte_tokens_are_released_as_soon_as_they_are_whole():
+    codec, _ = codec_and_size("byte fallback")
+    stream = Detokenizer(codec, continues_text=False)
+    assert list(map(stream.push, codec.encode("a\n\n🦒"))) == ["a", "\n", "\n", "", "", "", "🦒"]
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
+def test_the_bytes_of_tokens_join_to_the_text(kind):
+    codec, _ = codec_and_size(kind)
+    text = " a\xad🦒 你\ufffd\x00\x7f"
+    assert b"".join(map(codec.token_bytes, codec.encode(text))) == text.encode()
+
+
+@settings(max_examples=500)
+@given(
+    pieces=st.lists(st.tuples(st.text("ab", max_size=3), st.none()) | st.sampled_from([("<a>", ""), ("<b>", "M")])),
+    stops=st.lists(st.text("ab<>", min_size=1, max_size=4), min_size=1, max_size=2),
+    stop_text=st.sampled_from([StopText.LEFT_OUT, StopText.KEPT]),
+)
+def test_stop_strings_see_the_tokens_that_come_out_as_something_else(pieces, stops, stop_text):
+    said = "".join(text for text, _ in pieces)
+    plain = StopFilter(stops, stop_text)
+    length = len(plain.push(said) + plain.flush())
+    expected = ""
+    for text, stand_in in pieces:
+        kept = text[: max(0, length)]
+        length -= len(text)
+        expected += kept if stand_in is None or stand_in == text else stand_in * (kept == text)
+    aware = TokenAwareStopFilter(stops, stop_text)
+    assert "".join(aware.push(*piece) for piece in pieces) + aware.flush() == expected
+    assert aware.stopped_at == plain.stopped_at
+
+
 @settings(max_examples=500)
 @given(st.lists(st.text("abc", max_size=4), max_size=8), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stop_strings_cut_at_the_same_place_however_the_text_is_divided(pieces, stops):
     text, stop_filter, released = "".join(pieces), StopFilter(stops), ""
     for piece in pieces:
-        released += "" if stop_filter.stopped else stop_filter.push(piece)
+        released += "" if stop_filter.stopped_at else stop_filter.push(piece)
     ends = (end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops)))
     if (end := next(ends, None)) is not None:
         text = text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
-    assert (released + stop_filter.flush(), stop_filter.stopped) == (text, end is not None)
+    assert (released + stop_filter.flush(), bool(stop_filter.stopped_at)) == (text, end is not None)
 
 
 def test_prompts_get_the_ids_that_transformers_gives(smol):

@@ -22,7 +22,7 @@ LARGE = "x" * 5000  # as `user`, it sends a request to a helper
 # By its `user`, a request makes its preparation misbehave.
 MISBEHAVE = """
 @around("launcher.router.api.openai.bodies:CompletionBody.request")
-def request(request, body):
+def request(request, body, bench):
     what = str(body.user).partition(" ")[0]
     if what in ("waits", "spins"):
         (folder / f"in {os.getpid()}").touch()
@@ -36,7 +36,7 @@ def request(request, body):
         crash(signal.SIGSEGV)
     if what == "raises":
         raise KeyError("a bug")
-    return request(body)
+    return request(body, bench)
 """
 
 

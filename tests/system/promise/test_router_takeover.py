@@ -72,6 +72,11 @@ REQUESTS = {
         "/v1/chat/completions",
         {"messages": HELLO, "stream": True, "tools": [TOOL], "tool_choice": "f", "seed": 1, "max_tokens": 200},
     ),
+    "responses": (
+        "/v1/responses",
+        {"input": "Hi", "stream": True, "max_output_tokens": 30, "seed": 5, "temperature": 1.2},
+    ),
+    "messages": ("/v1/messages", {"messages": HELLO, "stream": True, "max_tokens": 30, "temperature": 0}),
     "tgi": ("/generate_stream", {"inputs": "a", "parameters": {"max_new_tokens": 30, "temperature": 1.2, "seed": 5}}),
 }
 
@@ -104,7 +109,7 @@ def ask(connection, name):
 def comparable(body):
     """Without what differs from one answer to the next, which within one answer must not."""
     body = body.replace(b": keep-alive\n\n", b"")
-    for pattern in (rb"cmpl-\w{32}", rb'"created":\d+', rb"call_\w{9}"):
+    for pattern in (rb"(?<=[-_])[0-9a-f]{32}", rb'"created(?:_at)?":\d+', rb"call_\w{9}"):
         assert len(set(re.findall(pattern, body))) <= 1
         body = re.sub(pattern, b"", body)
     return body

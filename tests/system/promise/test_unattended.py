@@ -73,8 +73,8 @@ def test_a_request_that_crashes_every_back_end_leaves_no_remedy_and_is_refused_f
     exec(compile("def kernel(): crash(signal.SIGSEGV)", "shard_kernels/any.py", "exec"), globals(), crashing)
 
     @around("shard.runner.runner:Runner.run")
-    def run(run, runner, batch):
-        return crashing["kernel"]() if batch.tokens[-2:] == [7, 7] else run(runner, batch)
+    def run(run, runner, batch, *rest):
+        return crashing["kernel"]() if batch.tokens[-2:] == [7, 7] else run(runner, batch, *rest)
     """
     server = launch(fault=fault)
     backend = server.shard()["attention"]

@@ -9,7 +9,7 @@ from launcher.preflight.model.hub.cache import Snapshot
 from launcher.preflight.model.hub.progress import DownloadProgress
 from launcher.preflight.model.hub.repository import Listing, Repository, is_offline
 from launcher.preflight.model.hub.weights import download_weights
-from shard.checkpoint.listing import has_usual_small_files, is_servable, names_in, small_files, weight_sets
+from shard.checkpoint.listing import has_usual_small_files, is_servable, small_files, weight_sets
 from shard_proto.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _may_lack_small_files(snapshot: Snapshot) -> bool:
     names = snapshot.recorded_names()
     if names is None:
         return not has_usual_small_files(snapshot.folder)
-    return not set(small_files(names)).issubset(names_in(snapshot.folder))
+    return not all((snapshot.folder / name).exists() for name in small_files(names))
 
 
 def _complete_small_files(repository: Repository, snapshot: Snapshot) -> None:

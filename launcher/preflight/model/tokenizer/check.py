@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.model.chat_formats import built_in_format
-from launcher.preflight.model.chat_template import find_template
+from launcher.preflight.model.chat_template import find_template, find_tool_template
 from launcher.preflight.model.identify import IdentifiedModel
 from launcher.preflight.model.tokenizer.load import TokenizerSource, load_tokenizer
 from launcher.preflight.model.tokenizer.settings import read_special_tokens
@@ -37,6 +37,7 @@ def inspect_tokenizer(
         tokenizer_file=str(tokenizer_file),
         tokenizer_checksum=zlib.crc32(definition),
         chat_template=template,
+        tool_template=find_tool_template(model.folder, chosen_template, tokenizer_config),
         no_chat_reason=no_chat_reason,
         chat_stops=built_in.stops if template == built_in.template else (),
         special_tokens=special_tokens,

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from launcher.router.answers.answer import Answer
-from launcher.router.answers.events import Delta, Event, Finish
+from launcher.router.answers.events import Delta, Event, Finish, merge_calls
 from launcher.router.answers.record import Record
 from launcher.router.api.grpc import messages
 from launcher.router.api.grpc.errors import CallContext, abort
@@ -21,6 +21,7 @@ from shard_proto import VERSION
 from shard_proto.v1 import inference_pb2 as api
 
 SERVICE_NAME = api.DESCRIPTOR.services_by_name["Inference"].full_name
+_FINISH_REASONS = {Finish.LENGTH: "length", Finish.TOOL_CALLS: "tool_calls"}
 
 
 class InferenceMethods:
@@ -101,10 +102,9 @@ class InferenceMethods:
         try:
             with closing(Charge(self._service.memory)) as charge:
                 charge.add(len(body))
-                yield Incoming(body, caller, Record(), charge)
+                yield Incoming(body, caller, Record(), charge, SERVICE_NAME)
         except RequestError as error:
-            if error.limit:
-                self._service.metrics.note_refusal(error.limit, str(error))
+            self._service.metrics.note_error(error, SERVICE_NAME)
             await abort(context, error)
 
     @asynccontextmanager
@@ -118,33 +118,47 @@ class _Gatherer:
     """Makes a response of the events since the last one."""
 
     def __init__(self, answer: Answer) -> None:
-        self._prompt_tokens = answer.call.prompt_tokens
+        self._answer = answer
         self._completion_tokens = 0
+        self._reasoning_tokens = 0
         self._finish: Finish | None = None
         self._response = api.GenerateResponse()
-        self._texts: list[str] = []
+        self._deltas: list[Delta] = []
 
     def add(self, events: Iterable[Event]) -> bool:
         """Returns whether it now has any token."""
         for event in events:
             if isinstance(event, Delta):
-                self._texts.append(event.text)
+                self._deltas.append(event)
                 self._response.token_ids.append(event.token)
                 if event.logprobs is not None:
                     self._response.logprobs.append(event.logprobs)
                 self._completion_tokens += 1
+                self._reasoning_tokens += event.is_reasoning
                 self._finish = event.finish
-        return bool(self._texts)
+        return bool(self._deltas)
 
     def take(self) -> api.GenerateResponse:
         response = self._response
-        response.text = "".join(self._texts)
-        response.position = self._completion_tokens - len(self._texts)
+        deltas = self._deltas
+        response.text = "".join([delta.text for delta in deltas])
+        response.reasoning = "".join([delta.reasoning for delta in deltas])
+        for call in merge_calls([call for delta in deltas for call in delta.calls]):
+            response.tool_calls.add(index=call.number, id=call.id, name=call.name, arguments=call.arguments)
+        response.position = self._completion_tokens - len(deltas)
         if self._finish:
-            response.finish_reason = "length" if self._finish is Finish.LENGTH else "stop"
-            response.usage.prompt_tokens = self._prompt_tokens
-            response.usage.completion_tokens = self._completion_tokens
-            response.usage.total_tokens = self._prompt_tokens + self._completion_tokens
+            response.finish_reason = _FINISH_REASONS.get(self._finish, "stop")
+            response.usage.CopyFrom(self._usage())
         self._response = api.GenerateResponse()
-        self._texts = []
+        self._deltas = []
         return response
+
+    def _usage(self) -> api.Usage:
+        prompt_tokens = self._answer.call.prompt_tokens
+        return api.Usage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            total_tokens=prompt_tokens + self._completion_tokens,
+            cached_tokens=self._answer.cached_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+        )

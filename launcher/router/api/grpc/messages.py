@@ -1,18 +1,41 @@
 """The requests of the Inference service, from their bytes. This may run in a helper."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from google.protobuf.message import DecodeError
+from pydantic import Field
 
+from launcher.router.requests.chats import (
+    Effort,
+    Function,
+    TemplateKwargs,
+    make_tools,
+    parse_arguments,
+    template_variables,
+    tool_call,
+)
 from launcher.router.requests.constraints import regex_format, schema_format
 from launcher.router.requests.errors import ErrorKind, RequestError, invalid
 from launcher.router.requests.preparation import Workbench
-from launcher.router.requests.request import MAX_LOGPROBS, MAX_MESSAGES, Chat, Parameters, Prompt, Request
+from launcher.router.requests.request import (
+    MAX_LOGPROBS,
+    MAX_MESSAGE_PARTS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Chat,
+    Parameters,
+    Prompt,
+    Request,
+)
+from launcher.router.requests.validation import Body, parse_json
 from launcher.text.grammar import Format
+from launcher.text.template import PromptOptions
 from shard_proto.v1 import inference_pb2 as api
 
+_ONLY_FOR_CHATS = ("tools", "tool_choice", "reasoning_effort", "chat_template_kwargs")
 _Message = TypeVar("_Message", api.GenerateRequest, api.TokenizeRequest)
 
 
@@ -26,11 +49,12 @@ def _read_request(_: Workbench, body: bytes, *, stream: bool) -> Request:
     answer_format = _read_format(message)
     return Request(
         id_prefix="grpc",
-        prompts=[_read_prompt(message)],
+        prompts=[_with_chat_fields(_read_prompt(message), message)],
         parameters=parameters,
         logprobs=message.logprobs if message.HasField("logprobs") else None,
         model=message.model or None,
         format=answer_format,
+        separates_reasoning=message.separate_reasoning if message.HasField("separate_reasoning") else None,
         resumed=[message.resume_token_ids],
     )
 
@@ -82,9 +106,60 @@ def _read_prompt(message: api.GenerateRequest | api.TokenizeRequest) -> Prompt:
 def _read_chat(messages: Sequence[api.ChatMessage]) -> Chat:
     if len(messages) > MAX_MESSAGES:
         raise invalid("messages", f"should have at most {MAX_MESSAGES} entries, not {len(messages)}")
-    turns = [{"role": message.role, "content": _template_content(message)} for message in messages]
+    parts = sum(len(message.images) + len(message.tool_calls) for message in messages)
+    if parts > MAX_MESSAGE_PARTS:
+        raise invalid("messages", f"have {parts} images and tool calls in all; the limit is {MAX_MESSAGE_PARTS}")
     images = [image for message in messages for image in message.images]
-    return Chat(turns, images=images)
+    return Chat(list(map(_read_turn, messages)), images=images)
+
+
+def _read_turn(message: api.ChatMessage) -> dict[str, Any]:
+    turn = {"role": message.role, "content": _template_content(message)}
+    if message.reasoning:
+        turn["reasoning_content"] = message.reasoning
+    if message.role == "tool":
+        turn["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            tool_call(call.id, call.name, parse_arguments(call.arguments)) for call in message.tool_calls
+        ]
+    return turn
+
+
+class _ChatFields(Body):
+    tools: Annotated[list[Function], Field(fail_fast=True)]
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: TemplateKwargs = {}
+
+
+def _with_chat_fields(prompt: Prompt, message: api.GenerateRequest) -> Prompt:
+    given = [name for name in _ONLY_FOR_CHATS if getattr(message, name)]
+    if not given:
+        return prompt
+    if not isinstance(prompt, Chat):
+        raise invalid(given[0], "needs messages")
+    if len(message.tools) > MAX_TOOLS:
+        raise invalid("tools", f"should have at most {MAX_TOOLS} entries, not {len(message.tools)}")
+    fields = _ChatFields.parse(
+        {
+            "tools": list(map(_read_tool, message.tools)),
+            "reasoning_effort": message.reasoning_effort or None,
+            "chat_template_kwargs": _read_json(message.chat_template_kwargs, "chat_template_kwargs"),
+        }
+    )
+    parallel = message.parallel_tool_calls or not message.HasField("parallel_tool_calls")
+    tools = make_tools(fields.tools, message.tool_choice or "auto", parallel=parallel)
+    options = PromptOptions(template_variables(fields.reasoning_effort, fields.chat_template_kwargs))
+    return replace(prompt, tools=tools, options=options)
+
+
+def _read_tool(tool: api.Tool) -> dict[str, Any]:
+    parameters = _read_json(tool.parameters, "tools")
+    return {"name": tool.name, "description": tool.description or None, "parameters": parameters, "strict": tool.strict}
+
+
+def _read_json(text: str, field: str) -> Any:
+    return parse_json(text.encode(), field) if text else None
 
 
 def _template_content(message: api.ChatMessage) -> Any:

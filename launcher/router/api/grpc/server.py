@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
-from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListResponse  # type: ignore[attr-defined]
 from grpc_reflection.v1alpha import reflection
 
 from launcher.router.api.grpc.errors import CallContext, abort
@@ -18,7 +18,7 @@ from launcher.router.service import InferenceService
 from shard_proto.causes import Cause
 from shard_proto.child import EXIT_TEMPORARY, Fault
 
-_WHOLE_SERVER = ""  # as the name of a service in a health check
+_HEALTH_NAMES = ("", SERVICE_NAME)  # the first is for the whole server
 _NO_LIMIT = 1 << 20
 _IDLE_CONNECTION_MS = 300_000  # a client connects again by itself at its next call
 
@@ -41,7 +41,7 @@ class GrpcServer:
             ("grpc.max_connection_idle_ms", _IDLE_CONNECTION_MS),
         ]
         self._server = grpc.aio.server(options=options, interceptors=[_KeyInterceptor(service)])
-        self._health = health.aio.HealthServicer()
+        self._health = _HealthServicer()
         self._published_health: bool | None = None
         self._publishing: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
         self._server.add_generic_rpc_handlers([InferenceMethods(service).handler()])
@@ -74,9 +74,15 @@ class GrpcServer:
 
     async def _set_health(self) -> None:
         self._published_health = self._service.healthy
-        for name in (_WHOLE_SERVER, SERVICE_NAME):
+        for name in _HEALTH_NAMES:
             status = HealthCheckResponse.SERVING if self._published_health else HealthCheckResponse.NOT_SERVING
             await self._health.set(name, status)
+
+
+class _HealthServicer(health.aio.HealthServicer):
+    async def List(self, _request: object, context: CallContext) -> HealthListResponse:
+        statuses = {name: await self.Check(HealthCheckRequest(service=name), context) for name in _HEALTH_NAMES}
+        return HealthListResponse(statuses=statuses)
 
 
 class _KeyInterceptor(grpc.aio.ServerInterceptor):
@@ -88,10 +94,10 @@ class _KeyInterceptor(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         is_health_check = details.method.startswith(f"/{health.SERVICE_NAME}/")
         if not is_health_check:
-            metadata = dict(details.invocation_metadata)
             try:
-                check_key(self._service.config.server, metadata.get("authorization", ""))
+                check_key(self._service.config.server, dict(details.invocation_metadata))
             except RequestError as error:
+                self._service.metrics.note_error(error, details.method)
                 return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
         return await continuation(details)
 

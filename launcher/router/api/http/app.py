@@ -1,12 +1,14 @@
 """The ASGI application. It serves the protocols of `registry`."""
 
 import re
+from functools import lru_cache
 
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launcher.router.api.exchange import error_response
 from launcher.router.api.protocol import ErrorFormat, HttpProtocol
@@ -36,42 +38,69 @@ class HttpApp:
         self._app.include_router(router)
         self._paths_without_key.update(protocol.paths_without_key)
         for route in router.routes:
-            if protocol.format_error and isinstance(route, Route):
-                self._error_formats.append((route.path_regex, protocol.format_error))
+            if isinstance(route, Route):
+                self._error_formats.append((route.path_regex, protocol.format_error or DEFAULT_ERROR_FORMAT))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        origins = self._service.config.server.cors_origins
+        app = _with_cors(self._serve, origins) if origins else self._serve
+        await app(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["state"]["send"] = send
+        path = self._apply_root_path(scope)
         try:
             if path not in self._paths_without_key and not scope["state"]["record"].begun:
                 self._check_may_enter(scope)
         except RequestError as error:
-            refusal = self._refusal(path, error)
+            refusal = self._refusal(scope, error)
             if error.limit:
-                self._service.metrics.note_refusal(error.limit, str(error))
                 refusal.headers["connection"] = "close"
             await refusal(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
+    def _apply_root_path(self, scope: Scope) -> str:
+        """Returns the route's own path. A request may have the prefix or lack it, but a redirect must have it."""
+        path: str = scope["path"]
+        root = self._service.config.server.root_path
+        if not root:
+            return path
+        has_prefix = path == root or path.startswith(f"{root}/")
+        if has_prefix and not any(pattern.match(path) for pattern, _ in self._error_formats):
+            path = path.removeprefix(root) or "/"
+        scope["root_path"] = root
+        scope["path"] = root + path
+        return path
+
     def _check_may_enter(self, scope: Scope) -> None:
-        check_key(self._service.config.server, Headers(scope=scope).get("authorization", ""))
+        check_key(self._service.config.server, Headers(scope=scope))
         if limit := scope["state"]["exceeded_connection_limit"]:
             raise overloaded(Limit.CONNECTIONS, limit)
 
     async def _on_request_error(self, request: Request, error: RequestError) -> Response:
-        return self._refusal(request.scope["path"], error)
+        error.is_counted = error.kind is ErrorKind.UNAVAILABLE  # a question about a model that loads is only a probe
+        return self._refusal(request.scope, error)
 
     async def _on_no_route(self, request: Request, error: HTTPException) -> Response:
         """For an unknown path, or a known one with the wrong method."""
         path = request.scope["path"]
         message = f"{request.method} {path[:_MAX_QUOTED_PATH]}: {error.detail}"
-        response = self._refusal(path, RequestError(ErrorKind.NOT_FOUND, message))
+        response = self._refusal(request.scope, RequestError(ErrorKind.NOT_FOUND, message))
         response.status_code = error.status_code
         response.headers.update(error.headers or {})
         return response
 
-    def _refusal(self, path: str, error: RequestError) -> Response:
+    def _refusal(self, scope: Scope, error: RequestError) -> Response:
+        self._service.metrics.note_error(error, scope["path"])
+        path = scope["path"].removeprefix(scope["root_path"])
         for pattern, format_error in self._error_formats:
             if pattern.match(path):
                 return error_response(error, format_error)
         return error_response(error, DEFAULT_ERROR_FORMAT)
+
+
+@lru_cache(maxsize=1)
+def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    """It stands outside the check of the key, since a browser's preflight carries none."""
+    return CORSMiddleware(app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])

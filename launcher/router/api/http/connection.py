@@ -230,7 +230,6 @@ class Connection(asyncio.BufferedProtocol):
                 await send(message)
 
         state = scope["state"]
-        state["send"] = send_in_one_piece
         state["record"] = self._recorder or Record()
         state["exceeded_connection_limit"] = self._shared.exceeded_connection_limit()
         self._acknowledged_at = time.monotonic()

@@ -20,12 +20,14 @@ def _routes(service: InferenceService) -> APIRouter:
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [_describe_model(service.model, started_at)]}
+        model = service.model
+        return {"object": "list", "data": [_describe_model(model, name, started_at) for name in model.names]}
 
     @router.get("/models/{name:path}")
     async def retrieve_model(name: str) -> Json:
-        service.model.check_name(name)
-        return _describe_model(service.model, started_at)
+        model = service.model
+        model.check_name(name)
+        return _describe_model(model, name if name in model.names else model.name, started_at)
 
     @router.post("/completions")
     async def completions() -> Response:
@@ -41,11 +43,13 @@ def _routes(service: InferenceService) -> APIRouter:
 PROTOCOL = HttpProtocol(_routes, format_error)
 
 
-def _describe_model(model: ServedModel, created: int) -> Json:
+def _describe_model(model: ServedModel, name: str, created: int) -> Json:
     return {
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": created,
         "owned_by": "shardkeeper",
+        "root": model.name,
+        "parent": None,
         "max_model_len": model.plan.max_context,
     }

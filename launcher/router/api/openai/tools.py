@@ -1,50 +1,34 @@
 """The tools of a chat request, and its choice among them."""
 
-import reprlib
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field
-
+from launcher.router.requests.chats import Function, make_tools
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.validation import Body
 from launcher.text.tools import Tools
 
 
-class _Function(Body):
-    name: Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = True  # the parameters' schema is enforced either way
-
-    def for_template(self) -> dict[str, Any]:
-        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {key: value for key, value in fields.items() if value is not None}
-
-
 class Tool(Body):
     type: Literal["function"]
-    function: _Function
+    function: Function
 
 
-def read_tools(tools: Sequence[Tool], choice: Any, *, parallel: bool) -> Tools | None:
-    if not tools and choice in ("none", "auto"):
-        return None
-    names = [tool.function.name for tool in tools]
-    if len(set(names)) < len(names):
-        raise invalid("tools", "two of them have the same name")
-    functions = [tool.function.for_template() for tool in tools]
-    if tools and choice in ("none", "auto", "required"):
-        return Tools(functions, choice, parallel=parallel)
-    name = _chosen_name(choice)
-    if name not in names:
-        raise invalid("tool_choice", f"should be none, auto, required or one of the tools, got {reprlib.repr(choice)}")
-    return Tools(functions, "required", only=name)
-
-
-def _chosen_name(choice: Any) -> Any:
-    """A choice is a bare name, or {"function": {"name": NAME}}."""
+def read_tools(functions: Sequence[Function], choice: Any, *, parallel: bool) -> Tools | None:
+    """A choice is a mode, a bare name, an object that names a function, or one that lists the allowed tools."""
     if not isinstance(choice, dict):
-        return choice
-    function = choice.get("function")
+        return make_tools(functions, choice, parallel=parallel)
+    if choice.get("type") != "allowed_tools":
+        return make_tools(functions, "required", parallel=False, allowed=[_name_in(choice)])
+    limits = choice.get("allowed_tools")
+    if not isinstance(limits, dict) or limits.get("mode") not in ("auto", "required"):
+        raise invalid("tool_choice", "needs allowed_tools, with a mode of auto or required")
+    if not isinstance(limits.get("tools"), list):
+        raise invalid("tool_choice", "needs allowed_tools, with a list of tools")
+    return make_tools(functions, limits["mode"], parallel=parallel, allowed=list(map(_name_in, limits["tools"])))
+
+
+def _name_in(reference: Any) -> Any:
+    """Takes {"function": {"name": NAME}}, or the older {"name": NAME}."""
+    function = reference.get("function", reference) if isinstance(reference, dict) else None
     return function.get("name") if isinstance(function, dict) else None

@@ -1,5 +1,7 @@
 """TGI's responses, whole and token by token."""
 
+import time
+
 from launcher.router.answers.answer import Answer
 from launcher.router.answers.events import Delta, Event, Finish, PromptToken
 from launcher.router.api.json_text import JsonArray, json_with_arrays
@@ -16,6 +18,7 @@ class TgiSpeller(Speller):
         self._style: Style = call.style
         self.is_stream = self._style.stream
         (self._choice,) = call.choices
+        self._answer = answer
         self._codec = answer.codec
         self._has_details = call.sampling.HasField("logprobs")
         self._has_alternatives = call.sampling.logprobs > 0
@@ -24,6 +27,33 @@ class TgiSpeller(Speller):
         self._prefill = JsonArray()
         self._tokens = JsonArray()
         self._top_tokens = JsonArray()
+
+    def headers(self) -> dict[str, str]:
+        headers = {
+            "x-compute-type": self._answer.model.plan.device,
+            "x-compute-characters": str(self._style.input_characters),
+        }
+        if self.is_stream:
+            return headers
+        (job,) = self._answer.jobs
+        now = time.monotonic()
+        submitted_at = job.submitted_at[0] if job.submitted_at else now
+        total = now - self._answer.arrived_at
+        prepared_at = min(self._answer.prepared_at, submitted_at)
+        seconds = {
+            "x-total-time": total,
+            "x-validation-time": prepared_at - self._answer.arrived_at,
+            "x-queue-time": submitted_at - prepared_at,
+            "x-inference-time": now - submitted_at,
+            "x-time-per-token": (now - submitted_at) / len(self._texts),
+        }
+        return {
+            **headers,
+            **{name: str(int(value * 1000)) for name, value in seconds.items()},
+            "x-compute-time": str(total),
+            "x-prompt-tokens": str(len(self._choice.prompt.tokens)),
+            "x-generated-tokens": str(len(self._texts)),
+        }
 
     def size(self) -> int:
         return len(self._texts) * _BYTES_PER_TOKEN + self._prefill.size + self._tokens.size + self._top_tokens.size

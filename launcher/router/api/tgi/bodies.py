@@ -5,15 +5,20 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 from pydantic_core import to_json
 
-from launcher.router.requests.constraints import regex_format, schema_format
-from launcher.router.requests.errors import invalid
-from launcher.router.requests.preparation import Workbench
-from launcher.router.requests.request import Parameters, Request, Stops, TokenCount, TokenIds, TopCount
-from launcher.router.requests.validation import AcceptWholeFloat, Body
-from launcher.text.grammar import Format
+from launcher.router.api.openai.bodies import ChatBody, CompletionBody
+from launcher.router.api.openai.formats import ResponseFormat
+from launcher.router.api.vllm import bodies as vllm
+from launcher.router.requests.errors import RequestError, invalid
+from launcher.router.requests.preparation import NeedsHelper, Workbench
+from launcher.router.requests.request import Encoding, Parameters, Request, Stops, TokenCount, TokenIds, TopCount
+from launcher.router.requests.validation import AcceptWholeFloat, Body, parse_body
+from launcher.text.codec import LocatedToken
+from launcher.text.stream import StopText
 
+SPOKEN_AS_VLLM = "vllm"
 # These parameters have the same name and meaning in `Parameters`.
 _SAME_MEANING = {"temperature", "top_k", "top_p", "seed", "repetition_penalty", "frequency_penalty", "stop"}
+_TURNED_OFF = {"top_k": 0, "min_p": 0.0, "presence_penalty": 0.0}  # so that model.sampling does not reach these routes
 _MARKDOWN_IMAGE = "![]("  # how TGI takes an image inside a prompt
 
 
@@ -23,39 +28,63 @@ class Style(NamedTuple):
     stream: bool
     in_a_list: bool
     shows_seed: bool
+    input_characters: int
 
 
 def read_generate(bench: Workbench, body: bytes, *, stream: bool | None) -> Request:
     """With `stream` None, as on the root path, the body says whether to stream, and a whole answer is a list."""
-    parsed = GenerateBody.parse_bytes(body)
+    parsed = bench.parse(GenerateBody, body)
     if _MARKDOWN_IMAGE in parsed.inputs and bench.model.takes_images:
         raise invalid("inputs", "cannot hold an image here; send it to /v1/chat/completions")
     streamed = parsed.stream if stream is None else stream
-    return parsed.request(Style(streamed, in_a_list=stream is None, shows_seed=parsed.parameters.samples))
+    return parsed.request(Style(streamed, stream is None, parsed.parameters.samples, len(parsed.inputs)))
+
+
+def read_invocation(bench: Workbench, body: bytes) -> Request:
+    """SageMaker has one path for all three kinds of request."""
+    data = parse_body(body)
+    if isinstance(data, dict) and "inputs" not in data:
+        if "messages" in data:
+            return ChatBody.parse(data, bench.ignored).request(bench)
+        if "prompt" in data:
+            return CompletionBody.parse(data, bench.ignored).request(bench)
+    return read_generate(bench, body, stream=None)
 
 
 def tokenize(bench: Workbench, body: bytes) -> bytes:
-    parsed = GenerateBody.parse_bytes(body)
+    data = parse_body(body)
+    if vllm.is_tokenize_body(data):
+        try:
+            return vllm.tokenize(bench, data)
+        except RequestError as error:
+            error.protocol = SPOKEN_AS_VLLM
+            raise
+    parsed = GenerateBody.parse(data)
     tokens = bench.model.locate_tokens(parsed.inputs)
     if parsed.parameters.truncate:
         tokens = tokens[-parsed.parameters.truncate :]
+    return _describe_tokens(parsed.inputs, tokens)
+
+
+def chat_tokenize(bench: Workbench, body: bytes) -> bytes:
+    if not bench.is_in_helper:
+        raise NeedsHelper
+    text = bench.model.render(bench.parse(ChatBody, body).chat())
+    tokens = _describe_tokens(text, bench.model.locate_tokens(text, add_special_tokens=False))
+    return b'{"tokenize_response":%s,"templated_text":%s}' % (tokens, to_json(text))
+
+
+def _describe_tokens(text: str, tokens: list[LocatedToken]) -> bytes:
     entries = (
-        to_json({"id": token_id, "text": parsed.inputs[start:stop], "start": start, "stop": stop})
+        to_json({"id": token_id, "text": text[start:stop], "start": start, "stop": stop})
         for token_id, start, stop in tokens
     )
     return b"[%s]" % b",".join(entries)
 
 
-class _Grammar(Body):
-    type: Literal["json", "json_schema", "regex"]
+class _Grammar(ResponseFormat):
+    type: Literal["json", "json_object", "json_schema", "regex"]
     value: Any
-
-    def format(self) -> Format:
-        if self.type == "regex":
-            return regex_format("grammar", self.value)
-        is_named = self.type == "json_schema" and isinstance(self.value, dict) and "schema" in self.value
-        schema = self.value["schema"] if is_named else self.value
-        return schema_format("grammar", schema)
 
 
 class _Parameters(Body):
@@ -86,7 +115,7 @@ class _Parameters(Body):
         return self.do_sample or self.temperature != 1 or self.top_p != 1 or self.top_k is not None
 
     def translate(self) -> Parameters:
-        values = self.model_dump(include=_SAME_MEANING)
+        values = _TURNED_OFF | self.model_dump(include=_SAME_MEANING, exclude_none=True)
         values["max_tokens"] = self.max_new_tokens
         if not self.samples:
             values["temperature"] = 0
@@ -95,7 +124,7 @@ class _Parameters(Body):
 
 class GenerateBody(Body):
     inputs: str
-    parameters: _Parameters = _Parameters()
+    parameters: _Parameters = _Parameters(do_sample=True)  # TGI samples only if there are none at all
     stream: bool = False
 
     def request(self, style: Style) -> Request:
@@ -111,10 +140,10 @@ class GenerateBody(Body):
             parameters=given.translate(),
             style=style,
             logprobs=given.top_n_tokens if wants_logprobs else None,
-            format=given.grammar.format() if given.grammar else None,
+            format=given.grammar.format("grammar") if given.grammar else None,
             echo=given.return_full_text,
             score_prompt=given.decoder_input_details,
-            keeps_stop=True,
-            truncate=given.truncate,
+            stop_text=StopText.KEPT_WITH_ITS_TOKEN,
+            encoding=Encoding(truncate=given.truncate),
             resumed=[given.resume_token_ids],
         )

@@ -1,7 +1,9 @@
 """TGI's error bodies."""
 
+from launcher.router.api.openai import errors as openai_errors
 from launcher.router.api.protocol import HttpError
 from launcher.router.api.statuses import STATUSES
+from launcher.router.api.tgi.bodies import SPOKEN_AS_VLLM
 from launcher.router.requests.errors import ErrorKind, RequestError
 
 _TYPES = {
@@ -18,9 +20,9 @@ _TGI_FIELD_FOR = {"prompt": "inputs", "max_tokens": "max_new_tokens"}
 
 
 def format_error(error: RequestError) -> HttpError:
-    message = str(error)
-    if error.field in _TGI_FIELD_FOR:
-        message = _TGI_FIELD_FOR[error.field] + message.removeprefix(error.field)
+    if error.protocol == SPOKEN_AS_VLLM:
+        return openai_errors.format_error(error)
+    message = error.message_naming(_TGI_FIELD_FOR)
     usual_status = STATUSES[error.kind].http
     status = _TGI_STATUS_FOR.get(usual_status, usual_status)
     return HttpError(status, {"error": message, "error_type": _TYPES[error.kind]})

@@ -5,8 +5,10 @@ from functools import partial
 from fastapi import APIRouter, Response
 
 from launcher.config.schema import ServerConfig
+from launcher.router.answers.answer import Answer
 from launcher.router.api.exchange import Exchanges
-from launcher.router.api.protocol import HttpProtocol, Json
+from launcher.router.api.openai.answers import ChatSpeller, CompletionSpeller
+from launcher.router.api.protocol import HttpProtocol, Json, Speller
 from launcher.router.api.tgi import bodies
 from launcher.router.api.tgi.answers import TgiSpeller
 from launcher.router.api.tgi.errors import format_error
@@ -36,6 +38,14 @@ def _routes(service: InferenceService) -> APIRouter:
     async def tokenize() -> Response:
         return exchanges.reply(bodies.tokenize)
 
+    @router.post("/chat_tokenize")
+    async def chat_tokenize() -> Response:
+        return exchanges.reply(bodies.chat_tokenize)
+
+    @router.post("/invocations")
+    async def invocations() -> Response:
+        return exchanges.answer(bodies.read_invocation, _speller_for_invocation)
+
     @router.get("/info")
     async def info() -> Json:
         return _info(service.model.plan, service.config.server)
@@ -44,6 +54,13 @@ def _routes(service: InferenceService) -> APIRouter:
 
 
 PROTOCOL = HttpProtocol(_routes, format_error)
+
+
+def _speller_for_invocation(answer: Answer) -> Speller:
+    style = answer.call.style
+    if isinstance(style, bodies.Style):
+        return TgiSpeller(answer)
+    return ChatSpeller(answer) if style.is_chat else CompletionSpeller(answer)
 
 
 def _info(plan: Plan, limits: ServerConfig) -> Json:
@@ -63,6 +80,7 @@ def _info(plan: Plan, limits: ServerConfig) -> Json:
         "max_total_tokens": plan.max_context,
         "max_batch_size": plan.max_batch_size or None,
         "max_client_batch_size": MAX_CHOICES,
+        "validation_workers": 1,
         "router": "shardkeeper",
         "version": VERSION,
     }

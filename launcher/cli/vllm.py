@@ -1,0 +1,176 @@
+"""The flags and variables of `vllm serve`, as settings."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from launcher.config.sources import Override
+
+_AMOUNT = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_DTYPES = {"half": "float16", "float": "float32"}
+
+
+def _amount(text: str) -> str:
+    match = _AMOUNT.fullmatch(text)
+    if match:
+        return str(int(float(match[1]) * _MULTIPLES[match[2]]))
+    return "auto" if text == "-1" else text
+
+
+_SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "model": ("model.id", str),
+    "revision": ("model.revision", str),
+    "dtype": ("model.dtype", lambda name: _DTYPES.get(name, name)),
+    "max-model-len": ("model.max_context", _amount),
+    "chat-template": ("model.chat_template", str),
+    "default-chat-template-kwargs": ("model.template_kwargs", str),
+    "tensor-parallel-size": ("shards.tensor_parallel", str),
+    "data-parallel-size": ("shards.replicas", str),
+    "device": ("shards.device", str),
+    "gpu-memory-utilization": ("shards.gpu_memory_fraction", str),
+    "max-num-seqs": ("shards.max_batch_size", str),
+    "max-num-batched-tokens": ("shards.max_step_tokens", _amount),
+    "host": ("server.host", str),
+    "port": ("server.http_port", str),
+    "api-key": ("server.api_key", str),
+    "ssl-certfile": ("server.tls_cert", str),
+    "ssl-keyfile": ("server.tls_key", str),
+    "allowed-origins": ("server.cors_origins", str),
+    "root-path": ("server.root_path", str),
+    "otlp-traces-endpoint": ("log.otlp_endpoint", str),
+}
+_SWITCHES = {
+    "enforce-eager": ("shards.cuda_graphs", False),
+    "no-enable-prefix-caching": ("shards.prefix_cache_tokens", 0),
+}
+_LISTS = {"served-model-name": "model.served_name", "allowed-media-domains": "server.image_hosts"}
+# Any other value of these would change the result, and cannot be honoured.
+_ONLY_VALUES = {
+    "pipeline-parallel-size": ("1",),
+    "kv-cache-dtype": ("auto",),
+    "load-format": ("auto", "safetensors", "pt"),
+    "tokenizer-mode": ("auto", "hf"),
+    "config-format": ("auto", "hf"),
+    "generation-config": ("auto", "vllm"),
+    "scheduling-policy": ("fcfs",),
+    "runner": ("auto", "generate"),
+    "task": ("auto", "generate"),
+}
+_FROM_THE_TEMPLATE = "the syntax is found from the chat template"
+_ALWAYS_ON = "that is always on"
+_LOGGING = "log.level decides what is logged"
+_NEEDLESS_SWITCHES = {
+    "enable-auto-tool-choice": _ALWAYS_ON,
+    "enable-prefix-caching": _ALWAYS_ON,
+    "enable-chunked-prefill": _ALWAYS_ON,
+    "enable-prompt-tokens-details": _ALWAYS_ON,
+    "enable-request-id-headers": _ALWAYS_ON,
+    "enable-reasoning": _FROM_THE_TEMPLATE,
+    "async-scheduling": "steps overlap wherever they can",
+    "no-enforce-eager": "CUDA graphs are on by default",
+    "disable-custom-all-reduce": "ranks always use NCCL's",
+    "trust-remote-code": "no code from a checkpoint is ever run",
+    "disable-log-requests": _LOGGING,
+    "enable-log-requests": _LOGGING,
+    "no-enable-log-requests": _LOGGING,
+    "disable-log-stats": _LOGGING,
+    "disable-uvicorn-access-log": _LOGGING,
+}
+_NEEDLESS_VALUES = {
+    "tool-call-parser": _FROM_THE_TEMPLATE,
+    "reasoning-parser": _FROM_THE_TEMPLATE,
+    "chat-template-content-format": "the form is found from the chat template",
+    "guided-decoding-backend": "llguidance enforces every format",
+    "structured-outputs-config": "llguidance enforces every format",
+    "distributed-executor-backend": "the launcher starts the ranks itself",
+    "swap-space": "a request that loses its cache is computed again",
+    "block-size": "the back end chooses the size of a page",
+    "seed": "a request's own seed makes it repeatable",
+    "max-logprobs": "a request may ask for up to 20",
+    "uvicorn-log-level": _LOGGING,
+}
+_SHORT_NAMES = {"tensor-parallel-size": "-tp", "data-parallel-size": "-dp", "pipeline-parallel-size": "-pp"}
+_SAMPLING_OVERRIDES = "override-generation-config"
+
+HELP = "vLLM's flags: " + ", ".join(f"--{name}" for name in (*_SETTINGS, *_LISTS, *_SWITCHES)) + ". See docs/vllm.md."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise typer.BadParameter(message)
+
+
+def from_flags(arguments: Sequence[str]) -> tuple[list["Override"], list[str]]:
+    """The settings, and a note for each flag that needs no counterpart."""
+    parsed, unknown = _parser().parse_known_args(list(map(_with_dashes, arguments)))
+    if unknown:
+        flag = next((each.partition("=")[0] for each in unknown if each.startswith("-")), None)
+        problem = f"{flag} has no counterpart here; see docs/vllm.md" if flag else "give one model"
+        raise typer.BadParameter(problem)
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    if "MODEL" in given:
+        given["model"] = given["MODEL"]
+    if "model" not in given:
+        raise typer.BadParameter("give a model, before any flag that takes a list")
+    for name, allowed in _ONLY_VALUES.items():
+        if given.get(name, allowed[0]) not in allowed:
+            raise typer.BadParameter(f"--{name} {given[name]} is not supported; only {' or '.join(allowed)} is")
+    needless = _NEEDLESS_SWITCHES | _NEEDLESS_VALUES
+    notes = [f"--{name} is not needed: {needless[name]}" for name in given if name in needless]
+    return list(_overrides(given)), notes
+
+
+def from_environment(environment: Mapping[str, str]) -> list["Override"]:
+    key = environment.get("VLLM_API_KEY")
+    return [("server.api_key", key, "VLLM_API_KEY")] if key else []
+
+
+def _parser() -> _Parser:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("MODEL", nargs="?")
+    for name in (*_SETTINGS, *_ONLY_VALUES, *_NEEDLESS_VALUES, _SAMPLING_OVERRIDES):
+        short_names = [_SHORT_NAMES[name]] if name in _SHORT_NAMES else []
+        parser.add_argument(f"--{name}", *short_names, dest=name)
+    for name in (*_SWITCHES, *_NEEDLESS_SWITCHES):
+        parser.add_argument(f"--{name}", dest=name, action="store_const", const=True)
+    for name in _LISTS:
+        parser.add_argument(f"--{name}", dest=name, nargs="+")
+    return parser
+
+
+def _with_dashes(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
+
+
+def _overrides(given: Mapping[str, Any]) -> Iterator["Override"]:
+    for name, value in given.items():
+        flag = f"--{name}"
+        if name in _SETTINGS:
+            setting, convert = _SETTINGS[name]
+            yield setting, convert(value), flag
+        elif name in _SWITCHES:
+            yield *_SWITCHES[name], flag
+        elif name == "served-model-name":
+            yield _LISTS[name], value[0], flag
+            yield "model.aliases", value[1:], flag
+        elif name in _LISTS:
+            yield _LISTS[name], value, flag
+    if "generation-config" in given or _SAMPLING_OVERRIDES in given:
+        yield "model.sampling", _sampling(given), f"--{_SAMPLING_OVERRIDES}"
+
+
+def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return {
+            "from_model": given.get("generation-config") != "vllm",
+            **json.loads(given.get(_SAMPLING_OVERRIDES, "{}")),
+        }
+    except (ValueError, TypeError):
+        raise typer.BadParameter(f"--{_SAMPLING_OVERRIDES} should be a JSON object") from None
