@@ -262,19 +262,24 @@ class Draw {
   // Whether the likelier tokens have less than top_p of the mass that top-k leaves. A rough sum nearly always tells.
   bool is_inside_top_p(float logit, float last_of_top_k) const {
     constexpr float kRoughError = 1.07f;
-    const auto rough = split_mass(logit, last_of_top_k, [](Vec x) { return rough_exponential(x); });
+    const auto rough = split_mass(logit, last_of_top_k, [&](Vec x, IntVec is_kept) { return rough_mass(x, is_kept); });
     if (is_less_than_top_p(rough.likelier * kRoughError, rough.rest)) return true;
     if (!is_less_than_top_p(rough.likelier, rough.rest * kRoughError)) return false;
-    const auto exact = split_mass(logit, last_of_top_k, [](Vec x) { return exponential(x); });
+    const auto exact = split_mass(logit, last_of_top_k, [&](Vec x, IntVec is_kept) { return exact_mass(x, is_kept); });
     return is_less_than_top_p(exact.likelier, exact.rest);
   }
 
   bool is_less_than_top_p(float likelier, float rest) const { return likelier * (1 - row_.top_p) < rest * row_.top_p; }
 
-  // From e^x to 1.062 times that, for x up to 0: a float whose bits grow evenly with x.
-  static INLINE Vec rough_exponential(Vec x) {
-    const Vec bits = mul_add(x, splat((1 << 23) / kLn2), splat(127 << 23));
-    return (Vec)__builtin_convertvector(max_each_lane(bits, splat(1 << 23)), IntVec);
+  // Relative to the likeliest token's, and 0 for a token that is not kept.
+  INLINE Vec exact_mass(Vec logits, IntVec is_kept) const {
+    return (Vec)((IntVec)exponential((logits - largest_) * inverse_temperature_) & is_kept);
+  }
+
+  // From the exact mass to 1.062 times that: a float whose bits grow evenly with the logit.
+  INLINE Vec rough_mass(Vec logits, IntVec is_kept) const {
+    const Vec bits = mul_add(logits - largest_, splat(inverse_temperature_ * ((1 << 23) / kLn2)), splat(127 << 23));
+    return (Vec)__builtin_convertvector((Vec)((IntVec)bits & is_kept), IntVec);
   }
 
   struct Masses {
@@ -282,8 +287,10 @@ class Draw {
     float rest;
   };
 
-  template <class Exponential>
-  INLINE Masses split_mass(float logit, float last_of_top_k, Exponential exponential_of) const {
+  template <class Mass>
+  INLINE Masses split_mass(float logit, float last_of_top_k, Mass mass_of) const {
+    constexpr float kNegligible = -40;  // the ln of a token's mass over the likeliest one's
+    const float lowest = std::max(last_of_top_k, largest_ + kNegligible * row_.temperature);
     Vec likelier{};
     Vec rest{};
     logits_.for_each_block_reaching(last_of_top_k, [&](const float* block, int64_t) {
@@ -291,10 +298,10 @@ class Draw {
       Vec rest_in_block{};
       UNROLL for (int i = 0; i < kBlock; i += kLanes) {
         const Vec x = load(block + i);
-        const IntVec mass = (IntVec)exponential_of((x - largest_) * inverse_temperature_) & (x >= last_of_top_k);
-        const IntVec is_likelier = x > logit;
-        likelier_in_block += (Vec)(mass & is_likelier);
-        rest_in_block += (Vec)(mass & ~is_likelier);
+        const IntVec mass = (IntVec)mass_of(x, x >= lowest);
+        const Vec likelier_mass = in_register((Vec)(mass & (x > logit)));
+        likelier_in_block = in_register(likelier_in_block + likelier_mass);
+        rest_in_block = in_register(rest_in_block + (Vec)(mass ^ (IntVec)likelier_mass));
       }
       likelier += likelier_in_block;
       rest += rest_in_block;
