@@ -4,7 +4,9 @@ Host time is measured on the path that a GPU takes: overlapped steps, replayed g
 tensors are on the CPU, and launching a kernel or a graph does nothing. So the driver's own time is not included.
 """
 
+import os
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ import torch
 
 from benchmarks import random_model
 from benchmarks.pairs import Pairs, take_turns
+from launcher.supervisor.processes.children import child_environment
 from shard import startup
 from shard.engine.engine import Engine
 from shard.engine.sequence import SequenceState
@@ -139,6 +142,13 @@ def measure_sampling(model: Path, shape: str) -> None:
             print(f"{shape} logits, {name}: {pairs.median_ratio():.2f} of plain speed ({pairs.ratio_range()}), {times}")
 
 
+def _enter_a_shards_environment() -> None:
+    """It says how long torch's threads spin beside the sampler's. Torch reads that on import, so this starts over."""
+    environment = child_environment({})
+    if not environment.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, environment)
+
+
 @torch.inference_mode()
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
@@ -150,4 +160,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    _enter_a_shards_environment()
     main()
