@@ -20,6 +20,7 @@ from shard.models.model import Model
 from shard.parallel.group import RankGroup
 from shard_kernels import self_test
 from shard_kernels.interface import Backend, BackendSettings, Norm
+from shard_kernels.packed.scheme import INT8
 from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
@@ -83,7 +84,7 @@ def _kernels_used(spec: ModelSpec, share: RankShare, weight_form: str) -> Kernel
             kernel = replace(kernel, query_norm=norm, key_norm=norm)
         attentions.append(kernel)
     activations = {layer.feed_forward.activation for layer in spec.layers}
-    return KernelsUsed(attentions, activations, weight_form)
+    return KernelsUsed(attentions, activations, () if weight_form == "float" else [INT8])
 
 
 def _self_test(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:

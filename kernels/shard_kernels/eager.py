@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, assert_never
 
 import numpy
@@ -22,11 +23,12 @@ from shard_kernels.interface import (
     NormOp,
     lazy_zeros,
 )
+from shard_kernels.packed.weight import PackedWeight, stack
 from shard_kernels.page_table import Spans
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.torch_ops import ACTIVATIONS, TorchOps
 from shard_kernels.transfer import upload_array
-from shard_kernels.weights import FloatWeight, Int8Weight, Weight
+from shard_kernels.weights import FloatWeight, Weight
 
 
 class EagerMetadata:
@@ -64,8 +66,12 @@ class EagerBackend(Backend):
         return partial(self.ops.add_and_normalize, self.place_norm(spec))
 
     def linear(self, spec: Linear) -> LinearOp:
-        bias = torch.cat(list(spec.biases)).to(self.settings.device, self.settings.dtype) if spec.biases else None
-        product = self._product(self._stack(spec.weights), bias)
+        biases = [bias.to(self.settings.device, self.settings.dtype) for bias in spec.biases]
+        if stacked := self._stack(spec.weights):
+            product = self._product(stacked, torch.cat(biases) if biases else None)
+        else:
+            parts = [self._product(weight, bias) for weight, bias in zip_longest(spec.weights, biases)]
+            product = partial(_side_by_side, parts)
         finish = partial(self.ops.gate, spec.activation) if spec.gated else ACTIVATIONS[spec.activation]
         return lambda x: finish(product(x))
 
@@ -84,21 +90,26 @@ class EagerBackend(Backend):
                     return partial(functional.linear, weight=values, bias=bias)
                 multiply = self.ops.narrow_product if self.settings.narrow_products else self.ops.widening_product
                 product = partial(multiply, FloatWeight(values))
-            case Int8Weight():
-                product = partial(self.ops.int8_product, weight)
+            case PackedWeight():
+                product = partial(self.ops.packed_product, weight.to(self.settings.device))
             case _:
                 assert_never(weight)
         if bias is None:
             return product
         return lambda x: product(x) + bias
 
-    def _stack(self, weights: Sequence[Weight]) -> Weight:
-        """One matrix with the rows of all, on the device, so that one launch multiplies with them."""
-        stacked = {}
-        for name in vars(weights[0]):
-            parts = [getattr(weight, name).to(self.settings.device) for weight in weights]
-            stacked[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return type(weights[0])(**stacked)
+    def _stack(self, weights: Sequence[Weight]) -> Weight | None:
+        """One matrix with the rows of all, so that one launch multiplies with them. None if they differ too much."""
+        if len(weights) == 1:
+            return weights[0]
+        floats = [self.place(each.values) for each in weights if isinstance(each, FloatWeight)]
+        if floats:
+            return FloatWeight(torch.cat(floats)) if len(floats) == len(weights) else None
+        return stack([each for each in weights if isinstance(each, PackedWeight)])
+
+
+def _side_by_side(products: Sequence[LinearOp], x: Tensor) -> Tensor:
+    return torch.cat([product(x) for product in products], dim=1)
 
 
 class EagerAttention(AttentionOp):

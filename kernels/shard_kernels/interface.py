@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shard_kernels.page_table import Spans
 from shard_kernels.sampling.request import SamplingRequest
-from shard_kernels.weights import Weight
+from shard_kernels.weights import FloatWeight, Weight
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Linear:
-    """Up to three matrices of one form, whose outputs stand side by side.
+    """Up to three matrices of any forms, whose outputs stand side by side.
 
     If it is gated there are two, and the result is activation(first) * second.
     """
@@ -81,6 +81,9 @@ NormOp = Callable[[Tensor, Tensor | None], Tensor]
 
 LinearOp = Callable[[Tensor], Tensor]
 
+EmbeddingOp = Callable[[Tensor], Tensor]
+"""From int64 indices to those rows of a matrix, as a new tensor in the type of the arithmetic."""
+
 
 class AttentionOp(ABC):
     """One layer's attention, with its cache."""
@@ -108,6 +111,13 @@ class Backend(ABC):
     @abstractmethod
     def linear(self, spec: Linear) -> LinearOp:
         """The product for the form that the weights have."""
+
+    def embedding(self, weight: Weight) -> EmbeddingOp:
+        """The weight must be on the device already, so that a tied head can share it."""
+        dtype = self.settings.dtype
+        if isinstance(weight, FloatWeight):
+            return lambda indices: weight.values.index_select(0, indices).to(dtype)
+        return lambda indices: weight.decode_rows(indices).to(dtype).contiguous()
 
     @abstractmethod
     def attention(self, spec: Attention) -> AttentionOp: ...

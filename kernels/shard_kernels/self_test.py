@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 
 from shard_kernels.interface import Attention, Backend, BackendSettings, Linear, Norm
+from shard_kernels.packed.scheme import Scheme
+from shard_kernels.packed.trial import pack_whole, random_quantised
 from shard_kernels.page_table import Span, Spans
 from shard_kernels.paged import PagedBackend
 from shard_kernels.reference import ReferenceBackend
 from shard_kernels.sampling import definition, trial
 from shard_kernels.selection import BACKENDS
 from shard_kernels.transfer import upload_array
-from shard_kernels.weights import FORMS, FloatWeight
+from shard_kernels.weights import FloatWeight
 
 # The largest error allowed, as a fraction of the largest value.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # Sizes that leave a remainder in every kernel's tiles.
 _INPUTS = 72
+_PACKED_INPUTS = 336
 _OUTPUTS = 40
 _NORM_ROWS = 9
 _FLOAT_CASES = ((torch.bfloat16, 1), (torch.bfloat16, 14), (torch.float16, 7), (torch.float32, 7))  # type, rows
@@ -41,7 +44,7 @@ class KernelsUsed:
 
     attentions: Sequence[Attention]
     activations: Collection[str]
-    weight_form: str = "float"
+    schemes: Collection[Scheme] = ()  # of its packed matrices
 
 
 def create_backend(name: str, settings: BackendSettings) -> Backend:
@@ -88,8 +91,8 @@ class _TestRun:
         self._norms()
         for activation in used.activations:
             self._float_products(activation)
-        if used.weight_form != "float":
-            self._quantised_products(used.weight_form)
+        for scheme in used.schemes:
+            self._packed_products(scheme)
         for attention in used.attentions:
             self._attention(attention)
         return self._results
@@ -108,11 +111,11 @@ class _TestRun:
             product = self._backend.linear(Linear(weights, biases, activation, gated=True))
             self._keep(f"a product of {rows} rows with {stored}", product(self._random(rows, _INPUTS)))
 
-    def _quantised_products(self, form: str) -> None:
+    def _packed_products(self, scheme: Scheme) -> None:
+        weight = pack_whole(random_quantised(scheme, _OUTPUTS, _PACKED_INPUTS, self._generator))
+        product = self._backend.linear(Linear([weight]))
         for rows in _QUANTISED_ROWS:
-            weight = FORMS[form].from_floats(self._random(_OUTPUTS, _INPUTS))
-            product = self._backend.linear(Linear([weight]))
-            self._keep(f"the {form} product of {rows} rows", product(self._random(rows, _INPUTS)))
+            self._keep(f"a product of {rows} rows with {scheme}", product(self._random(rows, _PACKED_INPUTS)))
 
     def _attention(self, spec: Attention) -> None:
         """Two sequences go through a step of each kind. A window, if there is one, ends inside the long contexts."""

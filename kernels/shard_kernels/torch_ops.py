@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard_kernels.interface import Attention, Norm
+from shard_kernels.packed.scheme import PANEL
+from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.sampling import with_torch
 from shard_kernels.sampling.request import SamplingRequest
-from shard_kernels.weights import FloatWeight, Int8Weight
+from shard_kernels.weights import FloatWeight
 
 _SLAB_ELEMENTS = 1 << 24  # of a matrix, that are widened at a time
 
@@ -44,12 +46,15 @@ class TorchOps:
         """For weights that are kept in a narrower type than the arithmetic."""
         return _product_by_slabs(x, weight.values.shape, lambda rows: weight.values[rows])
 
-    def int8_product(self, weight: Int8Weight, x: Tensor) -> Tensor:
-        def floats_of(rows: slice) -> Tensor:
-            values = weight.values[rows]
-            return torch.mul(values, weight.scales[rows, None], out=x.new_empty(values.shape))
-
-        return _product_by_slabs(x, weight.values.shape, floats_of)
+    def packed_product(self, weight: PackedWeight, x: Tensor) -> Tensor:
+        """Only a slab of the matrix is decoded at any time."""
+        arranged = weight.arrange(x)
+        slab_panels = max(1, _SLAB_ELEMENTS // (weight.width * PANEL))
+        results = []
+        for start in range(0, len(weight.codes), slab_panels):
+            slab = weight.decode_panels(slice(start, start + slab_panels))
+            results.append(functional.linear(arranged, slab.to(x.dtype)))
+        return torch.cat(results, dim=1)[:, : weight.outputs].contiguous()
 
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         return with_torch.choose_tokens(logits, request)

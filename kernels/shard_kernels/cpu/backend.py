@@ -1,7 +1,6 @@
 """Binds operations to the C++ kernels. A token's result is bit-identical in any batch and with any thread count."""
 
 from ctypes import Structure, addressof, c_uint64
-from typing import assert_never
 
 import numpy
 import torch
@@ -20,8 +19,9 @@ from shard_kernels.interface import (
     lazy_zeros,
 )
 from shard_kernels.page_table import Spans
+from shard_kernels.reference import ReferenceBackend
 from shard_kernels.sampling.request import SamplingRequest
-from shard_kernels.weights import FloatWeight, Int8Weight, Weight
+from shard_kernels.weights import FloatWeight, Weight
 
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in the order of the C++ enum
 
@@ -102,12 +102,14 @@ class CpuBackend(Backend):
         return run
 
     def linear(self, spec: Linear) -> LinearOp:
-        row_counts = [len(weight.values) for weight in spec.weights]
+        if not all(isinstance(weight, FloatWeight) for weight in spec.weights):
+            return ReferenceBackend(self.settings).linear(spec)
+        row_counts = [weight.outputs for weight in spec.weights]
         outputs = row_counts[0] if spec.gated else sum(row_counts)
         described = native.Linear(
             thread_pool=self.thread_pool,
             part_count=len(spec.weights),
-            inputs=spec.weights[0].values.shape[1],
+            inputs=spec.weights[0].inputs,
             outputs=outputs,
             activation=native.ACTIVATIONS.index(spec.activation),
             gated=spec.gated,
@@ -150,13 +152,8 @@ class CpuBackend(Backend):
 
     def _matrix(self, weight: Weight, bias: Tensor | None) -> native.Matrix:
         """Describes a weight of any form. The C++ chooses its product by `type`."""
-        match weight:
-            case FloatWeight():
-                scales = None
-            case Int8Weight():
-                scales = self.keep_floats(weight.scales)
-            case _:
-                assert_never(weight)
+        assert isinstance(weight, FloatWeight)
+        scales = None
         values = self.place(weight.values)
         self._kept_alive.append(values)
         return native.Matrix(
