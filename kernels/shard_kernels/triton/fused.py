@@ -1,4 +1,4 @@
-"""The operations between matrix products, the int8 product and the choice of tokens, as launches of Triton kernels."""
+"""The operations between matrix products, and the choice of tokens, as launches of Triton kernels."""
 
 import torch
 import triton
@@ -11,15 +11,9 @@ from shard_kernels.sampling.with_torch import add_biases
 from shard_kernels.torch_ops import TorchOps
 from shard_kernels.transfer import upload_array
 from shard_kernels.triton import kernels, sampling_kernels
-from shard_kernels.weights import Int8Weight
 
 _WIDE_NORM = 4096  # from this block size on, a row gets twice the warps
 _GATE_BLOCK = 1024
-_MOST_INT8_ROWS = 256  # with more, cuBLAS on a widened copy is faster
-_INT8_FEW_ROWS = 16
-_INT8_MANY_ROWS = 64
-_INT8_BLOCK_OUTPUTS = 32
-_INT8_BLOCK_INPUTS = 128
 _PENALTY_BLOCK = 2048
 _SAMPLING_BLOCK = 8192
 _SAMPLING_WARPS = 16
@@ -52,28 +46,6 @@ class FusedOps(TorchOps):
         out = x.new_empty(len(x), width)
         grid = (len(x), triton.cdiv(width, _GATE_BLOCK))
         kernels.gate[grid](x, out, WIDTH=width, GELU=activation == "gelu_tanh", BLOCK=_GATE_BLOCK)
-        return out
-
-    def int8_product(self, weight: Int8Weight, x: Tensor) -> Tensor:
-        rows = len(x)
-        if rows > _MOST_INT8_ROWS:
-            return super().int8_product(weight, x)
-        outputs, inputs = weight.values.shape
-        block_rows = _INT8_FEW_ROWS if rows <= _INT8_FEW_ROWS else _INT8_MANY_ROWS
-        out = x.new_empty(rows, outputs)
-        grid = (triton.cdiv(outputs, _INT8_BLOCK_OUTPUTS), triton.cdiv(rows, block_rows))
-        kernels.int8_product[grid](
-            x,
-            weight.values,
-            weight.scales,
-            out,
-            rows,
-            INPUTS=inputs,
-            OUTPUTS=outputs,
-            BLOCK_M=block_rows,
-            BLOCK_N=_INT8_BLOCK_OUTPUTS,
-            BLOCK_K=_INT8_BLOCK_INPUTS,
-        )
         return out
 
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:

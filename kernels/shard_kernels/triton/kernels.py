@@ -1,4 +1,4 @@
-"""The Triton kernels between attention and the matrix products, and the int8 product.
+"""The Triton kernels between attention and the matrix products.
 
 Triton reads annotations as part of a kernel's signature, so only the compile-time constants carry one.
 
@@ -131,38 +131,3 @@ def gate(
     u = 1.59576912 * (first + 0.044715 * first * first * first) if GELU else first
     activated = first * tl.sigmoid(u)
     tl.store(out + row * WIDTH + columns, activated * second, mask=mask)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def int8_product(
-    x,  # [rows, INPUTS]
-    weight,  # [OUTPUTS, INPUTS], in int8
-    scales,  # [OUTPUTS]
-    out,  # [rows, OUTPUTS]
-    rows,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
-    """out = x weight^T * scales. The grid is (block of columns, block of rows).
-
-    It is meant for few rows, where reading the weights is the main cost, so it widens them in registers.
-    """
-    row = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    column = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    is_row = row < rows
-    is_column = column < OUTPUTS
-
-    sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for block_start in range(0, INPUTS, BLOCK_K):
-        inputs = (block_start + tl.arange(0, BLOCK_K))[None, :]
-        is_input = inputs < INPUTS
-        x_block = tl.load(x + row[:, None] * INPUTS + inputs, mask=is_row[:, None] & is_input, other=0.0)
-        weight_block = tl.load(weight + column[:, None] * INPUTS + inputs, mask=is_column[:, None] & is_input, other=0)
-        sums += tl.dot(x_block, tl.trans(weight_block.to(x_block.dtype)))
-
-    sums *= tl.load(scales + column, mask=is_column, other=0.0)[None, :]
-    out_mask = is_row[:, None] & is_column[None, :]
-    tl.store(out + row[:, None] * OUTPUTS + column[None, :], sums, mask=out_mask)
