@@ -2,25 +2,26 @@
 
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
 from shard.architecture.sharding import RankShare
-from shard.architecture.spec import ModelSpec
-from shard.formats.choice import choose_format
+from shard.architecture.tensors import matrices_of, parameter_table
+from shard.formats.base import PackedFormat
 from shard.models.decoder import Decoder
 from shard.models.layers.attention import attention_kernel
 from shard.models.layers.binder import Binder, make_rotary_table
 from shard.models.loader import Loader
 from shard.models.mapped_files import WeightFiles
 from shard.models.model import Model
+from shard.models.repack_store import open_store
 from shard.parallel.group import RankGroup
 from shard_kernels import self_test
 from shard_kernels.interface import Backend, BackendSettings, Norm
-from shard_kernels.packed.scheme import INT8
+from shard_kernels.packed.scheme import Scheme
 from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
@@ -44,7 +45,7 @@ def load_model(
     backend = self_test.create_backend(assignment.backend, settings)
     config = json.loads(assignment.plan.model.config_json)
     if is_native(config):
-        catalog = read_catalog(read_spec(config), files.paths)
+        catalog = _read_catalog(config, files).rounded(assignment.plan.quantize)
         return _load_native(assignment, catalog, backend, group, files, progress)
 
     progress.enter(Phase.IMPORTING)
@@ -54,27 +55,31 @@ def load_model(
     return LoadedModel(backend, model)
 
 
+def _read_catalog(config: dict[str, Any], files: WeightFiles) -> Catalog:
+    return read_catalog(read_spec(config), files.paths)
+
+
 def _load_native(
     assignment: Assignment, catalog: Catalog, backend: Backend, group: RankGroup, files: WeightFiles, progress: Progress
 ) -> LoadedModel:
     plan = assignment.plan
     spec = catalog.spec
-    weight_format = choose_format(spec.stored_format, plan.quantize)
-    share = RankShare(assignment.rank, group.size, weight_format.cut_unit)
-    _self_test(assignment, backend.settings, _kernels_used(spec, share, weight_format.form))
+    share = RankShare(assignment.rank, group.size, catalog.cut_unit)
+    _self_test(assignment, backend.settings, _kernels_used(catalog, share))
 
     if spec.vision:
         progress.enter(Phase.IMPORTING)
         from shard.vision.tower import Tower  # importing transformers takes seconds
 
-    loader = Loader(catalog, share, weight_format, files, backend)
+    loader = Loader(catalog, share, files, backend, open_store(assignment, progress), progress)
     progress.enter(Phase.LOADING, loader.total_bytes)
     binder = Binder(spec, share, loader, backend, plan.max_context)
     tower = Tower(spec.vision, plan.model.vision, binder, group) if spec.vision else None
     return LoadedModel(backend, Decoder(binder, group), tower)
 
 
-def _kernels_used(spec: ModelSpec, share: RankShare, weight_form: str) -> KernelsUsed:
+def _kernels_used(catalog: Catalog, share: RankShare) -> KernelsUsed:
+    spec = catalog.spec
     attentions = []
     for attention in spec.attentions:
         rotary = make_rotary_table(attention.rope, 1) if attention.rope else None  # the self-test reads only its width
@@ -84,7 +89,16 @@ def _kernels_used(spec: ModelSpec, share: RankShare, weight_form: str) -> Kernel
             kernel = replace(kernel, query_norm=norm, key_norm=norm)
         attentions.append(kernel)
     activations = {layer.feed_forward.activation for layer in spec.layers}
-    return KernelsUsed(attentions, activations, () if weight_form == "float" else [INT8])
+    return KernelsUsed(attentions, activations, _schemes_used(catalog, share))
+
+
+def _schemes_used(catalog: Catalog, share: RankShare) -> list[Scheme]:
+    schemes = []
+    for matrix in matrices_of(parameter_table(catalog.spec, share)):
+        weight_format = catalog.format_of(matrix)
+        if isinstance(weight_format, PackedFormat):
+            schemes.append(weight_format.packed_scheme(matrix))
+    return list(dict.fromkeys(schemes))
 
 
 def _self_test(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:

@@ -59,7 +59,7 @@ class ModelConfig(Section):
     chat_template: Text | None = None
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
     max_context: AutoCount = "auto"
-    quantize: Annotated[Literal["none", "int8"], AnyCase] = "none"
+    quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] = "none"
     aliases: Names = ()
     sampling: Annotated[SamplingConfig | None, SamplingTable] = None
     template_kwargs: Annotated[dict[str, JsonValue], Table] = {}

@@ -1,12 +1,14 @@
 """Matches the tensors in the weight files with those that the model needs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from math import lcm
 from pathlib import Path
+from typing import Self
 
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
-from shard.architecture.tensors import stored_shapes
+from shard.architecture.tensors import expected_tensors, matrices_of, whole_table
 from shard.architecture.vision_tensors import vision_slices
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.listing import missing_indexed, missing_siblings, weight_sets
@@ -14,6 +16,9 @@ from shard.checkpoint.mismatch import abridged, mismatches
 from shard.checkpoint.renaming import find_renames, unwrapped
 from shard.checkpoint.safetensors_file import read_header
 from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
+from shard.formats.base import PackedFormat, WeightFormat
+from shard.formats.floats import FLOATS, ROUNDINGS, FloatFormat, RoundedFormat
+from shard.formats.slices import MatrixSlice
 
 # How the names of tensors end that training code saves although they are no weights.
 _BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
@@ -30,6 +35,32 @@ class Catalog:
     tensors: dict[str, StoredTensor]
     files: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()  # for the operator, on what had to be worked around
+    formats: Mapping[str, WeightFormat] = field(default_factory=dict)  # by module; one that is not here has floats
+
+    def format_of(self, matrix: MatrixSlice) -> WeightFormat:
+        return self.formats.get(matrix.module, FLOATS)
+
+    @property
+    def cut_unit(self) -> int:
+        """Ranks that divide a matrix at multiples of this keep its groups whole."""
+        return lcm(*(each.scheme.group or 1 for each in self.formats.values() if isinstance(each, PackedFormat)))
+
+    def rounded(self, quantize: str) -> Self:
+        """With `model.quantize` applied to each matrix that is stored as floats.
+
+        An embedding is only looked up, so it is rounded only if it is the head as well.
+        """
+        if quantize not in ROUNDINGS:
+            return self
+        names = self.spec.names
+        of_layers, of_head = ROUNDINGS[quantize]
+        formats = dict(self.formats)
+        for matrix in matrices_of(whole_table(self.spec)):
+            stored = self.format_of(matrix)
+            if isinstance(stored, FloatFormat) and (self.spec.tied or matrix.module != names.embedding):
+                is_head = matrix.module in (names.head, names.embedding)
+                formats[matrix.module] = RoundedFormat(stored, of_head if is_head else of_layers)
+        return replace(self, formats=formats)
 
 
 def find_catalog(read: Callable[[Sequence[Path]], Catalog], folder: Path, names: Collection[str]) -> Catalog:
@@ -55,7 +86,7 @@ def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
     embedding = f"{spec.names.embedding}.weight"
     head = f"{spec.names.head}.weight"
     untied = replace(spec, tied=False)
-    expected = stored_shapes(untied, spec.stored_format)
+    expected = {name: each.shape for name, each in expected_tensors(untied, {}).items()}
     sources, notes = _find_sources(spec, expected, head, found)
     unused = found.keys() - sources.values()
 

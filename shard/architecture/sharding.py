@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import lcm
 
 _TENSOR_CORE_UNIT = 16  # matrix products whose sizes are multiples of this run on the tensor cores
+_MOST_IMBALANCE = 1.05  # of the largest part to an even one, for the sake of whole groups
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class RankShare:
 
     rank: int
     ranks: int
-    cut_unit: int = 1  # from the weight format
+    cut_unit: int = 1  # where the weight formats would rather be cut
 
     @property
     def is_first(self) -> bool:
@@ -28,9 +29,17 @@ class RankShare:
 
     def features(self, count: int) -> range:
         """This rank's range of the outputs or inputs of a matrix."""
-        preferred = lcm(_TENSOR_CORE_UNIT, self.cut_unit)
-        unit = preferred if count >= self.ranks * preferred else self.cut_unit
-        return divide(range(count), self.ranks, unit)[self.rank]
+        return divide(range(count), self.ranks, self._unit_for(count))[self.rank]
+
+    def _unit_for(self, count: int) -> int:
+        """A cut inside a group makes a rank's groups as small as the unit, so the largest that is fair is taken."""
+        unit = lcm(_TENSOR_CORE_UNIT, self.cut_unit)
+        while unit % (2 * _TENSOR_CORE_UNIT) == 0:
+            parts = divide(range(count), self.ranks, unit)
+            if parts[-1] and len(parts[0]) * self.ranks <= _MOST_IMBALANCE * count:
+                return unit
+            unit //= 2
+        return _TENSOR_CORE_UNIT if count >= self.ranks * _TENSOR_CORE_UNIT else 1
 
 
 def rank_shares(ranks: int, cut_unit: int = 1) -> list[RankShare]:

@@ -8,8 +8,6 @@ from shard.architecture.layers.attention import AttentionSpec
 from shard.architecture.layers.base import LayerSpec
 from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
-from shard.formats.base import WeightFormat
-from shard.formats.choice import FLOATS
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,6 @@ class ModelSpec:
     norm: NormSpec
     tied: bool  # whether the head is the embedding
     names: ModelNames = ModelNames()
-    stored_format: WeightFormat = FLOATS  # of the matrices in the checkpoint
     embedding_scale: float = 1.0
     logit_softcap: float = 0.0  # 0 is none
     float16_safe: bool = True  # False if its activations are known to overflow float16

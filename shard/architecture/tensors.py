@@ -1,10 +1,13 @@
 """The table of a model's parameters. It tells preflight what to expect, the planner how large, the loader where."""
 
+from collections.abc import Mapping
+
 from shard.architecture.layers.base import LayerContext
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.architecture.vision_tensors import vision_slices
-from shard.formats.base import WeightFormat
+from shard.formats.base import ExpectedTensor, WeightFormat
+from shard.formats.floats import FLOATS
 from shard.formats.slices import MatrixSlice, ParameterTable, TensorSlice
 
 
@@ -12,63 +15,59 @@ def parameter_table(spec: ModelSpec, share: RankShare) -> ParameterTable:
     """One rank's parameters, by names such as "3.mixer.query". The embedding comes first. A tied head has none."""
     names = spec.names
     width = spec.hidden_size
-    vocabulary = share.features(spec.vocab_size)
 
-    table: ParameterTable = {"embedding": _lookup_table(names.embedding, spec.vocab_size, vocabulary, width)}
+    table: ParameterTable = {"embedding": _vocabulary_matrix(names.embedding, spec, share)}
     if names.positions:
-        table["positions"] = _lookup_table(names.positions, spec.max_positions, range(spec.max_positions), width)
+        count = spec.max_positions
+        table["positions"] = TensorSlice(f"{names.positions}.weight", (count, width), (range(count),), range(width))
     for index in range(len(spec.layers)):
         table |= {f"{index}.{key}": entry for key, entry in _layer_parameters(spec, index, share).items()}
     table |= spec.norm.parameters("final_norm", names.final_norm, width)
     if not spec.tied:
-        table["head"] = head_matrix(spec, share)
+        table["head"] = _vocabulary_matrix(names.head, spec, share)
     table.update(vision_slices(spec, share))
     return table
 
 
-def head_matrix(spec: ModelSpec, share: RankShare) -> MatrixSlice:
-    """Each rank scores its own part of the vocabulary."""
-    module = spec.names.embedding if spec.tied else spec.names.head
-    vocabulary = share.features(spec.vocab_size)
-    return MatrixSlice(module, spec.vocab_size, spec.hidden_size, (vocabulary,), range(spec.hidden_size))
+def whole_table(spec: ModelSpec) -> ParameterTable:
+    """The parameters of the model on one rank."""
+    return parameter_table(spec, RankShare(rank=0, ranks=1))
 
 
-def stored_slices(table: ParameterTable, weight_format: WeightFormat) -> list[TensorSlice]:
-    """All that must be read from a checkpoint of this format."""
-    slices: list[TensorSlice] = []
-    for entry in table.values():
+def matrices_of(table: ParameterTable) -> list[MatrixSlice]:
+    return [entry for entry in table.values() if isinstance(entry, MatrixSlice)]
+
+
+def expected_tensors(spec: ModelSpec, formats: Mapping[str, WeightFormat]) -> dict[str, ExpectedTensor]:
+    """Every tensor that a complete checkpoint holds, by its name there. A module that `formats` lacks has floats."""
+    expected: list[ExpectedTensor] = []
+    for entry in whole_table(spec).values():
         if isinstance(entry, TensorSlice):
-            slices.append(entry)
+            expected.append(ExpectedTensor(entry.tensor, entry.shape))
             continue
-        slices += weight_format.stored_tensors(entry).values()
+        expected += formats.get(entry.module, FLOATS).stored_tensors(entry).values()
         if bias := entry.bias:
-            slices.append(bias)
-    return slices
+            expected.append(ExpectedTensor(bias.tensor, bias.shape))
+    return {each.name: each for each in expected}
 
 
-def stored_shapes(spec: ModelSpec, weight_format: WeightFormat) -> dict[str, tuple[int, ...]]:
-    """The shape of every tensor that a complete checkpoint holds, by its name there."""
-    table = parameter_table(spec, RankShare(rank=0, ranks=1))
-    return {each.tensor: each.shape for each in stored_slices(table, weight_format)}
-
-
-def weight_bytes(spec: ModelSpec, share: RankShare, weight_format: WeightFormat, float_size: int) -> int:
+def weight_bytes(spec: ModelSpec, share: RankShare, formats: Mapping[str, WeightFormat], float_size: int) -> int:
     """The memory of one rank's weights, on a device that keeps a float weight in `float_size` bytes."""
     total = 0
     for entry in parameter_table(spec, share).values():
         if isinstance(entry, TensorSlice):
             total += entry.elements * float_size
             continue
-        total += weight_format.loaded_bytes(entry, float_size)
+        total += formats.get(entry.module, FLOATS).loaded_bytes(entry, float_size)
         if bias := entry.bias:
             total += bias.elements * float_size
-    if spec.tied and not weight_format.loads_in_place:  # the head is then a converted copy of the embedding
-        total += weight_format.loaded_bytes(head_matrix(spec, share), float_size)
     return total
 
 
-def _lookup_table(module: str, rows: int, own: range, width: int) -> TensorSlice:
-    return TensorSlice(f"{module}.weight", (rows, width), (own,), range(width))
+def _vocabulary_matrix(module: str, spec: ModelSpec, share: RankShare) -> MatrixSlice:
+    """Each rank embeds and scores its own part of the vocabulary."""
+    vocabulary = share.features(spec.vocab_size)
+    return MatrixSlice(module, spec.vocab_size, spec.hidden_size, (vocabulary,), range(spec.hidden_size))
 
 
 def _layer_parameters(spec: ModelSpec, index: int, share: RankShare) -> ParameterTable:

@@ -4,22 +4,28 @@ import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
+from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _PLACEHOLDER = "\0"  # stands for the layer number, and is in no tensor's name
 
 
 def mismatches(
-    expected: Mapping[str, Sequence[int]], sources: Mapping[str, str], found: Mapping[str, StoredTensor]
+    expected: Mapping[str, Sequence[int]],
+    sources: Mapping[str, str],
+    found: Mapping[str, StoredTensor],
+    dtypes: Mapping[str, tuple[str, ...]] | None = None,
 ) -> list[str]:
-    """One sentence for each difference. `sources` gives the stored name of each expected tensor that is there."""
+    """One sentence for each difference. `sources` gives the stored name of each expected tensor that is there.
+
+    `dtypes` has the types that each may have. By default those are the floats.
+    """
     missing = []
     names_by_flaw: dict[str, list[str]] = {}
     for name, shape in expected.items():
         if name not in sources:
             missing.append(name)
-        elif flaw := _flaw(found[sources[name]], tuple(shape)):
+        elif flaw := _flaw(found[sources[name]], tuple(shape), dtypes[name] if dtypes else FLOAT_TYPES):
             names_by_flaw.setdefault(flaw, []).append(sources[name])
     problems = _describe_missing(missing, unused=found.keys() - sources.values())
     for flaw, names in names_by_flaw.items():
@@ -27,9 +33,10 @@ def mismatches(
     return problems
 
 
-def _flaw(stored: StoredTensor, shape: tuple[int, ...]) -> str | None:
-    if stored.dtype not in ITEM_SIZES:
-        return f"has type {stored.dtype}, so it is quantised; only 16-bit and wider floats load"
+def _flaw(stored: StoredTensor, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> str | None:
+    if stored.dtype not in dtypes:
+        wanted = "16-bit or wider floats" if dtypes == FLOAT_TYPES else " or ".join(dtypes)
+        return f"has type {stored.dtype}, but config.json calls for {wanted}"
     if stored.shape != shape:
         return f"has shape {list(stored.shape)}, but config.json calls for {list(shape)}"
     return None

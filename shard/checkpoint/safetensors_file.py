@@ -14,7 +14,18 @@ from shard.checkpoint.bin_file import read_bin_file
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.stored import StoredTensor, require_size
 
-_FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_TYPES = {
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "uint8",  # an exponent alone, which other writers store as a plain byte
+    "I8": "int8",
+    "U8": "uint8",
+    "I32": "int32",
+    "I64": "int64",
+}
 _HEADER_LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error)
@@ -46,7 +57,7 @@ def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, dtype, shape in entries:
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        tensors[name] = StoredTensor(path, _FLOAT_TYPES.get(dtype, dtype), shape, strides, offset)
+        tensors[name] = StoredTensor(path, _TYPES.get(dtype, dtype), shape, strides, offset)
         offset += prod(shape) * _bits_per_element(dtype) // 8
     return tensors
 

@@ -1,12 +1,24 @@
 """Where a tensor lies in a file."""
 
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 from shard.checkpoint.errors import CheckpointError
 
-# The bytes per element of each type that can be loaded.
-ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")  # those of a tensor that is not quantised
+# The bytes per element of each type that can be loaded, by torch's name for it.
+ITEM_SIZES = {
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "float64": 8,
+    "float8_e4m3fn": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int32": 4,
+    "int64": 8,
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,11 @@ class StoredTensor:
     def span(self) -> int:
         """The number of elements from the first to the last, with any that the strides skip."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def size(self) -> int:
+        """In bytes, of a type that can be loaded."""
+        return prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
 def require_size(path: Path, needed: int) -> None:

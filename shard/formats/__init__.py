@@ -1,6 +1,5 @@
-"""Weight formats: how a matrix is stored, where it may be cut, and what it takes in memory. No torch here.
+"""Weight formats: how a matrix is stored, where it is best cut, and what it takes in memory. No torch here.
 
-A new format is a `WeightFormat` in this folder, which `choice.py` picks, and a case in `shard/models/converters.py`.
-Two things assume floats today. `shard/checkpoint/` accepts only the element types in `stored.ITEM_SIZES`, and the
-output head has the same format as the layers' matrices.
+Each module of a checkpoint has its own format. A format is a `WeightFormat` in this folder, and has a converter in
+`shard/models/converters/`.
 """

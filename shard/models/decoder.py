@@ -21,19 +21,20 @@ class Decoder(Model):
         backend = binder.backend
         self._spec = spec
         self._group = group
-        self._dtype = backend.settings.dtype
         self.caches = spec.caches(share)
 
         # Each rank embeds and scores its own part of the vocabulary.
         vocabularies = [replace(share, rank=rank).features(spec.vocab_size) for rank in range(share.ranks)]
         self._first_own_token = vocabularies[share.rank].start
+        self._own_token_count = len(vocabularies[share.rank])
         self._logit_widths = [len(vocabulary) for vocabulary in vocabularies]
 
-        self._embedding = loader.tensor("embedding")
+        embedding = loader.matrix("embedding")
+        self._embedding = backend.embedding(embedding)
         self._positions = loader.tensor("positions") if spec.names.positions else None
         self._layers = [Layer(layer, binder.within(str(index)), group) for index, layer in enumerate(spec.layers)]
         self._final_norm = backend.norm(binder.norm("final_norm"))
-        head = loader.tied_head(self._embedding) if spec.tied else loader.matrix("head")
+        head = embedding if spec.tied else loader.matrix("head")
         self._head = backend.linear(Linear([head]))
 
     def allocate(self, pages: int) -> None:
@@ -82,11 +83,11 @@ class Decoder(Model):
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:
-            return self._embedding.index_select(0, tokens).to(self._dtype)
+            return self._embedding(tokens)
         # Each rank gives the rows of its own tokens, and zeros for the others.
         local = tokens - self._first_own_token
-        clamped = local.clamp(0, len(self._embedding) - 1)
-        x = self._embedding.index_select(0, clamped).to(self._dtype)
+        clamped = local.clamp(0, self._own_token_count - 1)
+        x = self._embedding(clamped)
         on_other_rank = clamped != local
         return self._group.all_reduce(x.masked_fill_(on_other_rank[:, None], 0))
 

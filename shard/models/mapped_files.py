@@ -58,10 +58,13 @@ class WeightFiles:
         flat = torch.frombuffer(self._maps[stored.path], dtype=dtype, count=stored.span, offset=stored.offset)
         return flat.as_strided(stored.shape, stored.strides)
 
-    def read_in(self, stored: StoredTensor, part: Tensor) -> None:
-        """Brings a part of a view into memory in small chunks, so that a slow disk still shows progress."""
+    def read_in(self, stored: StoredTensor, part: Tensor, *, counts: bool = True) -> None:
+        """Brings a part of a view into memory in small chunks, so that a slow disk still shows progress.
+
+        `counts` says whether its bytes count as loaded.
+        """
         start, end = _byte_range(stored, part)
-        part_bytes = part.numel() * part.element_size()  # less than its range, if it has only some columns
+        part_bytes = part.nbytes if counts else 0  # less than its range, if it has only some columns
         reported = 0
         for chunk_start in range(start, end, _CHUNK_BYTES):
             chunk_end = min(end, chunk_start + _CHUNK_BYTES)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from shard.architecture.catalog import read_all
 from shard.checkpoint.renaming import unwrapped
-from shard.checkpoint.stored import ITEM_SIZES
+from shard.checkpoint.stored import FLOAT_TYPES
 from shard.models.mapped_files import WeightFiles
 from shard.models.model import Model
 from shard.models.widening import Widening
@@ -63,7 +63,7 @@ def _read_state(files: WeightFiles, progress: Progress) -> dict[str, Tensor]:
     """Every float tensor that is not empty, in place in its mapped file."""
     found = read_all(files.paths)
     stored = {name: found[stored_name] for name, stored_name in unwrapped(found).items()}
-    stored = {name: each for name, each in stored.items() if each.dtype in ITEM_SIZES and all(each.shape)}
+    stored = {name: each for name, each in stored.items() if each.dtype in FLOAT_TYPES and all(each.shape)}
     state = {name: files.view(each) for name, each in stored.items()}
     progress.enter(Phase.LOADING, sum(tensor.nbytes for tensor in state.values()))
     for name, tensor in state.items():

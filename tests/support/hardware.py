@@ -9,9 +9,8 @@ from launcher.host.hardware import Hardware
 from launcher.preflight.plan.make import make_plan
 from shard.architecture.catalog import Catalog
 from shard.architecture.families import FAMILIES, read_spec
-from shard.architecture.tensors import stored_shapes
+from shard.architecture.tensors import expected_tensors
 from shard.checkpoint.stored import StoredTensor
-from shard.formats.choice import FLOATS
 from shard_kernels.selection import supported_instruction_sets
 from tests.support.local import config
 
@@ -76,7 +75,7 @@ def machine(*cards, build="cu126", **facts):
 
 
 def tensor_shapes(settings):
-    return stored_shapes(read_spec(settings), FLOATS)
+    return {name: each.shape for name, each in expected_tensors(read_spec(settings), {}).items()}
 
 
 def plan(model, hardware, settings=None, dtype="bfloat16"):

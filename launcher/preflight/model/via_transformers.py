@@ -18,7 +18,7 @@ from shard.architecture.spec import ModelSpec
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.mismatch import mismatches
 from shard.checkpoint.renaming import unwrapped
-from shard.checkpoint.stored import ITEM_SIZES
+from shard.checkpoint.stored import FLOAT_TYPES
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TransformersDescription:
         problems = [mismatches(layout, self._find_sources(layout, stored_names), found) for layout in self.layouts]
         if all(problems):
             raise CheckpointError(*min(problems, key=len))
-        floats = {name: tensor for name, tensor in found.items() if tensor.dtype in ITEM_SIZES}
+        floats = {name: tensor for name, tensor in found.items() if tensor.dtype in FLOAT_TYPES}
         note = f"{self.spec.family} has no native family, so it runs through transformers, which is slower"
         return Catalog(self.spec, floats, tuple(files), (note,))
 

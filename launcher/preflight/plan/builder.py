@@ -21,7 +21,7 @@ _WHOLE_CACHE = 2**31  # More tokens than any cache holds.
 class PlanBuilder:
     config: Config
     hardware: Hardware
-    catalog: Catalog
+    catalog: Catalog  # with `model.quantize` applied
     # Until every replica has its cache, `plan.max_context` is the context that is wanted, not the one that fits.
     plan: Plan
 
@@ -48,7 +48,6 @@ class PlanBuilder:
             self.plan.max_step_tokens,
             self.plan.max_batch_size,
             gpu=self.plan.device == "cuda",
-            quantize=self.plan.quantize,
         )
 
     def choose_backends(self, replica: ReplicaPlan, device: Target) -> None:

@@ -7,7 +7,6 @@ from launcher.preflight.plan.builder import PlanBuilder
 from launcher.preflight.plan.memory import stored_dtype
 from launcher.preflight.plan.settings import given_or
 from launcher.wording import size
-from shard.formats.choice import choose_format
 from shard_kernels.selection import Target
 from shard_proto.v1.control_pb2 import ReplicaPlan
 
@@ -80,9 +79,9 @@ def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemo
 
 def _weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> int:
     per_shard = builder.footprint(replica).weights
-    weight_format = choose_format(builder.catalog.spec.stored_format, builder.plan.quantize)
-    if _uses_cpu_kernels(replica) and weight_format.loads_in_place:
-        return per_shard * len(replica.devices)  # The replicas share the pages of the mapped checkpoint.
+    if _uses_cpu_kernels(replica):
+        # The replicas share the pages of the mapped checkpoint, and those of the packed matrices.
+        return per_shard * len(replica.devices)
     return per_shard * memory.shard_count
 
 

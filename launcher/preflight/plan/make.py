@@ -37,6 +37,7 @@ _TRUSTED_SHARE_OF_AN_ESTIMATE = 0.8
 def make_plan(config: Config, hardware: Hardware, catalog: Catalog, taken: Collection[str] = ()) -> Plan:
     """`taken` are the workers' GPUs. Raises StartError with every problem that it can tell apart."""
     devices = _check_settings_and_choose_devices(config, hardware, catalog.spec, taken)
+    catalog = catalog.rounded(config.model.quantize)
     plan = _plan_without_replicas(config, hardware, catalog, devices)
     builder = PlanBuilder(config, hardware, catalog, plan)
     if devices.gpus:

@@ -8,8 +8,7 @@ from shard.architecture.catalog import Catalog
 from shard.architecture.sharding import RankShare, rank_shares
 from shard.architecture.spec import ModelSpec, VisionSpec
 from shard.architecture.tensors import weight_bytes
-from shard.checkpoint.stored import ITEM_SIZES
-from shard.formats.choice import choose_format
+from shard.checkpoint.stored import FLOAT_TYPES, ITEM_SIZES
 
 # What a process takes on a GPU besides its tensors.
 _CUDA_CONTEXT = 700 << 20
@@ -34,8 +33,9 @@ class Footprint:
 
 
 def stored_dtype(catalog: Catalog) -> str:
-    """Of the largest tensor."""
-    dtype = max(catalog.tensors.values(), key=lambda stored: stored.span).dtype
+    """Of the largest float tensor."""
+    floats = [stored for stored in catalog.tensors.values() if stored.dtype in FLOAT_TYPES]
+    dtype = max(floats, key=lambda stored: stored.span).dtype
     return "float32" if dtype == "float64" else dtype
 
 
@@ -48,21 +48,20 @@ def footprint(
     batch_size: int,
     *,
     gpu: bool,
-    quantize: str,
 ) -> Footprint:
     spec = catalog.spec
     weight_size = ITEM_SIZES[weight_dtype]
     compute_size = ITEM_SIZES[compute_dtype]
-    weight_format = choose_format(spec.stored_format, quantize)
-    shares = rank_shares(ranks, weight_format.cut_unit)
+    shares = rank_shares(ranks, catalog.cut_unit)
     widest = max(shares, key=lambda share: _activations_per_token(spec, share))
     first = shares[0]  # where parts are uneven, it has the larger ones
-    last = shares[-1]  # it has a vision tower's projector
 
     if spec.via_transformers:
         weights = sum(prod(stored.shape) for stored in catalog.tensors.values()) * weight_size
     else:
-        weights = max(weight_bytes(spec, share, weight_format, weight_size) for share in {first, widest, last})
+        # The last rank has a vision tower's projector, and any may have smaller groups, if it begins inside one.
+        contenders = shares if catalog.cut_unit > 1 else {first, widest, shares[-1]}
+        weights = max(weight_bytes(spec, share, catalog.formats, weight_size) for share in contenders)
 
     workspace = step_tokens * _activations_per_token(spec, widest) * compute_size
     workspace += spec.vocab_size * (batch_size * _BYTES_PER_LOGIT + _DRAW_BYTES_PER_VOCABULARY_ENTRY)

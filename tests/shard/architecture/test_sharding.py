@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,9 +23,21 @@ def test_the_ranks_cover_the_heads_once_and_each_query_keeps_its_kv_head(kv_head
         assert as_the_kernels_pair_them == [head // group for head in part.query]
 
 
-@given(units=st.integers(81, 999), ranks=st.integers(1, 81), cut_unit=st.sampled_from([1, 8, 24, 128]))
-def test_the_ranks_cover_the_features_once_and_cut_only_where_the_format_allows(units, ranks, cut_unit):
-    parts = [share.features(units * cut_unit) for share in rank_shares(ranks, cut_unit)]
-    assert joined(parts) == list(range(units * cut_unit))
+@given(count=st.integers(81, 30000), ranks=st.integers(1, 81), cut_unit=st.sampled_from([1, 16, 48, 128, 256]))
+def test_the_ranks_cover_the_features_once_and_about_evenly(count, ranks, cut_unit):
+    parts = [share.features(count) for share in rank_shares(ranks, cut_unit)]
+    assert joined(parts) == list(range(count))
     assert all(parts)
-    assert all(part.start % cut_unit == 0 for part in parts)
+    assert max(map(len, parts)) <= max(1.05 * count / ranks, count / ranks + 16)
+
+
+@pytest.mark.parametrize(
+    ("count", "ranks", "sizes"),
+    [
+        (18944, 3, [6400, 6272, 6272]),  # whole groups
+        (640, 2, [320, 320]),  # whole groups would give 384 and 256
+        (168, 2, [96, 72]),
+    ],
+)
+def test_ranks_cut_between_groups_unless_that_is_unfair(count, ranks, sizes):
+    assert [len(share.features(count)) for share in rank_shares(ranks, cut_unit=128)] == sizes

@@ -79,7 +79,7 @@ def test_renamed_and_misshapen_tensors_are_named(folder):
     assert refusal(edit_tensors(folder, damage)).splitlines() == [
         f"tensor {EMBEDDING} is missing; the nearest unused: model.embed_token.weight",
         "tensor model.layers.{0-1}.self_attn.k_proj.weight has shape [31, 96], but config.json calls for [32, 96]",
-        "tensor model.norm.weight has type I8, so it is quantised; only 16-bit and wider floats load",
+        "tensor model.norm.weight has type int8, but config.json calls for 16-bit or wider floats",
     ]
 
 
