@@ -6,11 +6,12 @@ import structlog
 
 from launcher.errors import StartError
 from launcher.supervisor.generations.config_version import ConfigVersion
-from launcher.supervisor.generations.unconcerned import unconcerned_replicas
+from launcher.supervisor.generations.unconcerned import packs_the_same, unconcerned_replicas
 from launcher.supervisor.recovery.remedies import Remedies
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.local_replica import LocalReplica
 from launcher.supervisor.units.remote_replica import RemoteReplica
+from launcher.supervisor.units.repack_files import RepackFiles
 from launcher.supervisor.units.replica import GenerationState, Replica
 from shard_proto.v1.control_pb2 import Plan, ReplicaId, Route
 
@@ -22,7 +23,9 @@ class Generation:
         crowded = version.preflight_result.crowded
         self.number = version.number
         self.plan = plan
-        self.state = GenerationState(version.config, plan, Remedies(version.config))
+        self.state = GenerationState(version.config, plan, Remedies(version.config), RepackFiles(host.reactor))
+        if previous and packs_the_same(previous.plan, plan):
+            self.state.repack_files.inherit(previous.state.repack_files)
         self.replicas: list[Replica] = []  # by index; there is at least one
         self._host = host
         self._placements = [host.devices.place(self.number, each, crowded) for each in plan.replicas]
@@ -86,10 +89,16 @@ class Generation:
                 structlog.get_logger().info("replica ready", replica=replica.index, restarts=replica.restarts)
         if self.serves:
             self.state.has_served = True
+        elif self.state.has_served and not any(replica.occupies_devices for replica in self.replicas):
+            self.state.repack_files.discard()  # its replicas have made way for others, which may need the memory
 
     def suspend(self) -> None:
         for replica in self.own_replicas:
             replica.suspend()
+
+    def end(self) -> None:
+        self.suspend()
+        self.state.repack_files.discard()
 
     def replicas_that_fit(self, new: GenerationState, crowded: Collection[str]) -> dict[int, Replica]:
         """By index, those that a new generation can take over as they run."""

@@ -80,7 +80,7 @@ class Rollout:
     def drop_transitional(self) -> None:
         """Ends the new generation if there has been no switch, and otherwise the old one."""
         if self.transitional:
-            self.transitional.suspend()
+            self.transitional.end()
             self.transitional = None
 
     def resume_where_there_is_room(self) -> None:

@@ -1,4 +1,4 @@
-"""Which replicas a changed config does not concern, so that a reload can leave them running. A pure function."""
+"""Which replicas and packed weights a changed config does not concern, so that a reload can keep them."""
 
 from collections.abc import Collection
 
@@ -45,6 +45,16 @@ def unconcerned_replicas(
     # One that stays cannot make way for a new one.
     needed = {device for index, each in enumerate(new.replicas) if index not in same for device in each.devices}
     return [index for index in same if not needed.intersection(crowded, old.replicas[index].devices)]
+
+
+def packs_the_same(old: Plan, new: Plan) -> bool:
+    """Whether the shards of each rank would make the very same packed matrices under both plans."""
+    return surely_have_same_bytes(old.model.weights, new.model.weights) and _for_packing(old) == _for_packing(new)
+
+
+def _for_packing(plan: Plan) -> tuple[object, ...]:
+    replica = plan.replicas[0]  # on a CPU they are all alike
+    return _for_shards(plan).model, plan.device, plan.quantize, len(replica.devices), replica.weight_dtype
 
 
 def _shards_read_the_same(old_config: Config, old: Plan, new_config: Config, new: Plan) -> bool:

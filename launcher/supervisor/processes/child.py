@@ -134,7 +134,7 @@ class Child:
     def share(self, file: MemoryFile) -> str:
         """Returns a path to the file that stays valid for as long as this child lives."""
         duplicate = file.duplicate()
-        self._resources.callback(duplicate.close)
+        self._resources.callback(duplicate.release, self._reactor)
         return duplicate.path
 
     def observe(self) -> None:

@@ -4,7 +4,10 @@ import ctypes
 import os
 from typing import Self
 
+from launcher.supervisor.processes.reactor import Reactor
+
 _MFD_CLOEXEC = 1  # from memfd_create(2)
+_MOST_BYTES_FREED_AT_ONCE = 32 << 20
 
 
 class MemoryFile:
@@ -28,6 +31,16 @@ class MemoryFile:
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+    def release(self, reactor: Reactor) -> None:
+        """Closes it without holding up the loop. The last close frees the memory, and gigabytes can take a second."""
+        if os.fstat(self.descriptor).st_size <= _MOST_BYTES_FREED_AT_ONCE:
+            self.close()
+            return
+        try:
+            reactor.run_in_thread(self.close)
+        except RuntimeError:  # there is a limit on threads
+            self.close()
 
 
 def memory_descriptor(name: str) -> int:

@@ -110,6 +110,8 @@ class LocalReplica(Replica):
                 child.assignment = self._assignment(rank)
                 child.assignment.rendezvous = rendezvous
                 child.assignment.store_file = child.share(store)
+                if self.generation.plan.device == "cpu":
+                    child.assignment.repack_file = self.generation.repack_files.share(rank, child)
                 if step_memory:
                     child.assignment.step_memory.CopyFrom(step_memory[rank])
                 child.on_report = partial(self._handle_report, rank)
@@ -162,6 +164,7 @@ class LocalReplica(Replica):
                 requests_suspected=verdict.requests_suspected, crash=crash, remedy_remains=verdict.rung is not None
             )
         self._restart_or_give_up(incident, verdict)
+        self.generation.repack_files.discard_if_suspect(incident, self.state.failures)
 
     def _make_way_for_new_weights(self, incident: Incident) -> None:
         self.stop()

@@ -11,6 +11,7 @@ from launcher.supervisor.recovery.allocator import Placement
 from launcher.supervisor.recovery.remedies import Remedies
 from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.host import Host
+from launcher.supervisor.units.repack_files import RepackFiles
 from shard_proto.v1.control_pb2 import Plan, Report, Route
 from shard_proto.v1.inference_pb2 import Remedy, ReplicaStatus
 
@@ -22,6 +23,7 @@ class GenerationState:
     config: Config
     plan: Plan  # never changes; the allocator knows which devices have been replaced
     remedies: Remedies
+    repack_files: RepackFiles
     has_served: bool = False  # whether any of its replicas has ever been ready
 
 

@@ -719,6 +719,7 @@ class Assignment(_message.Message):
     STORE_FILE_FIELD_NUMBER: _builtins.int
     SCRATCH_DIRECTORY_FIELD_NUMBER: _builtins.int
     STEP_MEMORY_FIELD_NUMBER: _builtins.int
+    REPACK_FILE_FIELD_NUMBER: _builtins.int
     replica: _builtins.int
     rank: _builtins.int
     rendezvous: _builtins.str
@@ -731,6 +732,8 @@ class Assignment(_message.Message):
     """through which several ranks find each other"""
     scratch_directory: _builtins.str
     """for a cache that has no other place; it may be gone at any time"""
+    repack_file: _builtins.str
+    """on a CPU: where the shards of this rank keep their packed matrices"""
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     @_builtins.property
@@ -758,10 +761,11 @@ class Assignment(_message.Message):
         store_file: _builtins.str = ...,
         scratch_directory: _builtins.str = ...,
         step_memory: Global___StepMemory | None = ...,
+        repack_file: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "remote_access", b"remote_access", "step_memory", b"step_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "remote_access", b"remote_access", "rendezvous", b"rendezvous", "replica", b"replica", "scratch_directory", b"scratch_directory", "step_memory", b"step_memory", "store_file", b"store_file"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "cache_scale", b"cache_scale", "cpu_isa", b"cpu_isa", "environment", b"environment", "plan", b"plan", "rank", b"rank", "remote_access", b"remote_access", "rendezvous", b"rendezvous", "repack_file", b"repack_file", "replica", b"replica", "scratch_directory", b"scratch_directory", "step_memory", b"step_memory", "store_file", b"store_file"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
