@@ -4,7 +4,7 @@ CONFIG ?= config.toml
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt kernels/shard_kernels/cpu/isa.py $(wildcard kernels/shard_kernels/cpu/src/*)
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt kernels/shard_kernels/cpu/isa.py $(shell find kernels/shard_kernels/cpu/src -type f)
 PROTO_OUT ?= proto
 
 # "default", or cu126 or cu129 where the driver or the cards need one. If nvidia-smi cannot tell, what is there stays.

@@ -1,5 +1,7 @@
 """Builds the CPU kernels: one source, one optional shared object per instruction set."""
 
+import copy
+import os
 import platform
 import runpy
 from pathlib import Path
@@ -12,19 +14,20 @@ isa = runpy.run_path(str(CPU / "isa.py"))
 
 # Contraction is off because only the fused multiply-adds that the source asks for keep one rounding order.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+MOST_COMPILERS = 4  # each takes some hundred MB
 
 
 class BuildApart(build_ext):
     """Gives each instruction set its own object folder, since all of them compile the same file."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = min(len(os.sched_getaffinity(0)), MOST_COMPILERS)
+
     def build_extension(self, ext: Extension) -> None:
-        self.parallel = None  # Two builds at once would overwrite each other's `build_temp`.
-        shared_folder = self.build_temp
-        self.build_temp = str(Path(shared_folder, ext.name))
-        try:
-            super().build_extension(ext)
-        finally:
-            self.build_temp = shared_folder
+        own = copy.copy(self)  # several builds run at once
+        own.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(own, ext)
 
 
 def library(name: str, compiler_flags: tuple[str, ...]) -> Extension:
@@ -33,7 +36,7 @@ def library(name: str, compiler_flags: tuple[str, ...]) -> Extension:
     return Extension(
         f"shard_kernels.cpu._{name}",
         sources=[str(CPU / "src/library.cpp")],
-        depends=[str(path) for path in sorted(CPU.glob("src/*.h"))],
+        depends=[str(path) for path in sorted(CPU.glob("src/**/*.h"))],
         define_macros=[("SOURCE_HASH", f'"{source_hash}"')],
         extra_compile_args=[*FLAGS, *compiler_flags],
         extra_link_args=["-pthread"],
@@ -56,7 +59,7 @@ setup(
         "shard_kernels": "kernels/shard_kernels",
         "shard_proto": "proto/shard_proto",
     },
-    package_data={"": ["py.typed", "*.pyi", "*.proto"], "shard_kernels.cpu": ["src/*"]},
+    package_data={"": ["py.typed", "*.pyi", "*.proto"], "shard_kernels.cpu": ["src/*.*", "src/products/*"]},
     include_package_data=False,
     cmdclass={"build_ext": BuildApart},
     ext_modules=[library(target.name, target.compiler_flags) for target in instruction_sets],

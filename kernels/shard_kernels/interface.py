@@ -28,11 +28,14 @@ class BackendSettings:
     cpu_isa: str = "baseline"
     triton: bool = False  # whether its fused kernels may be used
     narrow_products: bool = False  # whether a matrix product may round its input and result to the type of the weights
+    rounds_activations: bool = False  # whether the cpu back end may round them for its dot-product instructions
     progress_address: int = 0  # of a 64-bit counter that long native calls advance
 
     @property
     def coarsest_dtype(self) -> torch.dtype:
         """To which results are rounded on their way."""
+        if self.rounds_activations:
+            return torch.bfloat16  # 8 bits with a scale for every few inputs are about as fine
         return self.weight_dtype if self.narrow_products else self.dtype
 
 

@@ -1,6 +1,5 @@
 """Every back end that runs here, against the reference, on shapes that leave a remainder everywhere."""
 
-import os
 import platform
 import shutil
 import subprocess
@@ -16,9 +15,12 @@ from shard_kernels import self_test
 from shard_kernels.cpu import isa
 from shard_kernels.cpu.backend import CpuBackend
 from shard_kernels.interface import Attention, BackendSettings, Linear
+from shard_kernels.packed.scheme import INT8
+from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.selection import supported_instruction_sets
-from shard_kernels.weights import FloatWeight, Int8Weight
+from shard_kernels.weights import FloatWeight
 from tests.support import kernels
+from tests.support.schemes import SCHEMES
 
 ISAS = supported_instruction_sets(platform.machine(), cpu.describe()[1])
 EXACT = BackendSettings(torch.device("cpu"), torch.float32, torch.float32, 16)
@@ -33,12 +35,18 @@ def backend(request):
 def test_every_instruction_set_is_built_from_this_source():
     """The extensions are optional, so a compile error would otherwise pass for a slow machine."""
     assert isa.current_builds() == [each.name for each in isa.for_machine(platform.machine())]
-    assert sorted(os.listdir(Path(isa.__file__).with_name("src"))) == list(isa.SOURCES)
+    sources = Path(isa.__file__).with_name("src")
+    assert sorted(str(path.relative_to(sources)) for path in sources.rglob("*.*")) == list(isa.SOURCES)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 def test_linear(backend, stored):
     kernels.check_linear(backend, stored)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_packed(backend, scheme):
+    kernels.check_packed(backend, scheme)
 
 
 def test_norm(backend):
@@ -77,15 +85,15 @@ def test_the_self_test_covers_the_weight_form_that_a_model_uses(monkeypatch):
     describe = CpuBackend._matrix
 
     def with_doubled_scales(backend, weight, bias):
-        if isinstance(weight, Int8Weight):
+        if isinstance(weight, PackedWeight):
             weight = replace(weight, scales=2 * weight.scales)
         return describe(backend, weight, bias)
 
     monkeypatch.setattr(CpuBackend, "_matrix", with_doubled_scales)
     used = self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"])
     self_test.self_test("cpu", EXACT, used)
-    with pytest.raises(self_test.SelfTestError, match="the int8 product of 1 rows wrongly"):
-        self_test.self_test("cpu", EXACT, replace(used, weight_form="int8"))
+    with pytest.raises(self_test.SelfTestError, match="a product of 1 rows with 8-bit weights wrongly"):
+        self_test.self_test("cpu", EXACT, replace(used, schemes=[INT8]))
 
 
 def test_a_kernel_does_not_wait_for_a_thread_that_has_no_core(tmp_path):

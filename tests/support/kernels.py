@@ -6,12 +6,14 @@ import numpy
 import torch
 
 from shard_kernels.interface import Attention, Linear, Norm
+from shard_kernels.packed.trial import pack_whole, random_quantised
 from shard_kernels.page_table import Span, Spans
 from shard_kernels.reference import ReferenceBackend
 from shard_kernels.sampling import definition, trial
 from shard_kernels.sampling.request import NO_TOKEN
 from shard_kernels.transfer import upload_array
-from shard_kernels.weights import FORMS, FloatWeight
+from shard_kernels.weights import FloatWeight
+from tests.support.schemes import SCHEMES
 
 ATTENTION_CASES = {
     "grouped": {"heads": 9, "kv_heads": 3, "head_dim": 64},
@@ -34,8 +36,8 @@ def begin(backend, spans):
     return backend.begin(Spans.of(spans, backend.settings.page_size, backend.settings.device))
 
 
-def _assert_close(result, expected):
-    scale = _TOLERANCE[result.dtype]
+def _assert_close(result, expected, tolerance=None):
+    scale = tolerance or _TOLERANCE[result.dtype]
     torch.testing.assert_close(
         result.float(), expected, atol=scale * max(1, float(expected.abs().max()) / 4), rtol=scale
     )
@@ -52,11 +54,38 @@ def check_linear(backend, stored, shapes=((1, 576, 64), (2, 37, 5), (7, 2100, 33
         specs = [Linear(uneven, [biases[0], biases[1][:3], biases[2]])]
         specs += [Linear([FloatWeight(first)], biases[:1], name) for name in ("gelu", "relu")]
         specs.append(Linear([FloatWeight(first), FloatWeight(second)], (), "gelu_tanh", gated=True))
-        for form in FORMS.values():
-            pair = [form.from_floats(first), form.from_floats(second)]
-            specs += [Linear(pair[:1], biases[:1]), Linear(pair, (), "silu", gated=True)]
+        specs.append(Linear([FloatWeight(first), FloatWeight(second)], biases[:2], "silu", gated=True))
         for spec in specs:
             _assert_close(backend.linear(spec)(x), reference.linear(spec)(x.float()))
+
+
+def check_packed(backend, name, row_counts=(1, 2, 7, 17, 131)):
+    """Whole, cut between and inside groups, with scattered groups, and beside matrices of other forms."""
+    reference, random = _pair(backend)
+    generator = torch.Generator().manual_seed(0)
+    matrix = random_quantised(SCHEMES[name], 70, 832, generator)
+    weights = [pack_whole(matrix, columns) for columns in (range(832), range(48, 130), range(21, 400))]
+    if matrix.scheme.group and not matrix.scheme.block:
+        weights.append(pack_whole(replace(matrix, groups=torch.randperm(832) // matrix.scheme.group)))
+    others = [pack_whole(random_quantised(SCHEMES[other], 70, 832, generator)) for other in ("Q6_K", "int8")]
+    floats = FloatWeight(random(70, 832))
+    specs = [Linear([weight]) for weight in weights]
+    specs.append(Linear([weights[0], others[0], weights[-1] if len(weights) > 3 else floats], [random(70)] * 3))
+    specs += [Linear([other, weights[0]], (), "silu", gated=True) for other in (others[1], floats)]
+    for spec in specs:
+        product = backend.linear(spec)
+        for rows in row_counts:
+            x = _exact_in_8_bits(random(rows, spec.weights[0].inputs)) / 8
+            _assert_close(product(x), reference.linear(spec)(x.float()))
+
+    indices = torch.tensor([69, 0, 33], device=backend.settings.device)
+    for weight in (each.to(backend.settings.device) for each in weights[:2]):
+        _assert_close(backend.embedding(weight)(indices), weight.decode_rows(indices))
+
+
+def _exact_in_8_bits(x):
+    """Any few of them can be rounded without loss, so that a product which rounds them is held to the same error."""
+    return x.round().clamp(-1, 1)
 
 
 def check_norm(backend):
@@ -70,7 +99,7 @@ def check_norm(backend):
             _assert_close(x, exact)
 
 
-def check_attention(backend, case, long=1100):
+def check_attention(backend, case, long=1100, tolerance=None):
     reference, random = _pair(backend)
     options = dict(ATTENTION_CASES[case])
     dim = options["head_dim"]
@@ -93,7 +122,8 @@ def check_attention(backend, case, long=1100):
         ]
         cached = [span.start + span.length for span in spans]
         qkv = random(sum(lengths), spec.qkv_width)
-        _assert_close(*(op(qkv.to(owner.settings.dtype, copy=True), begin(owner, spans)) for owner, op in ops))
+        result, expected = (op(qkv.to(owner.settings.dtype, copy=True), begin(owner, spans)) for owner, op in ops)
+        _assert_close(result, expected, tolerance)
 
 
 def check_stale_nan(backend):

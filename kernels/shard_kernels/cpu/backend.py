@@ -7,23 +7,26 @@ import torch
 from torch import Tensor
 
 from shard_kernels.cpu import native
+from shard_kernels.cpu.isa import INSTRUCTION_SETS
 from shard_kernels.interface import (
     Attention,
     AttentionOp,
     Backend,
     BackendSettings,
+    EmbeddingOp,
     Linear,
     LinearOp,
     Norm,
     NormOp,
     lazy_zeros,
 )
+from shard_kernels.packed.scheme import SCALE_SIZES
+from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.page_table import Spans
-from shard_kernels.reference import ReferenceBackend
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import FloatWeight, Weight
 
-_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # in the order of the C++ enum
+_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C++ enum
 
 
 class _OutputBuffer:
@@ -102,22 +105,9 @@ class CpuBackend(Backend):
         return run
 
     def linear(self, spec: Linear) -> LinearOp:
-        if not all(isinstance(weight, FloatWeight) for weight in spec.weights):
-            return ReferenceBackend(self.settings).linear(spec)
-        row_counts = [weight.outputs for weight in spec.weights]
-        outputs = row_counts[0] if spec.gated else sum(row_counts)
-        described = native.Linear(
-            thread_pool=self.thread_pool,
-            part_count=len(spec.weights),
-            inputs=spec.weights[0].inputs,
-            outputs=outputs,
-            activation=native.ACTIVATIONS.index(spec.activation),
-            gated=spec.gated,
-        )
-        for index, weight in enumerate(spec.weights):
-            described.parts[index] = self._matrix(weight, spec.biases[index] if spec.biases else None)
+        described = self._describe(spec)
         linear = self.keep_structure(described)
-        out = self.buffer(spec.activation or "linear", outputs)
+        out = self.buffer(spec.activation or "linear", described.outputs)
 
         def run(x: Tensor) -> Tensor:
             rows = x.shape[0]
@@ -125,6 +115,22 @@ class CpuBackend(Backend):
                 out.resize(rows)
             self.library.sk_linear(linear, x.data_ptr(), out.address, rows)
             return out.tensor
+
+        return run
+
+    def embedding(self, weight: Weight) -> EmbeddingOp:
+        if isinstance(weight, FloatWeight):
+            return super().embedding(weight)
+        linear = self.keep_structure(self._describe(Linear([weight])))
+
+        def run(indices: Tensor) -> Tensor:
+            # The kernel would read outside the matrix.
+            if len(indices) and indices.numpy().view(numpy.uint64).max() >= weight.outputs:
+                raise IndexError(f"an embedding of {weight.outputs} rows was asked for a row outside it")
+            indices = indices.contiguous()
+            out = torch.empty(len(indices), weight.inputs, dtype=torch.float32)
+            self.library.sk_look_up(linear, indices.data_ptr(), out.data_ptr(), len(indices))
+            return out
 
         return run
 
@@ -150,20 +156,48 @@ class CpuBackend(Backend):
         self.library.sk_choose_tokens(addressof(described), logits.data_ptr(), tokens.data_ptr(), rows)
         return tokens
 
+    def _describe(self, spec: Linear) -> native.Linear:
+        row_counts = [weight.outputs for weight in spec.weights]
+        described = native.Linear(
+            thread_pool=self.thread_pool,
+            part_count=len(spec.weights),
+            inputs=spec.weights[0].inputs,
+            outputs=row_counts[0] if spec.gated else sum(row_counts),
+            activation=native.ACTIVATIONS.index(spec.activation),
+            gated=spec.gated,
+            rounds_inputs=self.settings.rounds_activations,
+        )
+        for index, weight in enumerate(spec.weights):
+            described.parts[index] = self._matrix(weight, spec.biases[index] if spec.biases else None)
+        return described
+
     def _matrix(self, weight: Weight, bias: Tensor | None) -> native.Matrix:
-        """Describes a weight of any form. The C++ chooses its product by `type`."""
-        assert isinstance(weight, FloatWeight)
-        scales = None
+        matrix = native.Matrix(bias=self.keep_floats(bias), rows=weight.outputs)
+        if isinstance(weight, PackedWeight):
+            matrix.packed = self._keep_packed(weight)
+            return matrix
         values = self.place(weight.values)
         self._kept_alive.append(values)
-        return native.Matrix(
-            data=values.data_ptr(),
-            bias=self.keep_floats(bias),
-            scales=scales,
-            type=_WEIGHT_TYPES.index(values.dtype),
-            rows=len(values),
-            stride=values.stride(0),
+        matrix.data = values.data_ptr()
+        matrix.type = _WEIGHT_TYPES.index(values.dtype)
+        matrix.stride = values.stride(0)
+        return matrix
+
+    def _keep_packed(self, weight: PackedWeight) -> int:
+        scheme = weight.scheme
+        self._kept_alive.append(weight)
+        packed = native.Packed(
+            width=weight.width,
+            bits=scheme.bits,
+            group=min(scheme.group or weight.width, weight.width),
+            block=scheme.block,
+            scale_type=list(SCALE_SIZES).index(scheme.scale_type),
+            is_fp8=scheme.is_fp8,
+            has_table=bool(scheme.table),
+            table=scheme.table,
+            **{name: tensor.data_ptr() for name, tensor in weight.tensors.items()},
         )
+        return self.keep_structure(packed)
 
 
 class _CpuMetadata:
@@ -172,7 +206,7 @@ class _CpuMetadata:
     def __init__(self, spans: Spans) -> None:
         self._table = spans.table.host
         first_entries = spans.seats * spans.table.width
-        columns = [spans.first_rows[:-1], spans.lengths, spans.starts, first_entries]  # as Span in src/attention.h
+        columns = [spans.first_rows[:-1], spans.lengths, spans.starts, first_entries]  # as Span in src/kv_cache.h
         self._spans = numpy.array(columns, numpy.int32).T.copy()
         self.rows = int(spans.first_rows[-1])
         self._structure = native.Step(
@@ -186,6 +220,9 @@ class _CpuAttention(AttentionOp):
         self._backend = backend
         self._spec = spec
         self._out = backend.buffer("attention", spec.heads * spec.head_dim)
+        settings = backend.settings
+        has_pair_products = settings.rounds_activations and INSTRUCTION_SETS[settings.cpu_isa].has_bfloat16
+        caches_pairs = has_pair_products and spec.head_dim % 2 == 0
         self._structure = native.Attention(
             thread_pool=backend.thread_pool,
             query_norm=backend.keep_norm(spec.query_norm),
@@ -196,6 +233,7 @@ class _CpuAttention(AttentionOp):
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
             window=spec.window,
+            per_word=2 if caches_pairs else 1,
             scale=spec.scale,
             softcap=spec.softcap,
         )
@@ -206,7 +244,7 @@ class _CpuAttention(AttentionOp):
         # Values are padded to whole vectors, the widest of which has as many lanes as a page has tokens.
         padding = -key_width % native.PAGE
         value_width = key_width + padding
-        shape = (pages, self._spec.kv_heads, native.PAGE, key_width + value_width)
+        shape = (pages, self._spec.kv_heads, native.PAGE // self._structure.per_word, key_width + value_width)
         self._cache = lazy_zeros(shape, torch.float32, torch.device("cpu"))
         self._structure.cache = self._cache.data_ptr()
 

@@ -2,7 +2,7 @@
 
 setup.py runs this file before anything is installed, so it may import only the standard library.
 
-A new instruction set also needs vector operations in src/simd.h, a choice of `shards.cpu_isa` in
+A new instruction set also needs vector operations in src/simd.h and src/dot.h, a choice of `shards.cpu_isa` in
 launcher/config/schema.py, and a case in tests/kernels/test_emulated.py. If torch should be held to it too, enter it
 in `_TORCH_ISA_VARIABLES` in launcher/supervisor/recovery/remedies.py.
 """
@@ -14,7 +14,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _HERE = Path(__file__).parent
-SOURCES = ("activation.h", "attention.h", "library.cpp", "linear.h", "norm.h", "sampling.h", "simd.h", "thread_pool.h")
+SOURCES = (
+    "activation.h",
+    "attention.h",
+    "dot.h",
+    "kv_cache.h",
+    "library.cpp",
+    "linear.h",
+    "norm.h",
+    "products/amx.h",
+    "products/floats.h",
+    "products/matrix.h",
+    "products/packed_bytes.h",
+    "products/packed_codes.h",
+    "products/packed_floats.h",
+    "sampling.h",
+    "scratch.h",
+    "simd.h",
+    "thread_pool.h",
+)
 
 
 class InstructionSet(NamedTuple):
@@ -27,22 +45,33 @@ class InstructionSet(NamedTuple):
     def library(self) -> Path:
         return _HERE / f"_{self.name}.abi3.so"
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return "avx512_bf16" in self.cpu_flags
+
     def missing_flags(self, cpu_flags: Collection[str]) -> list[str]:
         return [flag for flag in self.cpu_flags if flag not in cpu_flags]
 
 
 def _x86(name: str, cpu_flags: tuple[str, ...]) -> InstructionSet:
-    """On x86, the compiler's option for a feature is the processor's flag with -m before it."""
-    compiler_flags = tuple(f"-m{flag}" for flag in cpu_flags)
+    """On x86, the compiler's option for a feature is the processor's flag with -m before it, but for underscores."""
+    compiler_flags = tuple("-m" + flag.replace("amx_", "amx-").replace("_", "") for flag in cpu_flags)
     return InstructionSet(name, "x86_64", cpu_flags, compiler_flags)
 
 
 _AVX2_FLAGS = ("avx2", "fma", "f16c")
 _AVX512_FLAGS = (*_AVX2_FLAGS, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512_VNNI_FLAGS = (*_AVX512_FLAGS, "avx512_vnni")
+_AVX512_BF16_FLAGS = (*_AVX512_VNNI_FLAGS, "avx512_bf16")
 
 _FASTEST_FIRST = (
+    _x86("amx", (*_AVX512_BF16_FLAGS, "amx_tile", "amx_bf16")),
+    _x86("avx512_bf16", _AVX512_BF16_FLAGS),
+    _x86("avx512_vnni", _AVX512_VNNI_FLAGS),
     _x86("avx512", _AVX512_FLAGS),
+    _x86("avx_vnni", (*_AVX2_FLAGS, "avx_vnni")),
     _x86("avx2", _AVX2_FLAGS),
+    InstructionSet("neon_dot", machine="aarch64", cpu_flags=("asimddp",), compiler_flags=("-march=armv8.2-a+dotprod",)),
     InstructionSet("neon", machine="aarch64", cpu_flags=("asimd",), compiler_flags=()),
     InstructionSet("baseline", machine=None, cpu_flags=(), compiler_flags=("-DPORTABLE",)),
 )

@@ -2,12 +2,12 @@
 
 import ctypes
 from contextlib import suppress
-from ctypes import Structure, c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import Structure, c_char_p, c_double, c_int, c_int8, c_int64, c_void_p
 from pathlib import Path
 
 from shard_kernels.cpu.isa import INSTRUCTION_SETS, read_installed, source_hash
 
-# The tokens in a page of the KV cache. It must equal kPage in src/attention.h.
+# The tokens in a page of the KV cache. It must equal kPage in src/kv_cache.h.
 PAGE = 16
 # In the order of the enum Activation in src/activation.h.
 ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu")
@@ -31,11 +31,32 @@ class Norm(Structure):
     )
 
 
+class Packed(Structure):
+    _fields_ = (
+        ("codes", c_void_p),
+        ("scales", c_void_p),
+        ("zeros", c_void_p),
+        ("minimums", c_void_p),
+        ("multipliers", c_void_p),
+        ("minimum_multipliers", c_void_p),
+        ("row_scales", c_void_p),
+        ("order", c_void_p),
+        ("width", c_int64),
+        ("bits", c_int64),
+        ("group", c_int64),
+        ("block", c_int64),
+        ("scale_type", c_int64),
+        ("is_fp8", c_int64),
+        ("has_table", c_int64),
+        ("table", c_int8 * 16),
+    )
+
+
 class Matrix(Structure):
     _fields_ = (
         ("data", c_void_p),
+        ("packed", c_void_p),
         ("bias", c_void_p),
-        ("scales", c_void_p),
         ("type", c_int64),
         ("rows", c_int64),
         ("stride", c_int64),
@@ -51,6 +72,7 @@ class Linear(Structure):
         ("outputs", c_int64),
         ("activation", c_int64),
         ("gated", c_int64),
+        ("rounds_inputs", c_int64),
     )
 
 
@@ -66,6 +88,7 @@ class Attention(Structure):
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
         ("window", c_int64),
+        ("per_word", c_int64),
         ("scale", c_double),
         ("softcap", c_double),
     )
@@ -97,6 +120,7 @@ class Sampling(Structure):
 _ARGUMENT_TYPES = {
     "sk_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, delta, out, rows
     "sk_linear": (c_void_p, c_void_p, c_void_p, c_int),  # op, x, out, rows
+    "sk_look_up": (c_void_p, c_void_p, c_void_p, c_int),  # op, indices, out, rows
     "sk_attention": (c_void_p, c_void_p, c_void_p, c_void_p),  # op, step, qkv, out
     "sk_choose_tokens": (c_void_p, c_void_p, c_void_p, c_int),  # op, logits, tokens, rows
 }

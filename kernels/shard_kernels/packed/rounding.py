@@ -13,7 +13,7 @@ from shard_kernels.packed.weight import PackedWeight
 _LARGEST_LEVEL = 127
 _TINY = 1e-20  # in place of a divisor of zero
 # For each group, the weight of largest magnitude is tried at these levels, and the best fit is kept.
-_TRIED_LEVELS = (-127, -116, -138, 117)
+_TRIED_LEVELS = (-64, -59, -69, 57)
 
 
 def round_matrix(floats: Tensor, scheme: Scheme, device: torch.device) -> PackedWeight:

@@ -87,5 +87,6 @@ INT4 = Scheme(
     bits=4,
     group=32,
     scale_type="bfloat16",
-    table=(-127, -101, -80, -63, -47, -33, -20, -7, 5, 18, 31, 45, 60, 76, 95, 117),
+    # Dense where weights are. They span less than 128, for which processors without VNNI have a shorter product.
+    table=(-64, -51, -41, -32, -24, -17, -11, -5, 1, 7, 13, 20, 27, 35, 45, 57),
 )

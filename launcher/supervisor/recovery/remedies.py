@@ -13,8 +13,10 @@ from shard_proto.v1.control_pb2 import Plan, ReplicaPlan
 from shard_proto.v1.inference_pb2 import Remedy
 
 # Torch and its libraries read these at import.
+_TORCH_AT_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 _TORCH_ISA_VARIABLES = {
-    "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"},
+    "avx_vnni": _TORCH_AT_AVX2,
+    "avx2": _TORCH_AT_AVX2,
     "baseline": {
         "ATEN_CPU_CAPABILITY": "default",
         "ONEDNN_MAX_CPU_ISA": "SSE41",

@@ -1,319 +1,269 @@
-// Causal attention over a paged KV cache, with the head norms, rotary embedding and cache write before it.
+// Causal attention over the paged KV cache.
 //
-// Layout of a page. For each KV head in turn, a page holds kPage tokens:
-//   keys    [head_dim][kPage tokens]
-//   values  [ceil(head_dim / kPage)][kPage tokens][kPage dimensions]
-// Both products thus read lines of kPage contiguous floats, and neither has to sum across the lanes of a vector.
+// The queries that share a KV head are numbered token by token, and within a token head by head. The work is cut up so:
+//   task   up to kTaskQueries consecutive queries of one span, for which the keys and values come from memory once.
+//   block  kKeyBlock positions, from a multiple of that on. A task goes through them in order, with a running softmax.
+//   tile   a block and up to kQueryRows queries.
 //
-// Layout of a tile. The queries that share a KV head are numbered token by token, and within a token head by head.
-// A tile is up to kQueryRows consecutive queries of one span, for which the keys and values are read once.
-//
-// Order of summation: a score sums in order of dimension, and a result in order of position. The softmax's divisor
-// sums lane by lane and then across the lanes, and a position's lane is fixed, since a tile starts at a page's start.
-// A masked position adds exactly zero, so a query's result does not depend on which other queries share its tile.
+// Order of summation: a score sums in order of dimension, and a result in order of position, rescaled at the start of
+// each block. The softmax's divisor sums lane by lane and then across the lanes, and a position's lane is fixed.
+// A masked position adds exactly zero and a masked block rescales by exactly one, so a query's result does not depend
+// on which other queries share its task.
 #pragma once
 
+#include <cfloat>
 #include <vector>
 
 #include "activation.h"
-#include "norm.h"
-#include "simd.h"
-#include "thread_pool.h"
+#include "kv_cache.h"
 
-constexpr int kPage = 16;  // tokens in a page; PAGE in native.py
 constexpr int kLineVecs = kPage / kLanes;
-constexpr int kPagesPerRun = 4;  // pages of values that are summed in registers before the totals go back to memory
+constexpr int kTileWidth = kTileLines * kPage;
+constexpr int kKeyBlock = 256;
+constexpr int kTaskQueries = 10 * kQueryRows;
+// From one query's scores to the next. The products write whole tiles, which may end past the block.
+constexpr int kScoreStride = kKeyBlock + kTileWidth;
 
-struct Attention {
-  const ThreadPool* thread_pool;
-  float* cache;            // [page][kv_head][keys, values]
-  const Norm* query_norm;  // null if the model does not normalise its heads
-  const Norm* key_norm;    // null whenever query_norm is
-  const float* rotary;     // [position][rotary_dim / 2 cosines, then as many sines], or null
-  int64_t rotary_dim;      // how many of a head's first dimensions are rotated
-  int64_t heads;
-  int64_t kv_heads;
-  int64_t head_dim;
-  int64_t window;  // how many positions a query sees, counting its own; 0 for all
-  double scale;
-  double softcap;  // scores become softcap * tanh(score / softcap); 0 for no cap
-
-  // How many query heads share each KV head.
-  int64_t group_size() const { return heads / kv_heads; }
-
-  // head_dim rounded up to whole lines, as the values are stored.
-  int64_t padded_dim() const { return ceil_div(head_dim, kPage) * kPage; }
-
-  // A row of qkv is one token: its query heads, then its key heads, then its value heads.
-  int64_t row_width() const { return (heads + 2 * kv_heads) * head_dim; }
-
-  float* keys(int64_t page, int64_t kv_head) const {
-    return cache + (page * kv_heads + kv_head) * kPage * (head_dim + padded_dim());
-  }
-
-  float* values(int64_t page, int64_t kv_head) const { return keys(page, kv_head) + kPage * head_dim; }
-};
-
-// The consecutive tokens of one sequence that this step computes.
-struct Span {
-  int32_t first_row;  // in qkv and in the output
-  int32_t length;
-  int32_t first_position;  // in the sequence, whose earlier tokens are in the cache
-  int32_t first_page;      // where the sequence's row starts in Step::pages
-};
-
-struct Step {
-  const Span* spans;
-  const int32_t* pages;  // the page table; entry i of a sequence's row holds its positions from i * kPage on
-  int64_t span_count;
-};
-
-// Works in place on one head. The rotary embedding pairs dimension i with dimension i + rotary_dim / 2.
-inline void normalize_and_rotate(const Attention& op, const Norm* norm, int64_t position, float* head) {
-  if (norm) normalize_row(*norm, head, head);
-  if (!op.rotary) return;
-
-  const int64_t half = op.rotary_dim / 2;
-  const float* cosines = op.rotary + position * op.rotary_dim;
-  const float* sines = cosines + half;
-  for (int64_t i = 0; i < half; i++) {
-    const float first = head[i];
-    const float second = head[half + i];
-    head[i] = first * cosines[i] - second * sines[i];
-    head[half + i] = second * cosines[i] + first * sines[i];
-  }
-}
-
-// For one token and KV head: normalises and rotates the queries and the key in `row`, and caches the key and the value.
-inline void rotate_and_cache(const Attention& op, float* row, int64_t kv_head, int64_t position, const int32_t* pages) {
-  const int64_t dim = op.head_dim;
-  const int64_t group_size = op.group_size();
-  for (int64_t head = kv_head * group_size; head < (kv_head + 1) * group_size; head++) {
-    normalize_and_rotate(op, op.query_norm, position, row + head * dim);
-  }
-  float* key = row + (op.heads + kv_head) * dim;
-  const float* value = key + op.kv_heads * dim;
-  normalize_and_rotate(op, op.key_norm, position, key);
-
-  const int64_t page = pages[position / kPage];
-  const int64_t slot = position % kPage;
-  float* keys = op.keys(page, kv_head);
-  float* values = op.values(page, kv_head);
-  for (int64_t d = 0; d < dim; d++) keys[d * kPage + slot] = key[d];
-  for (int64_t d = 0; d < dim; d += kPage) {
-    const int64_t count = std::min<int64_t>(kPage, dim - d);
-    std::copy_n(value + d, count, values + (d + slot) * kPage);
-  }
-}
-
-// The inner loop of both products. For each line i of lines[line_count][kPage] in order, and for each query r:
-//   sums[r] += factors[i * line_step + r * query_step] * lines[i]
-// It meanwhile prefetches as many lines from each of the `upcoming` addresses.
-template <int R, class... Addresses>
-INLINE void accumulate(Vec (&sums)[R][kLineVecs], const float* factors, int64_t line_step, int64_t query_step,
-                       const float* lines, int64_t line_count, Addresses... upcoming) {
-  for (int64_t i = 0; i < line_count; i++) {
-    (prefetch_to_l2(upcoming + i * kPage), ...);
-    Vec line[kLineVecs];
-    UNROLL for (int v = 0; v < kLineVecs; v++) line[v] = in_register(load(lines + i * kPage + v * kLanes));
+// The inner loop of both products. For each of `count` lines in order, at each of the places, and for each query r:
+//   sums[r][place] += factors[r * query_step + line] * places[place][line]
+// It meanwhile prefetches as many lines from each of the `upcoming` places.
+template <int kPerWord, int R>
+INLINE void accumulate(Vec (&sums)[R][kTileLines * kLineVecs], const float* factors, int64_t query_step,
+                       const float* const (&places)[kTileLines], const float* const (&upcoming)[kTileLines],
+                       int64_t count) {
+  constexpr int kVecs = kTileLines * kLineVecs;
+  NO_UNROLL for (int64_t i = 0; i < count; i++) {
+    UNROLL for (int place = 0; place < kTileLines; place++) prefetch_to_l2(upcoming[place] + i * kPage);
+    Vec lines[kVecs];
+    UNROLL for (int v = 0; v < kVecs; v++) {
+      lines[v] = in_register(load(places[v / kLineVecs] + i * kPage + v % kLineVecs * kLanes));
+    }
     UNROLL for (int r = 0; r < R; r++) {
-      const Vec factor = splat(factors[i * line_step + r * query_step]);
-      UNROLL for (int v = 0; v < kLineVecs; v++) sums[r][v] = mul_add(factor, line[v], sums[r][v]);
+      const Vec factor = in_register((Vec)(load_as<uint32_t>(factors + r * query_step + i) + BitVec{}));
+      UNROLL for (int v = 0; v < kVecs; v++) {
+#if defined(HAS_BF16_DOT)
+        if constexpr (kPerWord == 2) sums[r][v] = dot_pairs(sums[r][v], factor, lines[v]);
+#endif
+        if constexpr (kPerWord == 1) sums[r][v] = mul_add(factor, lines[v], sums[r][v]);
+      }
     }
   }
 }
 
-// Loads one line for each of R queries. In memory, those lines are `stride` floats apart.
-template <int R>
-INLINE void load_lines(Vec (&lines)[R][kLineVecs], const float* from, int64_t stride) {
-  UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < kLineVecs; v++) lines[r][v] = load(from + r * stride + v * kLanes);
-  }
-}
-
-template <int R>
-INLINE void store_lines(const Vec (&lines)[R][kLineVecs], float* to, int64_t stride) {
-  UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < kLineVecs; v++) store(to + r * stride + v * kLanes, lines[r][v]);
-  }
-}
-
-// The softmax without its division. It turns scores[0, length) into weights, which are exactly zero outside
-// [first, last], and returns their sum. `length` is a whole number of pages.
-inline float scores_to_weights(const Attention& op, float* scores, int64_t length, int64_t first, int64_t last) {
-  const float cap = op.softcap;
-  if (cap != 0) {
-    for (int64_t i = 0; i < length; i += kLanes) {
-      store(scores + i, cap * hyperbolic_tangent(load(scores + i) / cap));
-    }
-  }
-
-  // Masking overwrites a score, so it also removes a NaN that came from a stale key.
-  std::fill(scores, scores + first, -INFINITY);
-  std::fill(scores + last + 1, scores + length, -INFINITY);
-
-  Vec lane_maxima = splat(-INFINITY);
-  for (int64_t i = 0; i < length; i += kLanes) lane_maxima = max_each_lane(load(scores + i), lane_maxima);
-  float maximum = lane_maxima[0];
-  for (int lane = 1; lane < kLanes; lane++) maximum = std::max(maximum, lane_maxima[lane]);
-
-  Vec total{};
-  for (int64_t i = 0; i < length; i += kLanes) {
-    const Vec weights = exponential(load(scores + i) - maximum);
-    store(scores + i, weights);
-    total += weights;
-  }
-  return sum_lanes(total);
-}
-
-// The part of a sequence's cache that a tile reads: from the start of a page to the position of its last query.
+// The part of a block that a tile reads: from the start of a page to the position of its last query at most.
 struct Context {
-  const int32_t* pages;
-  int64_t kv_head;
+  const float* head;  // the KV head's part of page 0
+  int64_t page_words;
+  const int32_t* pages;  // from the first that is read
   int64_t tokens;
-  int64_t page_count;
+  int64_t last_page;  // of those that the task reads, counted from the first here; it may lie in a later block
 
-  int64_t padded_tokens() const { return page_count * kPage; }
+  int64_t page_count() const { return ceil_div(tokens, kPage); }
 
-  // The page that comes `distance` after the one at `index`, or else the last. It is for prefetching.
-  int64_t page_ahead(int64_t index, int64_t distance) const {
-    return pages[std::min(index + distance, page_count - 1)];
+  // An index past the end gives the last page again. Results from that are masked.
+  const float* page(int64_t index) const { return head + pages[std::min(index, last_page)] * page_words; }
+};
+
+// The two products below are not inlined. Inside their caller, GCC runs short of registers for their inner loops.
+
+// scores[R][kScoreStride] = the products of queries[R][query_step] with every key. It prefetches their values.
+template <int kPerWord, int R>
+NO_INLINE void score_keys(const Context& context, int64_t dim, const float* queries, int64_t query_step,
+                          float* scores) {
+  const int64_t words = dim / kPerWord;
+  for (int64_t index = 0; index < context.page_count(); index += kTileLines) {
+    const float* keys[kTileLines];
+    const float* values[kTileLines];
+    UNROLL for (int place = 0; place < kTileLines; place++) {
+      keys[place] = context.page(index + place);
+      values[place] = keys[place] + words * kPage;
+    }
+    Vec sums[R][kTileLines * kLineVecs] = {};
+    accumulate<kPerWord>(sums, queries, query_step, keys, values, words);
+    store_tile(sums, scores + index * kPage, kScoreStride);
+  }
+}
+
+// totals[R][total_step] += the values, summed with weights[R][kScoreStride]. It prefetches the next block's keys.
+template <int kPerWord, int R>
+NO_INLINE void sum_values(const Context& context, int64_t dim, const float* weights, float* totals,
+                          int64_t total_step) {
+  constexpr int kPageLines = kPage / kPerWord;
+  const int64_t last_line = (dim - 1) / kPage;
+  const int64_t pages = context.page_count();
+  for (int64_t line = 0; line <= last_line; line += kTileLines) {
+    Vec sums[R][kTileLines * kLineVecs];
+    load_tile(sums, totals + line * kPage, total_step);
+    for (int64_t index = 0; index < pages; index++) {
+      const float* page_values = context.page(index) + kPageLines * dim;
+      const float* next_block = context.page(index + pages);
+      const float* values[kTileLines];
+      const float* next_keys[kTileLines];
+      UNROLL for (int place = 0; place < kTileLines; place++) {
+        const int64_t offset = std::min(line + place, last_line) * kPageLines * kPage;
+        values[place] = page_values + offset;
+        next_keys[place] = next_block + offset;
+      }
+      // Slots past the newest token may hold another request's NaN, which a zero weight would not hide.
+      const int64_t filled = ceil_div(std::min<int64_t>(kPage, context.tokens - index * kPage), kPerWord);
+      accumulate<kPerWord>(sums, weights + index * kPageLines, kScoreStride, values, next_keys, filled);
+    }
+    store_tile(sums, totals + line * kPage, total_step);
+  }
+}
+
+// A query's softmax over the blocks so far. Its weights are e^(score - maximum).
+struct RunningSoftmax {
+  Vec maximum = splat(-FLT_MAX);  // in every lane; it is finite, so that masked scores give weights of zero
+  Vec divisor{};
+
+  // Turns scores[0, length) into weights, which are exactly zero outside [first, last].
+  // Returns by how much the sums of the earlier blocks must be multiplied. `length` is a whole number of pages.
+  INLINE Vec add_block(float* scores, int64_t length, int64_t first, int64_t last, float cap) {
+    if (cap != 0) {
+      for (int64_t i = 0; i < length; i += kLanes) {
+        store(scores + i, cap * hyperbolic_tangent(load(scores + i) / cap));
+      }
+    }
+    // Masking overwrites a score, so it also removes a NaN that came from a stale key.
+    std::fill(scores, scores + std::clamp<int64_t>(first, 0, length), -INFINITY);
+    std::fill(scores + std::clamp<int64_t>(last + 1, 0, length), scores + length, -INFINITY);
+
+    Vec maxima = maximum;
+    for (int64_t i = 0; i < length; i += kLanes) maxima = max_each_lane(load(scores + i), maxima);
+    maxima = across_lanes(maxima, [](Vec a, Vec b) { return max_each_lane(a, b); });
+    const Vec rescaling = exponential(maximum - maxima);
+    maximum = maxima;
+
+    Vec total = divisor * rescaling;
+    for (int64_t i = 0; i < length; i += kLanes) {
+      const Vec weights = exponential(load(scores + i) - maxima);
+      store(scores + i, weights);
+      total += weights;
+    }
+    divisor = total;
+    return rescaling;
   }
 };
 
-// The two products below are not inlined. Inside attend_tile(), GCC runs short of registers for their inner loops.
-
-// scores[R][padded tokens] = the products of queries[head_dim][R] with every key.
-template <int R>
-NO_INLINE void score_keys(const Attention& op, const Context& context, const float* queries, int64_t dim,
-                          float* scores) {
-  for (int64_t index = 0; index < context.page_count; index++) {
-    const float* keys = op.keys(context.pages[index], context.kv_head);
-    const float* values = op.values(context.pages[index], context.kv_head);
-    const float* next_keys = op.keys(context.page_ahead(index, 1), context.kv_head);
-    Vec sums[R][kLineVecs] = {};
-    accumulate<R>(sums, queries, /*line_step=*/R, /*query_step=*/1, keys, dim, next_keys, values);
-    store_lines<R>(sums, scores + index * kPage, context.padded_tokens());
-  }
+// Turns floats, in place, into the words that accumulate() takes. It may overwrite a vector past them.
+template <int kPerWord>
+INLINE void to_words(float* floats, int64_t count) {
+#if defined(HAS_BF16_DOT)
+  if (kPerWord == 2) round_to_bf16(floats, count, floats);
+#endif
 }
 
-// totals[R][padded_dim] = the values, summed with weights[R][padded tokens].
-template <int R>
-NO_INLINE void sum_values(const Attention& op, const Context& context, const float* weights, int64_t padded_dim,
-                          float* totals) {
-  std::fill_n(totals, R * padded_dim, 0.0f);
-  for (int64_t run_start = 0; run_start < context.page_count; run_start += kPagesPerRun) {
-    const int64_t run_end = std::min(run_start + kPagesPerRun, context.page_count);
-    for (int64_t d = 0; d < padded_dim; d += kPage) {
-      Vec sums[R][kLineVecs];
-      load_lines<R>(sums, totals + d, padded_dim);
-      for (int64_t index = run_start; index < run_end; index++) {
-        // Slots past the newest token may hold another request's NaN, which a zero weight would not hide.
-        const int64_t filled = std::min<int64_t>(kPage, context.tokens - index * kPage);
-        const float* values = op.values(context.pages[index], context.kv_head) + d * kPage;
-        const float* next_run = op.values(context.page_ahead(index, kPagesPerRun), context.kv_head) + d * kPage;
-        accumulate<R>(sums, weights + index * kPage, /*line_step=*/1, /*query_step=*/context.padded_tokens(), values,
-                      filled, next_run);
-      }
-      store_lines<R>(sums, totals + d, padded_dim);
-    }
-  }
-}
-
-// Computes a tile of R queries, whose keys and values must all be in the cache. `pages` is the span's page table.
-template <int R>
-void attend_tile(const Attention& op, const Span& span, const int32_t* pages, int64_t kv_head, int64_t first_query,
-                 const float* qkv, float* out) {
-  const int64_t dim = op.head_dim;
-  const int64_t padded_dim = op.padded_dim();
-  const int64_t group_size = op.group_size();
-
-  // For the tile's query r: its token within the span, its head, and the newest and oldest positions that it sees.
-  auto token = [&](int r) { return (first_query + r) / group_size; };
-  auto head = [&](int r) { return kv_head * group_size + (first_query + r) % group_size; };
-  auto newest = [&](int r) { return span.first_position + token(r); };
-  auto oldest = [&](int r) { return op.window ? std::max<int64_t>(0, newest(r) + 1 - op.window) : 0; };
-
-  const int64_t first_page = oldest(0) / kPage;
-  const int64_t start = first_page * kPage;
-  const int64_t tokens = newest(R - 1) + 1 - start;
-  const Context context{pages + first_page, kv_head, tokens, ceil_div(tokens, kPage)};
-  const int64_t padded_tokens = context.padded_tokens();
-
-  // Each thread has one buffer that only grows, so a step seldom allocates.
-  static thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), R * (dim + padded_dim + padded_tokens)));
-  float* queries = scratch.data();          // [dim][R]
-  float* totals = queries + R * dim;        // [R][padded_dim]
-  float* scores = totals + R * padded_dim;  // [R][padded_tokens]
-
-  for (int r = 0; r < R; r++) {
-    const float* query = qkv + (span.first_row + token(r)) * op.row_width() + head(r) * dim;
-    for (int64_t d = 0; d < dim; d++) queries[d * R + r] = query[d] * float(op.scale);
-  }
-
-  score_keys<R>(op, context, queries, dim, scores);
-
-  float divisors[R];
-  for (int r = 0; r < R; r++) {
-    float* query_scores = scores + r * padded_tokens;
-    divisors[r] = scores_to_weights(op, query_scores, padded_tokens, oldest(r) - start, newest(r) - start);
-  }
-
-  sum_values<R>(op, context, scores, padded_dim, totals);
-
-  for (int r = 0; r < R; r++) {
-    float* result = out + ((span.first_row + token(r)) * op.heads + head(r)) * dim;
-    for (int64_t d = 0; d < dim; d++) result[d] = totals[r * padded_dim + d] / divisors[r];
-  }
-}
-
-struct QueryTile {
+struct QueryTask {
   const Span* span;
   int64_t kv_head;
   int64_t first_query;
   int64_t query_count;
 };
 
-INLINE std::vector<QueryTile> cut_into_tiles(const Attention& op, const Step& step) {
+// The keys and values of the task's queries must all be in the cache.
+template <int kPerWord>
+void attend(const Attention& op, const Step& step, const QueryTask& task, const float* qkv, float* out) {
+  const Span& span = *task.span;
+  const int64_t dim = op.head_dim;
+  const int64_t count = task.query_count;
   const int64_t group_size = op.group_size();
-  std::vector<QueryTile> tiles;
+
+  // For each query: its token within the span, its head, and the newest and oldest positions that it sees.
+  int64_t tokens[kTaskQueries];
+  int64_t heads[kTaskQueries];
+  for (int64_t q = 0; q < count; q++) {
+    tokens[q] = (task.first_query + q) / group_size;
+    heads[q] = task.kv_head * group_size + (task.first_query + q) % group_size;
+  }
+  auto newest = [&](int64_t q) { return span.first_position + tokens[q]; };
+  auto oldest = [&](int64_t q) { return op.window ? std::max<int64_t>(0, newest(q) + 1 - op.window) : 0; };
+
+  static thread_local Scratch scratch;
+  const int64_t stride = ceil_div(dim, kTileWidth) * kTileWidth;
+  float* queries = scratch.take<float>(2 * count * stride);  // [count][stride], like the totals
+  float* totals = queries + count * stride;
+  std::fill_n(totals, count * stride, 0.0f);
+  for (int64_t q = 0; q < count; q++) {
+    const float* query = qkv + (span.first_row + tokens[q]) * op.row_width() + heads[q] * dim;
+    for (int64_t d = 0; d < dim; d++) queries[q * stride + d] = query[d] * float(op.scale);
+    to_words<kPerWord>(queries + q * stride, dim);
+  }
+
+  RunningSoftmax softmaxes[kTaskQueries];
+  alignas(kCacheLineBytes) float scores[kQueryRows * kScoreStride];
+  const int64_t head_words = op.head_words();
+  const int64_t last_page = newest(count - 1) / kPage;
+  for (int64_t block = oldest(0) / kKeyBlock * kKeyBlock; block <= newest(count - 1); block += kKeyBlock) {
+    for (int64_t first = 0; first < count; first += kQueryRows) {
+      const int64_t rows = std::min<int64_t>(kQueryRows, count - first);
+      const int64_t first_page = std::max(block, oldest(first)) / kPage;
+      const int64_t start = first_page * kPage;
+      const int64_t end = std::min(block + kKeyBlock, newest(first + rows - 1) + 1);
+      if (start >= end) continue;
+      const Context context{op.cache + task.kv_head * head_words, op.kv_heads * head_words,
+                            step.pages + span.first_page + first_page, end - start, last_page - first_page};
+      const int64_t length = context.page_count() * kPage;
+
+      with_constant<kQueryRows>(rows, [&](auto height) {
+        score_keys<kPerWord, height()>(context, dim, queries + first * stride, stride, scores);
+      });
+      for (int64_t q = first; q < first + rows; q++) {
+        float* weights = scores + (q - first) * kScoreStride;
+        const Vec rescaling = softmaxes[q].add_block(weights, length, oldest(q) - start, newest(q) - start, op.softcap);
+        to_words<kPerWord>(weights, length);
+        for (float* total = totals + q * stride; total < totals + (q + 1) * stride; total += kLanes) {
+          store(total, load(total) * rescaling);
+        }
+      }
+      with_constant<kQueryRows>(rows, [&](auto height) {
+        sum_values<kPerWord, height()>(context, dim, scores, totals + first * stride, stride);
+      });
+    }
+  }
+
+  for (int64_t q = 0; q < count; q++) {
+    float* result = out + ((span.first_row + tokens[q]) * op.heads + heads[q]) * dim;
+    const float inverse = 1.0f / sum_lanes(softmaxes[q].divisor);
+    for (int64_t d = 0; d < dim; d++) result[d] = totals[q * stride + d] * inverse;
+  }
+}
+
+INLINE std::vector<QueryTask> cut_into_tasks(const Attention& op, const Step& step) {
+  const int64_t group_size = op.group_size();
+  std::vector<QueryTask> tasks;
   for (const Span* span = step.spans; span < step.spans + step.span_count; span++) {
     const int64_t span_queries = span->length * group_size;
     for (int64_t kv_head = 0; kv_head < op.kv_heads; kv_head++) {
-      for (int64_t first_query = 0; first_query < span_queries; first_query += kQueryRows) {
-        const int64_t query_count = std::min<int64_t>(kQueryRows, span_queries - first_query);
-        tiles.push_back({span, kv_head, first_query, query_count});
+      for (int64_t first_query = 0; first_query < span_queries; first_query += kTaskQueries) {
+        const int64_t query_count = std::min<int64_t>(kTaskQueries, span_queries - first_query);
+        tasks.push_back({span, kv_head, first_query, query_count});
       }
     }
   }
-  return tiles;
+  return tasks;
 }
 
 // qkv is [rows][row_width], and is changed in place. out is [rows][heads][head_dim].
 inline void attention(const Attention& op, const Step& step, float* qkv, float* out) {
   const int64_t group_size = op.group_size();
-  const std::vector<QueryTile> tiles = cut_into_tiles(op, step);
-  const int64_t tile_count = tiles.size();
+  const std::vector<QueryTask> tasks = cut_into_tasks(op, step);
+  const int64_t task_count = tasks.size();
 
-  // All keys and values must be in the cache before any tile reads it.
-  // A token's queries may lie in several tiles. It must be rotated once, so the tile with its first query does that.
-  op.thread_pool->parallel_for(tile_count, Runs::kShrinking, [&](int64_t i) {
-    const QueryTile& tile = tiles[i];
-    const Span& span = *tile.span;
-    const int64_t end_query = tile.first_query + tile.query_count;
-    for (int64_t token = ceil_div(tile.first_query, group_size); token * group_size < end_query; token++) {
-      float* row = qkv + (span.first_row + token) * op.row_width();
-      rotate_and_cache(op, row, tile.kv_head, span.first_position + token, step.pages + span.first_page);
+  // All keys and values must be in the cache before any task reads it.
+  // A token's queries may lie in several tasks. It must be rotated once, so the task with its first query does that.
+  op.thread_pool->parallel_for(task_count, Runs::kShrinking, [&](int64_t i) {
+    const QueryTask& task = tasks[i];
+    const int64_t end_query = task.first_query + task.query_count;
+    for (int64_t token = ceil_div(task.first_query, group_size); token * group_size < end_query; token++) {
+      rotate_and_cache(op, step, *task.span, token, task.kv_head, qkv);
     }
   });
 
-  // A tile's cost grows with its context, so threads take tiles one at a time.
-  op.thread_pool->parallel_for(tile_count, Runs::kSingle, [&](int64_t i) {
-    const QueryTile& tile = tiles[i];
-    const int32_t* pages = step.pages + tile.span->first_page;
-    with_constant<kQueryRows>(tile.query_count, [&](auto height) {
-      attend_tile<height()>(op, *tile.span, pages, tile.kv_head, tile.first_query, qkv, out);
-    });
-  });
+  auto run_task = attend<1>;
+#if defined(HAS_BF16_DOT)
+  if (op.per_word == 2) run_task = attend<2>;
+#endif
+  // A task's cost grows with its context, so threads take tasks one at a time.
+  op.thread_pool->parallel_for(task_count, Runs::kSingle, [&](int64_t i) { run_task(op, step, tasks[i], qkv, out); });
 }

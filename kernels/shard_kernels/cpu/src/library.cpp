@@ -23,6 +23,10 @@ EXPORT void sk_linear(const Linear* op, const float* x, float* out, int rows) {
   linear(*op, x, out, rows);
 }
 
+EXPORT void sk_look_up(const Linear* op, const int64_t* indices, float* out, int rows) {
+  look_up(*op, indices, out, rows);
+}
+
 EXPORT void sk_attention(const Attention* op, const Step* step, float* qkv, float* out) {
   attention(*op, *step, qkv, out);
 }

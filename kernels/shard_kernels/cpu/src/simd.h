@@ -1,6 +1,6 @@
 // The vector type of this build's instruction set, and the few operations that differ between sets.
 //
-// The other headers use only what is defined here, so a new instruction set needs this file and an entry in isa.py.
+// The other headers use only what is defined here and in dot.h, so a new set needs those and an entry in isa.py.
 // The number of lanes and sum_each() fix the order of summation, so results may differ between sets, never within one.
 #pragma once
 
@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(PORTABLE)
 // The baseline build uses the compiler's generic vectors, whatever the processor has.
@@ -28,27 +29,32 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-// kLanes is the number of floats in a vector. kTileRows (for linear.h) and kQueryRows (for attention.h) are the most
-// rows for which the sums of a tile fit in the registers.
+// kLanes is the number of floats in a vector. The others are the largest tiles whose sums fit in the registers:
+// kTileRows for products/floats.h, and kQueryRows by kTileLines for attention.h.
 #if defined(ISA_AVX512)
 constexpr int kLanes = 16;
 constexpr int kTileRows = 6;
-constexpr int kQueryRows = 12;
+constexpr int kQueryRows = 6;
+constexpr int kTileLines = 4;
 #elif defined(ISA_AVX2)
 constexpr int kLanes = 8;
 constexpr int kTileRows = 3;
 constexpr int kQueryRows = 6;
+constexpr int kTileLines = 1;
 #elif defined(ISA_NEON)
 constexpr int kLanes = 4;
 constexpr int kTileRows = 5;
 constexpr int kQueryRows = 5;
+constexpr int kTileLines = 1;
 #else
 constexpr int kLanes = 4;
 constexpr int kTileRows = 2;
 constexpr int kQueryRows = 2;
+constexpr int kTileLines = 1;
 #endif
 
 constexpr int kCacheLineBytes = 64;
+constexpr int kLineWords = kCacheLineBytes / sizeof(float);
 
 // A cast between these types keeps the bits. Only __builtin_convertvector converts the values.
 using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
@@ -74,7 +80,7 @@ INLINE V load_as(const void* from) {
 }
 
 template <class V>
-INLINE void store(float* to, V value) {
+INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
@@ -201,7 +207,8 @@ INLINE Vec4 sum_each(Vec a, Vec b, Vec c, Vec d) {
 #endif
 
 // Without this, the compiler may load a value again for each of its uses, and loads are as scarce as arithmetic.
-INLINE Vec in_register(Vec value) {
+template <class V>
+INLINE V in_register(V value) {
 #if defined(ISA_AVX512) || defined(ISA_AVX2)
   asm("" : "+v"(value));
 #endif
@@ -210,7 +217,42 @@ INLINE Vec in_register(Vec value) {
 
 INLINE float sum_lanes(Vec v) { return sum_each(v, v, v, v)[0]; }
 
-INLINE Vec max_each_lane(Vec a, Vec b) { return a > b ? a : b; }
+template <class V>
+INLINE V max_each_lane(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <int kDistance, class V, size_t... kLane>
+INLINE V swap_lanes(V v, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(v, IntVec{(kLane ^ kDistance)...});
+#endif
+}
+
+// Combines all lanes, in an order that must not matter, and gives the result in each.
+template <int kDistance = kLanes / 2, class V, class Combine>
+INLINE V across_lanes(V v, Combine combine) {
+  v = combine(v, swap_lanes<kDistance>(v, std::make_index_sequence<kLanes>{}));
+  if constexpr (kDistance > 1) return across_lanes<kDistance / 2>(v, combine);
+  return v;
+}
+
+// A tile is R rows of V vectors. In memory, its rows are `stride` floats apart.
+template <int R, int V>
+INLINE void load_tile(Vec (&tile)[R][V], const float* from, int64_t stride) {
+  UNROLL for (int r = 0; r < R; r++) {
+    UNROLL for (int v = 0; v < V; v++) tile[r][v] = load(from + r * stride + v * kLanes);
+  }
+}
+
+template <int R, int V>
+INLINE void store_tile(const Vec (&tile)[R][V], float* to, int64_t stride) {
+  UNROLL for (int r = 0; r < R; r++) {
+    UNROLL for (int v = 0; v < V; v++) store(to + r * stride + v * kLanes, tile[r][v]);
+  }
+}
 
 // Loads up to a vector of elements, padded with zeros, so that a row's tail takes the same path as the rest.
 template <class T>

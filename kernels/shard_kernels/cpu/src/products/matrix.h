@@ -1,0 +1,87 @@
+// The description of a linear layer, and how its product is cut into tasks.
+//
+// x is [rows][inputs], W is [outputs][inputs] and out is [rows][outputs], so a row of W gives a column of out.
+// A task is a band of up to kTaskRows rows of x and kTaskColumns rows of W, over all inputs. It belongs to one thread.
+#pragma once
+
+#include "../simd.h"
+#include "../thread_pool.h"
+
+enum WeightType : int64_t { kFloat32, kBfloat16, kFloat16, kFloat8 };
+
+// A quantised matrix. packed/scheme.py explains the numbers, and packed/weight.py their layout.
+struct Packed {
+  const uint32_t* codes;
+  const void* scales;
+  const int8_t* zeros;  // this and the next five may be null
+  const void* minimums;
+  const int8_t* multipliers;
+  const int8_t* minimum_multipliers;
+  const float* row_scales;
+  const int32_t* order;
+  int64_t width;
+  int64_t bits;
+  int64_t group;  // at most the width
+  int64_t block;
+  int64_t scale_type;  // a WeightType
+  int64_t is_fp8;
+  int64_t has_table;
+  int8_t table[16];
+};
+
+struct Matrix {
+  const void* data;      // [rows][stride] floats, of which each row uses the first Linear::inputs; or null
+  const Packed* packed;  // if there is no data
+  const float* bias;     // [rows], or null
+  int64_t type;          // of the data; a WeightType
+  int64_t rows;
+  int64_t stride;
+};
+
+constexpr int kMaxParts = 3;
+
+// Up to three matrices that take the same x, such as those for query, key and value. Their outputs stand side by side.
+// If `gated`, there are two of one shape and an activation, and the output is activation(first) * second.
+struct Linear {
+  const ThreadPool* thread_pool;
+  Matrix parts[kMaxParts];
+  int64_t part_count;
+  int64_t inputs;
+  int64_t outputs;
+  int64_t activation;  // an Activation
+  int64_t gated;
+  int64_t rounds_inputs;  // whether x may be rounded to what the dot-product instructions take
+};
+
+constexpr int kTaskColumns = 32;  // also PANEL in packed/scheme.py
+#if defined(__AMX_BF16__)
+constexpr int kBandUnit = 48;  // a band starts at a multiple of this, which is whole tiles for every product
+constexpr int kTaskRows = 96;
+#else
+constexpr int kBandUnit = 6;
+constexpr int kTaskRows = 66;  // one block of inputs of these rows stays in the L2 cache
+#endif
+
+// The number of tasks that stand side by side to cover a matrix.
+INLINE int64_t column_groups(const Matrix& matrix) { return ceil_div(matrix.rows, kTaskColumns); }
+
+// Calls prepare(row) for each row of x. A few are not worth waking the other threads.
+template <class Prepare>
+INLINE void for_each_row(const Linear& op, int64_t rows, const Prepare& prepare) {
+  constexpr int kMinParallelRows = 8;
+  if (rows >= kMinParallelRows) return op.thread_pool->parallel_for(rows, Runs::kShrinking, prepare);
+  for (int64_t row = 0; row < rows; row++) prepare(row);
+}
+
+// Each weight is read once, and would only push the interpreter out of the cache. On AMD's cores a non-temporal
+// prefetch avoids that for free. On Intel's it halves the bandwidth, so they and all others prefetch into L2.
+inline bool prefers_non_temporal_prefetch() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+const bool kNonTemporalPrefetch = prefers_non_temporal_prefetch();
