@@ -79,6 +79,7 @@ def _open(assignment: Assignment, progress: Progress) -> BackendSettings:
         cpu_isa=assignment.cpu_isa,
         triton=replica.triton,
         narrow_products=replica.dtype == "float16" and replica.compute_dtype == "float32",
+        rounds_activations=replica.rounds_activations and assignment.backend == "cpu",
         progress_address=ctypes.addressof(progress),
     )
 

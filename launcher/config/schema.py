@@ -76,7 +76,12 @@ class ShardsConfig(Section):
         AnyCase,
         Field(validation_alias=AliasChoices("backend", "attention")),
     ] = "auto"
-    cpu_isa: Annotated[Literal["auto", "avx512", "avx2", "neon", "baseline"], AnyCase] = "auto"
+    cpu_isa: Annotated[
+        Literal[
+            "auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dot", "neon", "baseline"
+        ],
+        AnyCase,
+    ] = "auto"
     speculate: AutoAmount = "auto"
     threads: AutoCount = "auto"
     cache_tokens: AutoCount = "auto"

@@ -58,10 +58,11 @@ def _choose_backends(builder: PlanBuilder, replica: ReplicaPlan) -> None:
 
 
 def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> None:
-    """The replica comes with float32 arithmetic on weights as stored, which is all that the cpu back end does."""
+    """The replica comes with float32 arithmetic on weights as stored, which the cpu back end keeps."""
     asked = builder.config.model.dtype
     asked_for_16_bits = asked in ("float16", "bfloat16")
     if _uses_cpu_kernels(replica):
+        replica.rounds_activations = asked != "float32"
         if asked_for_16_bits:
             note = f"model.dtype = {asked} changes nothing: the cpu back end reads weights as stored"
             builder.plan.notes.append(note)

@@ -70,7 +70,7 @@ def suspect_rung(incident: Incident, crashed: Assignment, operators_variables: C
             is_proof = incident.cause in (Cause.GRAPH_FAILED, Cause.GPU_OOM)
             candidates.append(Rung(CUDA_GRAPHS, GRAPH_CHOICES[0], GRAPH_CHOICES, one_crash_is_proof=is_proof))
     # The tile unit has registers of its own, which a hypervisor may mishandle while the vector units work.
-    failed_on_tiles = crashed.backend == "cpu" and crashed.cpu_isa == "amx" and _crashed_in_backend(incident)
+    failed_on_tiles = incident.cause == Cause.SELF_TEST_FAILED and (crashed.backend, crashed.cpu_isa) == ("cpu", "amx")
     if incident.cause == Cause.ILLEGAL_INSTRUCTION or failed_on_tiles:
         candidates.append(Rung(CPU_ISA, crashed.cpu_isa, plan.cpu_isas))
     if _crashed_in_backend(incident) or (plan.device == "cuda" and _may_come_from_a_gpu_kernel(incident)):
