@@ -8,6 +8,7 @@ import torch
 
 from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
+from shard.architecture.gguf.catalog import is_gguf_description, read_gguf_catalog
 from shard.architecture.sharding import RankShare
 from shard.architecture.tensors import matrices_of, parameter_table
 from shard.formats.base import PackedFormat
@@ -44,7 +45,7 @@ def load_model(
     progress.enter(Phase.SELF_TEST)
     backend = self_test.create_backend(assignment.backend, settings)
     config = json.loads(assignment.plan.model.config_json)
-    if is_native(config):
+    if is_gguf_description(config) or is_native(config):
         catalog = _read_catalog(config, files).rounded(assignment.plan.quantize)
         return _load_native(assignment, catalog, backend, group, files, progress)
 
@@ -56,6 +57,8 @@ def load_model(
 
 
 def _read_catalog(config: dict[str, Any], files: WeightFiles) -> Catalog:
+    if is_gguf_description(config):
+        return read_gguf_catalog(config, files.paths)
     return read_catalog(read_spec(config), files.paths)
 
 

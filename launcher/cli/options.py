@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 
 # A model that is named by itself gets what the shipped config has.
 WITHOUT_A_CONFIG: list["Override"] = [("model.reasoning", "separate", ""), ("model.sampling", "model", "")]
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:\w+)?")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w./-]+)?")
 
 # With this, TGI's and vLLM's flags arrive among the arguments.
 TAKES_PEERS_FLAGS = {"ignore_unknown_options": True}
 Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[CONFIG]", help="A TOML file, or else a model.", show_default=False)
 ]
-Model = Annotated[str | None, typer.Option("--model", metavar="ID_OR_DIR", help="A Hugging Face id, or a folder.")]
+Model = Annotated[str | None, typer.Option("--model", metavar="ID_OR_DIR", help="A hub id, folder or .gguf file.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a setting; may be repeated.")
 ]
@@ -78,7 +78,7 @@ def make_source(
 
 def _names_a_model(argument: str) -> bool:
     path = os.path.expanduser(argument)
-    if os.path.isdir(path) or argument.endswith(".gguf"):
+    if os.path.isdir(path) or os.path.isdir(path.rpartition(":")[0]) or argument.lower().endswith(".gguf"):
         return True
     return not os.path.lexists(path) and not argument.endswith(".toml") and bool(_HUB_ID.fullmatch(argument))
 

@@ -190,7 +190,14 @@ def _resolve(written: str, base: Path, *, may_be_hub_id: bool) -> str:
     if not written:
         return written
     path = base / os.path.expanduser(written)  # Path.expanduser raises for an unknown user.
-    looks_like_hub_id = not written.startswith(("/", ".", "~")) and written.count("/") <= 1
-    if may_be_hub_id and looks_like_hub_id and not os.path.exists(path):
+    if may_be_hub_id and not os.path.exists(path) and _is_hub_id(written, base):
         return written
     return str(path.absolute())
+
+
+def _is_hub_id(written: str, base: Path) -> bool:
+    name = written.partition(":")[0]  # What follows chooses among GGUF files.
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or os.path.exists(base / name):
+        return False
+    is_a_missing_file = name.lower().endswith(".gguf") and os.path.isdir((base / name).parent)
+    return not is_a_missing_file

@@ -13,7 +13,7 @@ from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.extras import require_extra
 from launcher.preflight.hardware import detect_hardware
 from launcher.preflight.model.identify import IdentifiedModel, identify_model
-from launcher.preflight.model.locate import locate
+from launcher.preflight.model.locate import commit_of, locate
 from launcher.preflight.model.request_defaults import settle_defaults
 from launcher.preflight.model.tokenizer.check import inspect_tokenizer
 from launcher.preflight.model.vision import inspect_vision
@@ -22,7 +22,6 @@ from launcher.preflight.plan.cluster import plan_cluster
 from launcher.preflight.plan.devices import choose_devices
 from launcher.preflight.plan.make import make_plan
 from launcher.preflight.workers import check_commands, pin_gpus
-from shard.architecture.catalog import find_catalog
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.identity import identify_files
 from shard.checkpoint.listing import names_in
@@ -121,14 +120,17 @@ class _PreflightRun:
             return None
         model = self._find_model(weights=True)
         model_plan = self._inspect_model(model)
-        catalog = find_catalog(model.read_catalog, model.folder, names_in(model.folder))
+        catalog = model.find_catalog()
         model_plan.weights.extend(identify_files(catalog.files, self._progress.advance))
         plan = make_plan(self._config, hardware, catalog, worker_gpus)
         plan.model.CopyFrom(model_plan)
         return plan
 
     def _plan_for_cluster(self, ray_address: str) -> Plan | None:
-        """The head needs no weights: each node downloads them, and makes a plan of its own."""
+        """The head needs no weights: each node downloads them, and makes a plan of its own.
+
+        It does fetch GGUF files, which hold the tokenizer and the model's sizes.
+        """
         require_extra("ray", "ray", "[cluster]")
         nodes = node_resources(ray_address)
         if self._result.problems:
@@ -143,9 +145,14 @@ class _PreflightRun:
         def vet(folder: Path, names: list[str]) -> None:
             identify_model(folder, names, self._interpreter)
 
-        folder = locate(self._config.model, self._progress, vet, weights=weights)
+        path = locate(self._config.model, self._progress, vet, weights=weights)
         self._progress.enter(Phase.CHECKING)
-        return identify_model(folder, names_in(folder), self._interpreter, weights=weights)
+        if path.is_dir():
+            return identify_model(path, names_in(path), self._interpreter, weights=weights)
+        # Other models do not pay for the import of gguf.
+        from launcher.preflight.model.gguf_model import identify_gguf
+
+        return identify_gguf(path, self._progress.advance)
 
     def _inspect_model(self, model: IdentifiedModel) -> ModelPlan:
         """All of the model's plan but for its weight files."""
@@ -154,7 +161,7 @@ class _PreflightRun:
         model_plan = ModelPlan(
             name=model_config.served_name or str(model_config.id),
             folder=str(model.folder),
-            commit="" if is_local else model.folder.name,
+            commit="" if is_local else commit_of(model.folder),
             family=model.spec.family,
             config_json=json.dumps(model.config),
             vocab_size=model.spec.vocab_size,
@@ -166,7 +173,8 @@ class _PreflightRun:
             )
             model_plan.MergeFrom(text_plan)
             self._warnings += warnings
-            defaults, self._notes = settle_defaults(model_config, model.folder)
+            source = model.gguf.path.name if model.gguf else "generation_config.json"
+            defaults, self._notes = settle_defaults(model_config, model.generation_config, source)
             model_plan.requests.CopyFrom(defaults)
             if model.spec.vision:
                 vision_plan = inspect_vision(model.folder, model.config, model.spec.vision, str(tokenizer_file))

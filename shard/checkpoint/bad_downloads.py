@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.gguf.names import is_gguf
 
 _SAMPLE_BYTES = 256
 
@@ -17,8 +18,8 @@ def describe_bad_download(path: Path) -> str | None:
         return "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"
     if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         return "is a web page (HTML or XML), probably a server's error message; download it again"
-    if start.startswith(b"GGUF"):
-        return "is a GGUF file; only safetensors and PyTorch .bin weights are supported"
+    if start.startswith(b"GGUF") and not is_gguf(path):
+        return "is a GGUF file; give it a name that ends in .gguf"
     return None
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from shard.checkpoint.config_json import read_json
 from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.gguf.names import is_gguf
 
 # The suffix of each kind of weight file, in order of preference, with the stem that transformers gives it.
 _WEIGHT_STEMS = {".safetensors": "model", ".bin": "pytorch_model"}
 _NOT_WEIGHTS = ("adapter_", "training_args", "optimizer", "scheduler", "openvino", ".")
 _UNSUPPORTED_WEIGHTS = {
-    ".gguf": "GGUF",
     ".onnx": "ONNX",
     ".h5": "TensorFlow",
     ".msgpack": "Flax",
@@ -21,6 +21,7 @@ _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffi
 _MAX_SIBLINGS = 1000
 
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+_QUANTISATION = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -48,6 +49,7 @@ def small_files(names: Collection[str]) -> list[str]:
     indexes = [_index_name(suffix) for suffix in _WEIGHT_STEMS]
     wanted = (
         *_SETTINGS,
+        *_QUANTISATION,
         *_TEMPLATES,
         TOOL_TEMPLATE,
         *PROCESSORS,
@@ -135,6 +137,17 @@ def _indexed_files(folder: Path, suffix: str) -> set[str]:
     return {str(name) for name in weight_map.values()}
 
 
+def has_usual_weights(names: Collection[str]) -> bool:
+    """Whether these are the files of a checkpoint as transformers writes it."""
+    has_weights = any(_may_hold_weights(name, suffix) for name in names for suffix in _WEIGHT_STEMS)
+    return has_weights and "config.json" in names
+
+
+def serves_gguf(names: Collection[str]) -> bool:
+    """Whether GGUF files are served if the operator does not ask for one."""
+    return any(map(is_gguf, names)) and not has_usual_weights(names)
+
+
 def is_servable(folder: Path) -> bool:
     """Whether a download has brought all that a start cannot do without. Optional files may still be missing."""
     names = names_in(folder)
@@ -172,7 +185,7 @@ def refuse_other_kinds(folder: Path, names: Collection[str]) -> None:
         raise CheckpointError(
             f"{folder} holds only an adapter (LoRA); merge it into its base model and serve the result"
         )
-    supported = "config.json with safetensors or PyTorch .bin weights is supported"
+    supported = "config.json with safetensors or PyTorch .bin weights, or GGUF, is supported"
     if not has_weights:
         for suffix, kind in _UNSUPPORTED_WEIGHTS.items():
             if any(name.endswith(suffix) for name in names):

@@ -17,6 +17,7 @@ from shard.formats.base import PackedFormat
 from shard.formats.floats import FLOATS, FloatFormat
 from shard.formats.slices import MatrixSlice, TensorSlice
 from shard.models.conversion import Conversion
+from shard.models.converters.gguf import unpaired
 from shard.models.mapped_files import WeightFiles
 from shard.models.repack_store import RepackStore
 from shard_kernels.interface import Backend
@@ -71,8 +72,10 @@ class Loader:
 
     def bias(self, key: str) -> Tensor | None:
         """The bias of the matrix of this name, if it has one."""
-        bias = self._matrices[key].bias
-        return self._read(bias) if bias else None
+        matrix = self._matrices[key]
+        if matrix.bias is None:
+            return None
+        return unpaired(self._read(matrix.bias), self._catalog.format_of(matrix).paired_rows)
 
     def _packed(self, key: str, weight_format: PackedFormat) -> PackedWeight:
         matrix = self._matrices[key]

@@ -18,6 +18,7 @@ _OTHER_MODELS = {"org/gated": (401, "GatedRepo"), "org/busy": (503, "")}
 _LISTING = re.compile(r"/api/models/(?P<model>[^/]+/[^/]+)(/revision/(?P<revision>.+))?")
 _TREE = re.compile(r"/api/models/[^/]+/[^/]+/tree/.+")
 _FILE = re.compile(r"/(?P<model>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
+_LARGE_FILES = (".safetensors", ".gguf")
 _XET_CHUNK_BYTES = 64 * 1024
 
 
@@ -173,7 +174,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _listed_file(self, name):
         entry = {"rfilename": name}
-        if "blobs=" in self.path and name.endswith(".safetensors") and self.hub.listed_metadata:
+        if "blobs=" in self.path and name.endswith(_LARGE_FILES) and self.hub.listed_metadata:
             content = self.hub.files[name]
             metadata = {"size": len(content), "sha256": _sha256(content), "pointerSize": 130}
             entry["size"] = len(content)
@@ -185,7 +186,7 @@ class _Handler(BaseHTTPRequestHandler):
         content = hub.files[name]
         etag = _sha256(content if hub.etag_is_checksum else name.encode())
         headers = {"ETag": f'"{etag}"', "X-Repo-Commit": hub.commit}
-        if not name.endswith(".safetensors"):
+        if not name.endswith(_LARGE_FILES):
             self._answer(200, content, headers)
         elif hub.redirects:
             headers["X-Linked-Etag"] = headers["ETag"]

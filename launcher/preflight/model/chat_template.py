@@ -16,13 +16,16 @@ _ADVICE = "set model.chat_template to a Jinja file, or use completions"
 
 
 def find_template(
-    folder: Path,
+    folder: Path | None,
     chosen: str | None,
     tokenizer_config: Mapping[str, Any],
     special_tokens: Mapping[str, str],
     built_in: ChatFormat,
 ) -> tuple[str, str]:
-    """The template, or else the reason why there is none. Only a template that the operator chose must work."""
+    """The template, or else the reason why there is none. Only a template that the operator chose must work.
+
+    Without a folder, only `tokenizer_config` can hold the model's own.
+    """
     if chosen:
         try:
             template = _read_chosen(Path(chosen))
@@ -43,13 +46,13 @@ def find_template(
     return template, ""
 
 
-def find_tool_template(folder: Path, chosen: str | None, tokenizer_config: Mapping[str, Any]) -> str:
+def find_tool_template(folder: Path | None, chosen: str | None, tokenizer_config: Mapping[str, Any]) -> str:
     """The one named tool_use, which transformers takes for a chat with tools, or else ""."""
     try:
         if chosen:
             text = _read_text(Path(chosen))
             template = _template_in(json.loads(text), "tool_use")
-        elif (folder / TOOL_TEMPLATE).exists():
+        elif folder and (folder / TOOL_TEMPLATE).exists():
             template = _read_text(folder / TOOL_TEMPLATE)
         else:
             template = _template_in(tokenizer_config, "tool_use")
@@ -59,7 +62,9 @@ def find_tool_template(folder: Path, chosen: str | None, tokenizer_config: Mappi
     return template
 
 
-def _read_checkpoints_own(folder: Path, tokenizer_config: Mapping[str, Any]) -> str:
+def _read_checkpoints_own(folder: Path | None, tokenizer_config: Mapping[str, Any]) -> str:
+    if folder is None:
+        return _template_in(tokenizer_config)
     jinja_file = folder / "chat_template.jinja"
     if jinja_file.exists():
         return _read_text(jinja_file)

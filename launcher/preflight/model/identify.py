@@ -8,19 +8,23 @@ from typing import Any
 
 from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.model import via_transformers
-from shard.architecture.catalog import Catalog, read_catalog
+from shard.architecture.catalog import Catalog, find_catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
 from shard.architecture.spec import ModelSpec
 from shard.checkpoint.config_json import read_json
+from shard.checkpoint.gguf.header import Metadata
 from shard.checkpoint.listing import refuse_other_kinds
+from shard.formats.methods.settings import with_side_files
 
 
 @dataclass(frozen=True)
 class IdentifiedModel:
     folder: Path
-    config: dict[str, Any]  # config.json
+    config: dict[str, Any]  # config.json, or the description of GGUF files
     spec: ModelSpec
-    read_catalog: Callable[[Sequence[Path]], Catalog]  # matches a set of weight files with the spec
+    find_catalog: Callable[[], Catalog]  # matches the weight files with the spec
+    generation_config: dict[str, Any]
+    gguf: Metadata | None = None  # then no other file in the folder concerns the model
 
 
 def identify_model(
@@ -29,9 +33,13 @@ def identify_model(
     """Raises if the model cannot be served. Of the files in `names`, only the small ones need be in the folder."""
     if weights:
         refuse_other_kinds(folder, names)
-    config = read_json(folder / "config.json")
+    config = with_side_files(read_json(folder / "config.json"), folder)
     if is_native(config):
         spec = read_spec(config)
-        return IdentifiedModel(folder, config, spec, partial(read_catalog, spec))
-    described = via_transformers.describe(config, interpreter)
-    return IdentifiedModel(folder, config, described.spec, described.read_catalog)
+        read: Callable[[Sequence[Path]], Catalog] = partial(read_catalog, spec)
+    else:
+        described = via_transformers.describe(config, interpreter)
+        spec = described.spec
+        read = described.read_catalog
+    generation_config = read_json(folder / "generation_config.json", required=False)
+    return IdentifiedModel(folder, config, spec, partial(find_catalog, read, folder, names), generation_config)

@@ -1,13 +1,12 @@
 """Settles what a model's requests get where they say nothing."""
 
 import json
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from launcher.config.schema import ModelConfig, SamplingConfig
-from shard.checkpoint.config_json import read_json
 from shard_proto.v1.control_pb2 import RequestDefaults
 
 # What a request gets without any defaults, for the parameters that generation_config.json may have.
@@ -19,8 +18,9 @@ class Settled(NamedTuple):
     notes: list[str]
 
 
-def settle_defaults(model: ModelConfig, folder: Path) -> Settled:
-    own, notes = _models_own_sampling(folder)
+def settle_defaults(model: ModelConfig, generation_config: Mapping[str, Any], source: str) -> Settled:
+    """`source` names the file that `generation_config` is from."""
+    own, notes = _models_own_sampling(generation_config, source)
     sampling = {}
     if model.sampling:
         given = model.sampling.model_dump(exclude={"from_model"}, exclude_none=True)
@@ -38,9 +38,8 @@ def settle_defaults(model: ModelConfig, folder: Path) -> Settled:
     return Settled(defaults, notes)
 
 
-def _models_own_sampling(folder: Path) -> tuple[dict[str, Any], list[str]]:
+def _models_own_sampling(config: Mapping[str, Any], source: str) -> tuple[dict[str, Any], list[str]]:
     """With a note for each value that cannot be used."""
-    config = read_json(folder / "generation_config.json", required=False)
     own = {}
     notes = []
     for name, neutral in _NEUTRAL.items():
@@ -49,7 +48,7 @@ def _models_own_sampling(folder: Path) -> tuple[dict[str, Any], list[str]]:
         try:
             own[name] = getattr(SamplingConfig.model_validate({name: config[name]}), name)
         except ValidationError:
-            notes.append(f"{name} = {config[name]!r} in generation_config.json is no valid value, and is not used")
+            notes.append(f"{name} = {config[name]!r} in {source} is no valid value, and is not used")
     return own, notes
 
 

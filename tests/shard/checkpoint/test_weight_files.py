@@ -178,7 +178,7 @@ def test_no_code_in_a_bin_file_is_run(folder, tmp_path):
     ("names", "message"),
     [
         (["adapter_config.json", "adapter_model.safetensors"], "only an adapter (LoRA)"),
-        (["model-Q4_K_M.gguf"], "holds GGUF weights; only config.json with safetensors or PyTorch .bin"),
+        (["model.onnx"], "holds ONNX weights; only config.json with safetensors or PyTorch .bin"),
         (["config.json"], "has no weight files"),
         ([], "has no config.json"),
     ],

@@ -1,5 +1,6 @@
 """One commit of a model in the Hugging Face cache, which other servers and other tools may be using too.
 
+<cache>/models--owner--name/refs/<revision>                  the commit that a branch or tag was last seen at
 <cache>/models--owner--name/snapshots/<commit>/<file>        a link to the file's blob
 <cache>/models--owner--name/blobs/<etag>                     the bytes
 <cache>/models--owner--name/blobs/<etag>.<random>.incomplete a part-file, which one process is writing

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from launcher.errors import StartError
 from launcher.preflight.model.hub.cache import Snapshot
+from launcher.preflight.model.hub.gguf_download import download_gguf, find_cached_gguf
 from launcher.preflight.model.hub.progress import DownloadProgress
 from launcher.preflight.model.hub.repository import Listing, Repository, is_offline
 from launcher.preflight.model.hub.weights import download_weights
-from shard.checkpoint.listing import has_usual_small_files, is_servable, small_files, weight_sets
+from shard.checkpoint.listing import has_usual_small_files, is_servable, serves_gguf, small_files, weight_sets
 from shard_proto.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -19,20 +20,34 @@ _OPTIONAL_LISTING_TIMEOUT = 3.0
 
 
 def fetch_model(
-    name: str, revision: str | None, page: Progress, vet: Callable[[Path, list[str]], object], *, weights: bool
+    model_id: str, revision: str | None, page: Progress, vet: Callable[[Path, list[str]], object], *, weights: bool
 ) -> Path:
-    """Returns the folder of one commit in the cache. `vet` runs before any weights are fetched."""
+    """Returns the folder of one commit in the cache, or a GGUF file in it.
+
+    `vet` runs before the weights of a folder are fetched. GGUF files are fetched even without `weights`, since they
+    hold all that describes the model.
+    """
+    name, _, wanted_gguf = model_id.partition(":")
     progress = DownloadProgress(page)
     repository = Repository(name, revision, progress)
-    cached = repository.cached_snapshot()
+    cached = None if wanted_gguf else repository.cached_snapshot()
     if cached and is_servable(cached.folder):
         if _may_lack_small_files(cached) and cached.is_writable() and not is_offline():
             repository.connect()
             _complete_small_files(repository, cached)
         return cached.folder
+    if cached_gguf := find_cached_gguf(repository, wanted_gguf, may_guess=False):
+        return cached_gguf
 
     repository.connect()
-    listing = repository.list_files(revision)
+    try:
+        listing = repository.list_files(revision)
+    except StartError:
+        if cached_gguf := find_cached_gguf(repository, wanted_gguf, may_guess=True):
+            return cached_gguf
+        raise
+    if wanted_gguf or serves_gguf(listing.files):
+        return download_gguf(repository, listing, wanted_gguf, progress)
     if "config.json" not in listing.files:
         vet(Path(name), list(listing.files))  # It can tell from the names what the repository holds instead.
         raise StartError(f"{name} has no config.json")

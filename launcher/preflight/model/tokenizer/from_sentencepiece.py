@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 # The classes that are known to add nothing to what the file says. Others shift the ids, or edit the text first.
 SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "GemmaTokenizer", "InternLM2Tokenizer")
 
-_SPACE_MARK = "\u2581"
+SPACE_MARK = "\u2581"
 
 
 def from_sentencepiece(path: Path, added_ids: Mapping[str, int], tokenizer_config: Mapping[str, Any]) -> Tokenizer:
@@ -35,16 +35,20 @@ def from_sentencepiece(path: Path, added_ids: Mapping[str, int], tokenizer_confi
     scheme = _prepend_scheme(adds_space, is_legacy=bool(tokenizer_config.get("legacy")))
     tokenizer.normalizer = _normalizer(proto.normalizer_spec)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(
+    tokenizer.decoder = sentencepiece_decoder(adds_space=adds_space)
+    tokenizer.add_tokens(_whole_tokens(proto))
+    return tokenizer
+
+
+def sentencepiece_decoder(*, adds_space: bool) -> decoders.Sequence:
+    return decoders.Sequence(
         [
-            decoders.Replace(_SPACE_MARK, " "),
+            decoders.Replace(SPACE_MARK, " "),
             decoders.ByteFallback(),
             decoders.Fuse(),
             decoders.Strip(" ", left=1 if adds_space else 0, right=0),
         ]
     )
-    tokenizer.add_tokens(_whole_tokens(proto))
-    return tokenizer
 
 
 def _unknown_id(proto: Any) -> int:

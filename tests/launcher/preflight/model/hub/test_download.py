@@ -63,8 +63,8 @@ def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched
 
 
 def test_a_repository_of_another_kind_is_refused_by_its_names(hub):
-    hub.files = {"model-Q4_K_M.gguf": b"GGUF"}
-    assert "org/model holds GGUF weights" in preflight(MODEL).problems[0]
+    hub.files = {"model.onnx": b"ONNX"}
+    assert "org/model holds ONNX weights" in preflight(MODEL).problems[0]
     assert hub.downloads() == []
 
 

@@ -1,0 +1,151 @@
+"""Matches the tensors of GGUF files with those that their model needs.
+
+Preflight reads the headers, whose vocabulary makes that slow, and keeps the little that a shard needs in a
+*description*. That travels in the plan, in the place of config.json.
+"""
+
+import struct
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from shard.architecture.catalog import Catalog
+from shard.architecture.gguf.spec import ROPE_TENSORS, read_architecture, read_gguf_spec
+from shard.architecture.layers.attention import AttentionSpec
+from shard.architecture.spec import ModelSpec
+from shard.architecture.tensors import expected_tensors, matrices_of, whole_table
+from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.gguf.header import GgufTensor, Header, Metadata
+from shard.checkpoint.mismatch import abridged
+from shard.checkpoint.stored import StoredTensor
+from shard.formats.base import WeightFormat
+from shard.formats.gguf import BLOCK_TYPES, GgufBlocks, PairedFloats
+
+_FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_KEY = "gguf_description"
+_MOST_SHOWN = 8
+
+
+def describe(header: Header) -> dict[str, Any]:
+    """Raises if the header alone shows that the model cannot be served. The result can be written as JSON."""
+    read_architecture(header.metadata)
+    _refuse_other_types(header)
+    prefixes = ("general.architecture", header.metadata.text("general.architecture") + ".")
+    description = {
+        "metadata": {key: value for key, value in header.metadata.values.items() if key.startswith(prefixes)},
+        "tensors": header.tensors,
+        "rope_divisors": {name: _read_floats(header, name) for name in ROPE_TENSORS if name in header.tensors},
+    }
+    return {_KEY: description}
+
+
+def is_gguf_description(config: Mapping[str, Any]) -> bool:
+    return _KEY in config
+
+
+def read_gguf_catalog(config: Mapping[str, Any], files: Sequence[Path]) -> Catalog:
+    """Of what `describe` gave. It reads no file."""
+    description = config[_KEY]
+    tensors = {
+        name: GgufTensor(kind, tuple(shape), part, offset)
+        for name, (kind, shape, part, offset) in description["tensors"].items()
+    }
+    header = Header(tuple(files), Metadata(files[0], description["metadata"]), tensors)
+    spec = read_gguf_spec(header, description["rope_divisors"])
+    modules = [matrix.module for matrix in matrices_of(whole_table(spec))]
+    needed = _match_tensors(header, spec, modules)
+    stored = {name: _stored(header, tensors[name]) for name in needed}
+    return Catalog(spec, stored, header.files, (_note_on_types(header),), _formats(header, spec, modules))
+
+
+def _refuse_other_types(header: Header) -> None:
+    others = {tensor.kind for tensor in header.tensors.values()} - BLOCK_TYPES.keys() - _FLOAT_TYPES.keys()
+    if others:
+        raise CheckpointError(
+            f"{header.files[0]} has tensors of type {', '.join(sorted(others))}, for which there are no kernels; use a "
+            "file of another quantisation, such as Q4_K_M, or for less memory IQ4_XS, Q3_K_M or Q2_K"
+        )
+
+
+def _read_floats(header: Header, name: str) -> list[float]:
+    tensor = header.tensors[name]
+    if tensor.kind != "F32" or len(tensor.shape) != 1:
+        raise CheckpointError(f"{header.files[0]} needs {name} as a vector of F32")
+    layout = struct.Struct(f"<{tensor.shape[0]}f")
+    with header.files[tensor.part].open("rb") as file:
+        file.seek(tensor.offset)
+        return list(layout.unpack(file.read(layout.size)))
+
+
+def _match_tensors(header: Header, spec: ModelSpec, modules: Sequence[str]) -> list[str]:
+    """Returns the names of those that are loaded. One without a use would be a computation that is left out."""
+    shapes = {name: each.shape for name, each in expected_tensors(spec, {}).items()}
+    shapes |= {f"{module}.scale": (1,) for module in modules if _has_scale(header, module)}
+    matrices = {f"{module}.weight" for module in modules}
+
+    names_by_flaw: dict[str, list[str]] = {}
+    for name in dict.fromkeys([*shapes, *header.tensors]):
+        if flaw := _flaw(name, header.tensors.get(name), shapes.get(name), is_matrix=name in matrices):
+            names_by_flaw.setdefault(flaw, []).append(name)
+    problems = [
+        f"{header.files[0]}: tensor {name} {flaw}"
+        for flaw, names in names_by_flaw.items()
+        for name in abridged(names)[:_MOST_SHOWN]
+    ]
+    if problems:
+        raise CheckpointError(*problems)
+    return list(shapes)
+
+
+def _flaw(name: str, tensor: GgufTensor | None, shape: tuple[int, ...] | None, *, is_matrix: bool) -> str:
+    if tensor is None:
+        return "is missing"
+    if shape is None:
+        is_harmless = name in ROPE_TENSORS or name.endswith(".input_scale")  # for rounding activations to FP4
+        return "" if is_harmless else "has no use in its architecture as it is computed here"
+    if tensor.shape != shape:
+        return f"has shape {list(tensor.shape)}, but the metadata calls for {list(shape)}"
+    if tensor.kind not in _FLOAT_TYPES and not is_matrix:
+        return f"has type {tensor.kind}, but can only be loaded as floats"
+    return ""
+
+
+def _has_scale(header: Header, module: str) -> bool:
+    weight = header.tensors.get(f"{module}.weight")
+    return weight is not None and weight.kind == "NVFP4" and f"{module}.scale" in header.tensors
+
+
+def _stored(header: Header, tensor: GgufTensor) -> StoredTensor:
+    """A quantised matrix is the bytes of its rows."""
+    shape = tensor.shape
+    if block_type := BLOCK_TYPES.get(tensor.kind):
+        shape = (shape[0], shape[1] // block_type.weights * block_type.size)
+    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    dtype = _FLOAT_TYPES.get(tensor.kind, "uint8")
+    return StoredTensor(header.files[tensor.part], dtype, shape, strides, tensor.offset)
+
+
+def _formats(header: Header, spec: ModelSpec, modules: Sequence[str]) -> dict[str, WeightFormat]:
+    architecture, _ = read_architecture(header.metadata)
+    paired_rows = {}
+    for index, layer in enumerate(spec.layers):
+        if architecture.pairs_rows and isinstance(layer.mixer, AttentionSpec):
+            for name in (layer.mixer.names.query, layer.mixer.names.key):
+                paired_rows[spec.names.layer.format(index) + name] = layer.mixer.head_dim
+
+    formats: dict[str, WeightFormat] = {}
+    for module in modules:
+        kind = header.tensors[f"{module}.weight"].kind
+        if kind in BLOCK_TYPES:
+            formats[module] = GgufBlocks(kind, paired_rows.get(module, 0), _has_scale(header, module))
+        elif module in paired_rows:
+            formats[module] = PairedFloats(paired_rows[module])
+    return formats
+
+
+def _note_on_types(header: Header) -> str:
+    counts = Counter(tensor.kind for tensor in header.tensors.values() if len(tensor.shape) == 2)
+    listed = ", ".join(f"{count} of {kind}" for kind, count in counts.most_common())
+    return f"serving {header.files[0].name}, whose matrices are {listed}"

@@ -1,0 +1,1 @@
+"""GGUF files: which of them make a model, and what their headers say."""
