@@ -6,14 +6,13 @@ from math import lcm
 from pathlib import Path
 from typing import Self
 
-from shard.architecture.sharding import RankShare
+from shard.architecture.module_formats import choose_formats, unexplained
 from shard.architecture.spec import ModelSpec
+from shard.architecture.stored_names import StoredNames
 from shard.architecture.tensors import expected_tensors, matrices_of, whole_table
-from shard.architecture.vision_tensors import vision_slices
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.listing import missing_indexed, missing_siblings, weight_sets
 from shard.checkpoint.mismatch import abridged, mismatches
-from shard.checkpoint.renaming import find_renames, unwrapped
 from shard.checkpoint.safetensors_file import read_header
 from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
 from shard.formats.base import PackedFormat, WeightFormat
@@ -22,6 +21,9 @@ from shard.formats.slices import MatrixSlice
 
 # How the names of tensors end that training code saves although they are no weights.
 _BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
+_ADVICE_ON_QUANTISED_FILES = (
+    "the tensors must agree with config.json and its quantization_config; download all files of one revision again"
+)
 _MOST_IGNORED_SHOWN = 12
 _COMPARED_STRETCHES = 5
 _STRETCH_BYTES = 16384
@@ -83,29 +85,38 @@ def find_catalog(read: Callable[[Sequence[Path]], Catalog], folder: Path, names:
 def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
     """The catalog's spec is untied if the files show that config.json is wrong to tie the head."""
     found = read_all(files)
+    names = StoredNames(spec, found)
+    untied = replace(spec, tied=False)
+    formats = choose_formats(untied, names.look_up)
+    expected = expected_tensors(untied, formats)
+    sources = {name: stored for name in expected if (stored := names.stored_name(name))}
+    unused = found.keys() - sources.values()
+    notes = names.notes
+
     embedding = f"{spec.names.embedding}.weight"
     head = f"{spec.names.head}.weight"
-    untied = replace(spec, tied=False)
-    expected = {name: each.shape for name, each in expected_tensors(untied, {}).items()}
-    sources, notes = _find_sources(spec, expected, head, found)
-    unused = found.keys() - sources.values()
-
     has_both = embedding in sources and head in sources
+    if spec.tied and spec.names.head in formats:  # a quantiser has made a head of its own from the embedding
+        spec = untied
     if spec.tied and has_both and _differ(found[sources[embedding]], found[sources[head]]):
         spec = untied
         notes.append(f"config.json ties {head} to the embedding, but they differ, so both are used")
     if spec.tied:
         del expected[head]
-        if embedding not in sources and head in sources:
+        if embedding in expected and embedding not in sources and head in sources:
             sources[embedding] = sources[head]
             notes.append(f"the tied embedding is read from {sources[head]}")
 
-    if problems := mismatches(expected, sources, found):
-        raise CheckpointError(*problems)
+    shapes = {name: each.shape for name, each in expected.items()}
+    dtypes = {name: each.dtypes for name, each in expected.items()}
+    if problems := mismatches(shapes, sources, found, dtypes):
+        raise CheckpointError(*problems, *([_ADVICE_ON_QUANTISED_FILES] if formats else []))
+    if spec.quantization:
+        unused = unexplained(unused, found)
     if ignored := abridged(sorted(name for name in unused if not name.endswith(_BUFFERS))):
         shown = ", ".join(ignored[:_MOST_IGNORED_SHOWN])
         notes.append(f"config.json has no use for these tensors, so they are ignored: {shown}")
-    return Catalog(spec, {name: found[sources[name]] for name in expected}, tuple(files), tuple(notes))
+    return Catalog(spec, {name: found[sources[name]] for name in expected}, tuple(files), tuple(notes), formats)
 
 
 def read_all(files: Sequence[Path]) -> dict[str, StoredTensor]:
@@ -126,23 +137,6 @@ def read_all(files: Sequence[Path]) -> dict[str, StoredTensor]:
     if problems:
         raise CheckpointError(*problems)
     return found
-
-
-def _find_sources(
-    spec: ModelSpec, expected: Collection[str], head: str, found: Mapping[str, StoredTensor]
-) -> tuple[dict[str, str], list[str]]:
-    """The stored name of each expected tensor that is there, and notes on the names that differ."""
-    of_the_tower = {each.tensor for each in vision_slices(spec, RankShare(rank=0, ranks=1)).values()}
-    of_the_decoder = [name for name in expected if name not in of_the_tower]
-    sources, notes = find_renames(of_the_decoder, head, found)
-    if not of_the_tower:
-        return sources, notes
-
-    plain = unwrapped(found)
-    for name in of_the_tower:
-        if stored := plain.get(name) or plain.get(f"model.{name}"):
-            sources[name] = stored
-    return sources, []  # beside a tower the decoder always stands under a prefix, which is not worth a note
 
 
 def _differ(one: StoredTensor, other: StoredTensor) -> bool:

@@ -8,6 +8,7 @@ from shard.architecture.layers.attention import AttentionSpec
 from shard.architecture.layers.base import LayerSpec
 from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
+from shard.formats.declared import Quantization
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class ModelSpec:
     norm: NormSpec
     tied: bool  # whether the head is the embedding
     names: ModelNames = ModelNames()
+    quantization: Quantization | None = None  # of the checkpoint, by its config.json
     embedding_scale: float = 1.0
     logit_softcap: float = 0.0  # 0 is none
     float16_safe: bool = True  # False if its activations are known to overflow float16

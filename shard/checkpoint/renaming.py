@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from shard.checkpoint.errors import CheckpointError
 
@@ -15,29 +15,36 @@ def unwrapped(found: Collection[str]) -> dict[str, str]:
     return {_WRAPPERS.sub("", name): name for name in found}
 
 
-def find_renames(expected: Collection[str], head: str, found: Collection[str]) -> tuple[dict[str, str], list[str]]:
-    """The stored name of each expected tensor that is there, and notes on what had to be remapped.
+class Renames:
+    """Where the tensors of a decoder stand in the files."""
 
-    `head` is the one expected name that does not stand under the base model's prefix.
-    """
-    exact_matches = {name: name for name in found if name in expected}
-    stored_names = unwrapped(found) | exact_matches
-    wrappers = {wrapper for name in found for wrapper in _WRAPPERS.findall(name)}
-    notes = [f"dropped the wrapper {wrapper} from tensor names" for wrapper in sorted(wrappers)]
+    def __init__(self, body: Sequence[str], head: str, found: Collection[str]) -> None:
+        """`body` has the usual names under the base model's prefix, and `head` is the one module outside it."""
+        self._head = head
+        self._found = found
+        self._stored_names = unwrapped(found)
+        wrappers = {wrapper for name in found for wrapper in _WRAPPERS.findall(name)}
+        self.notes = [f"dropped the wrapper {wrapper} from tensor names" for wrapper in sorted(wrappers)]
 
-    body = [name for name in expected if name != head]
-    expected_prefix = body[0].partition(".")[0] + "."  # such as "model."
-    stems = {name: name.removeprefix(expected_prefix) for name in body}
-    prefix = _find_prefix(stored_names, set(stems.values()), expected_prefix)
-    if prefix != expected_prefix:
-        notes.append(f"tensors named {prefix}* are read as {expected_prefix}*")
+        self._expected_prefix = body[0].partition(".")[0] + "."  # such as "model."
+        stems = {name.removeprefix(self._expected_prefix) for name in body}
+        self._prefix = _find_prefix(self._stored_names, stems, self._expected_prefix)
+        if self._prefix != self._expected_prefix:
+            self.notes.append(f"tensors named {self._prefix}* are read as {self._expected_prefix}*")
 
-    sources = {name: stored_names[prefix + stem] for name, stem in stems.items() if prefix + stem in stored_names}
-    # The head stands beside the base model or further out. The nearest one belongs to it.
-    heads = [name for name in stored_names if name.endswith(head) and prefix.startswith(name.removesuffix(head))]
-    if heads:
-        sources[head] = stored_names[max(heads, key=len)]
-    return sources, notes
+    def stored_name(self, name: str) -> str | None:
+        """Of the tensor to which the family gives this name, if it is there."""
+        if name.startswith(self._head):
+            # The head stands beside the base model or further out. The nearest one belongs to it.
+            candidates = [prefix + name for prefix, _ in _splits(self._prefix)][::-1]
+        else:
+            candidates = [self._prefix + name.removeprefix(self._expected_prefix)]
+        for candidate in candidates:
+            if candidate in self._found:
+                return candidate
+            if candidate in self._stored_names:
+                return self._stored_names[candidate]
+        return None
 
 
 def _find_prefix(names: Collection[str], stems: Collection[str], expected_prefix: str) -> str:

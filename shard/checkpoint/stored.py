@@ -19,6 +19,7 @@ ITEM_SIZES = {
     "int32": 4,
     "int64": 8,
 }
+SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class StoredTensor:
     def size(self) -> int:
         """In bytes, of a type that can be loaded."""
         return prod(self.shape) * ITEM_SIZES[self.dtype]
+
+    def read_start(self, most_bytes: int = SAMPLE_BYTES) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(min(most_bytes, self.span * ITEM_SIZES.get(self.dtype, 1)))
 
 
 def require_size(path: Path, needed: int) -> None:

@@ -1,8 +1,9 @@
 """What preflight, the planner and the loader need to know about a weight format."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from functools import lru_cache
 from math import lcm
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ class ExpectedTensor(NamedTuple):
 
 class WeightFormat(ABC):
     """A subclass is a frozen dataclass, and its `str` is what the operator reads."""
+
+    # The size of a head, if its stored rows, and those of its bias, are in the pairs that RoPE rotates. Otherwise 0.
+    paired_rows: int = 0
 
     @abstractmethod
     def stored_tensors(self, matrix: MatrixSlice) -> dict[str, ExpectedTensor]:
@@ -50,9 +54,9 @@ class PackedFormat(WeightFormat):
         return lcm(RUN, self.scheme.group or 1)
 
     @property
-    def input_groups(self) -> Sequence[int]:
-        """The group of each input, or nothing if groups are consecutive."""
-        return ()
+    def input_groups(self) -> bytes:
+        """The group of each input as an int32, or nothing if groups are consecutive."""
+        return b""
 
     def decoded_columns(self, matrix: MatrixSlice) -> range:
         """The fewest inputs that its converter can give, and that include this rank's."""
@@ -73,12 +77,17 @@ class PackedFormat(WeightFormat):
         scheme = self.scheme
         columns = matrix.columns
         if self.input_groups:
-            set_sizes = Counter(self.input_groups[columns.start : columns.stop]).values()
+            set_sizes = _count_by_group(self.input_groups, columns)
             has_whole_groups = all(size % scheme.group == 0 for size in set_sizes)
         elif scheme.is_cut_cleanly(columns):
             return _Packing(scheme.for_cut(columns), gathered_width=0)
         else:
-            set_sizes = Counter(column // (scheme.block or scheme.group) for column in columns).values()
+            set_sizes = tuple(Counter(column // (scheme.block or scheme.group) for column in columns).values())
             has_whole_groups = False
         width = round_up(sum(round_up(size, LEAST_GROUP) for size in set_sizes), RUN)
         return _Packing(scheme if has_whole_groups else scheme.for_cut(columns, is_scattered=True), width)
+
+
+@lru_cache(maxsize=1 << 14)  # the planner asks again for each layout that it weighs
+def _count_by_group(input_groups: bytes, columns: range) -> tuple[int, ...]:
+    return tuple(Counter(array("i", input_groups)[columns.start : columns.stop]).values())

@@ -1,8 +1,8 @@
 """The entries of a model's table of parameters. Each says which part of the checkpoint one rank needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Self
+from typing import NamedTuple, Self
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,16 @@ class TensorSlice:
         return sum(map(len, self.rows)) * row_length
 
 
+class FusedPart(NamedTuple):
+    """Which of the matrices in one module is meant, such as the keys' among those of queries, keys and values."""
+
+    part: int
+    parts: int
+
+
+_ALONE = FusedPart(part=0, parts=1)
+
+
 @dataclass(frozen=True)
 class MatrixSlice:
     """A rank's part of a linear layer, whichever tensors its weight format keeps it in."""
@@ -36,6 +46,7 @@ class MatrixSlice:
     columns: range  # this rank's inputs
     has_bias: bool = False
     transposed: bool = False
+    fused: FusedPart = _ALONE
 
     @property
     def row_count(self) -> int:
@@ -47,6 +58,14 @@ class MatrixSlice:
         if not self.has_bias:
             return None
         return TensorSlice(f"{self.module}.bias", (self.outputs,), self.rows)
+
+
+def mark_fused(matrices: dict[str, MatrixSlice]) -> dict[str, MatrixSlice]:
+    """Tells these matrices their places in the module that holds them all, if one does."""
+    if len({matrix.module for matrix in matrices.values()}) > 1:
+        return matrices
+    places = enumerate(matrices.items())
+    return {key: replace(matrix, fused=FusedPart(part, len(matrices))) for part, (key, matrix) in places}
 
 
 ParameterTable = dict[str, TensorSlice | MatrixSlice]

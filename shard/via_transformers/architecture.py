@@ -5,6 +5,8 @@ from typing import Any
 
 import transformers
 
+from shard.architecture.families.vision import VISION_FAMILIES
+
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 
 
@@ -23,6 +25,11 @@ def find_class(config_json: Mapping[str, Any]) -> tuple[Any, Any]:
         )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(dict(config_json))
     if not _is_decoder_only(config):
+        if getattr(config, "vision_config", None) is not None:
+            raise UnsupportedError(
+                "it is a vision-language model whose image encoder is not supported; serve a model for text alone, "
+                f"or one of the vision families {', '.join(VISION_FAMILIES)}"
+            )
         raise UnsupportedError("it is not a decoder-only causal language model")
 
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

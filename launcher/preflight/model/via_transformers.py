@@ -19,6 +19,7 @@ from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.mismatch import mismatches
 from shard.checkpoint.renaming import unwrapped
 from shard.checkpoint.stored import FLOAT_TYPES
+from shard.formats.methods.settings import find_settings, method_of
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,12 @@ def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> T
     if "problem" in answer:
         raise CheckpointError(
             f"model_type {model_type} cannot be served: {answer['problem']}. Native families: {', '.join(FAMILIES)}"
+        )
+    if settings := find_settings(config_json):
+        raise CheckpointError(
+            f"this checkpoint is quantised with {method_of(settings)}, but model_type {model_type} runs through "
+            "transformers, where only float weights load; serve the model's original weights. "
+            f"Native families, which may be quantised: {', '.join(FAMILIES)}"
         )
     spec = _spec_for_planning(model_type, answer["sizes"])
     return TransformersDescription(spec, answer["layouts"], answer["aliases"], answer["base_prefix"])

@@ -9,6 +9,7 @@ from launcher.host.hardware import Hardware
 from launcher.preflight.plan.builder import PlanBuilder
 from launcher.preflight.plan.cpu import plan_cpu
 from launcher.preflight.plan.devices import Devices, choose_devices
+from launcher.preflight.plan.format_notes import format_notes
 from launcher.preflight.plan.gpu import plan_gpus
 from launcher.preflight.plan.settings import given_or, impossible_settings
 from shard.architecture.catalog import Catalog
@@ -82,7 +83,7 @@ def _plan_without_replicas(config: Config, hardware: Hardware, catalog: Catalog,
         cuda_graphs=shards.cuda_graphs and not spec.via_transformers,
         draft_tokens=given_or(shards.speculate, defaults.draft_tokens),
         preload=_module_to_preload(spec),
-        notes=catalog.notes,
+        notes=[*catalog.notes, *format_notes(catalog, config.model.quantize)],
         warnings=devices.warnings,
     )
 

@@ -14,7 +14,7 @@ from shard.architecture.families.vision import VISION_FAMILIES, read_vision
 from shard.architecture.spec import ModelSpec
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
-from shard.formats.choice import read_quantization
+from shard.formats.methods import read_quantization
 
 FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
     "llama": llama.llama,
@@ -34,7 +34,6 @@ FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
 
 def is_native(values: Mapping[str, Any]) -> bool:
     """Whether our own decoder runs the model of this config.json. Raises if transformers could not either."""
-    read_quantization(values)  # an unsupported format is refused on either route
     model_type = values.get("model_type")
     if not isinstance(model_type, str):
         raise CheckpointError("config.json has no model_type, so it was not written by transformers")
@@ -44,7 +43,7 @@ def is_native(values: Mapping[str, Any]) -> bool:
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
     vision, text_config = read_vision(ConfigJson(values))
     family = text_config.choice("model_type", "", {name: name for name in FAMILIES})
-    spec = FAMILIES[family](text_config)
+    spec = replace(FAMILIES[family](text_config), quantization=read_quantization(values))
     for attention in spec.attentions:
         if attention.heads % attention.kv_heads:
             raise CheckpointError(

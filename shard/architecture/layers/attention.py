@@ -7,7 +7,7 @@ from shard.architecture.cache import KvCacheSpec
 from shard.architecture.layers.base import LayerContext, MixerSpec
 from shard.architecture.rope import Rope
 from shard.architecture.sharding import RankShare, divide, scaled, shifted
-from shard.formats.slices import ParameterTable
+from shard.formats.slices import ParameterTable, mark_fused
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,12 @@ class AttentionSpec(MixerSpec):
         for key, module in (("query_norm", names.query_norm), ("key_norm", names.key_norm)):
             if module:
                 table |= context.norm.parameters(key, context.prefix + module, self.head_dim)
+        projections = {}
         for key, stored in self._locate(heads).items():
             rows = [scaled(each, self.head_dim) for each in stored.own]
-            table[key] = context.input_projection(stored.module, stored.total * self.head_dim, rows, bias=self.qkv_bias)
+            outputs = stored.total * self.head_dim
+            projections[key] = context.input_projection(stored.module, outputs, rows, bias=self.qkv_bias)
+        table.update(mark_fused(projections))
         columns = scaled(heads.query, self.head_dim)
         inputs = self.heads * self.head_dim
         table["output"] = context.output_projection(names.output, inputs, columns, bias=self.output_bias)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shard.architecture.layers.base import FeedForwardSpec, LayerContext
 from shard.architecture.sharding import RankShare, shifted
-from shard.formats.slices import ParameterTable
+from shard.formats.slices import ParameterTable, mark_fused
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,11 @@ class MlpSpec(FeedForwardSpec):
         stored_rows = 2 * self.size if is_fused else self.size
         up_rows = shifted(own, self.size) if is_fused else own
 
-        table: ParameterTable = {}
+        projections = {}
         if self.gated:
-            table["gate"] = context.input_projection(names.gate, stored_rows, [own], bias=self.bias)
-        table["up"] = context.input_projection(names.up, stored_rows, [up_rows], bias=self.bias)
+            projections["gate"] = context.input_projection(names.gate, stored_rows, [own], bias=self.bias)
+        projections["up"] = context.input_projection(names.up, stored_rows, [up_rows], bias=self.bias)
+        table: ParameterTable = {**mark_fused(projections)}
         table["down"] = context.output_projection(names.down, self.size, own, bias=self.bias)
         return table
 

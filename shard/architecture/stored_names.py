@@ -1,0 +1,39 @@
+"""Finds a model's tensors in the files, under whatever prefixes they were saved."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shard.architecture.sharding import RankShare
+from shard.architecture.spec import ModelSpec
+from shard.architecture.tensors import expected_tensors
+from shard.architecture.vision_tensors import vision_slices
+from shard.checkpoint.renaming import Renames, unwrapped
+from shard.checkpoint.stored import StoredTensor
+
+
+class StoredNames:
+    """Its methods take the name that the family gives a tensor."""
+
+    def __init__(self, spec: ModelSpec, found: Mapping[str, StoredTensor]) -> None:
+        self._found = found
+        self._plain = unwrapped(found)
+        of_the_tower = {each.tensor for each in vision_slices(spec, RankShare(rank=0, ranks=1)).values()}
+        self._tower_modules = {_module_of(name) for name in of_the_tower}
+        # The names of a float checkpoint find the prefix of a quantised one too, which has at least the norms.
+        body = [name for name in expected_tensors(replace(spec, tied=True), {}) if name not in of_the_tower]
+        self._decoder = Renames(body, spec.names.head, found)
+        # Beside a tower the decoder always stands under a prefix, which is not worth a note.
+        self.notes = [] if of_the_tower else self._decoder.notes
+
+    def stored_name(self, name: str) -> str | None:
+        if _module_of(name) in self._tower_modules:
+            return self._plain.get(name) or self._plain.get(f"model.{name}")
+        return self._decoder.stored_name(name)
+
+    def look_up(self, name: str) -> StoredTensor | None:
+        stored_name = self.stored_name(name)
+        return self._found[stored_name] if stored_name else None
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0] or name

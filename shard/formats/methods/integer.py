@@ -1,0 +1,60 @@
+"""The settings of AWQ and GPTQ, and of AutoRound, which writes their layouts."""
+
+from shard.checkpoint.config_json import ConfigJson
+from shard.formats.awq import BITS, AwqFormat
+from shard.formats.declared import DeclaredFormat
+from shard.formats.gptq import VERSIONS, GptqFormat
+from shard.formats.methods.settings import read_bits, read_group, read_sections, unsupported
+from shard_kernels.packed.scheme import PLANES
+
+_USUAL_GROUP = 128
+_FLOAT_BITS = 16
+
+
+def awq(settings: ConfigJson) -> list[DeclaredFormat]:
+    version = str(settings.get("version") or settings.get("checkpoint_format") or settings.get("format", "gemm"))
+    if version.lower() != "gemm":
+        raise unsupported(f"AWQ in its {version.lower()} layout")
+    if settings.get("backend") == "llm-awq":
+        raise unsupported("AWQ in llm-awq's layout")
+    return [_awq_format(each) for each in _variants(settings.with_defaults({"bits": BITS}))]
+
+
+def gptq(settings: ConfigJson) -> list[DeclaredFormat]:
+    layout = str(settings.get("checkpoint_format") or settings.get("format", "gptq")).lower()
+    if settings.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in VERSIONS:
+        raise unsupported(f"GPTQ in the {layout} layout")
+    if settings.get("pack_dtype", "int32") != "int32":
+        raise unsupported(f"GPTQ packed into {settings.get('pack_dtype')}")
+    return [_gptq_format(each, layout) for each in _variants(settings)]
+
+
+def auto_round(settings: ConfigJson) -> list[DeclaredFormat]:
+    data_type = settings.get("data_type", "int")
+    packing = str(settings.get("packing_format") or settings.get("backend", "auto_round:auto_gptq"))
+    if data_type == "int" and "awq" in packing:
+        return [_awq_format(each) for each in _variants(settings)]
+    if data_type == "int" and "gptq" in packing:
+        return [_gptq_format(each, "gptq") for each in _variants(settings)]
+    raise unsupported(f"AutoRound's {data_type} in the layout {packing}")
+
+
+def _variants(settings: ConfigJson) -> list[ConfigJson]:
+    """The settings, and what they become for the modules that have their own. GPTQModel and AutoRound allow that."""
+    overrides = [*read_sections(settings, "dynamic"), *read_sections(settings, "extra_config")]
+    quantised = [each for each in overrides if each.count("bits", BITS) < _FLOAT_BITS]
+    return [settings, *(each.with_defaults(settings.values) for each in quantised)]
+
+
+def _awq_format(settings: ConfigJson) -> AwqFormat:
+    read_bits(settings, "bits", "AWQ", [BITS])
+    return AwqFormat(read_group(settings, "AWQ", _USUAL_GROUP))
+
+
+def _gptq_format(settings: ConfigJson, layout: str) -> GptqFormat:
+    bits = read_bits(settings, "bits", "GPTQ", PLANES)
+    group = read_group(settings, "GPTQ", _USUAL_GROUP)
+    needs_groups = bool(group) and settings.flag("desc_act", False) and not settings.flag("static_groups", False)
+    return GptqFormat(bits, group, VERSIONS[layout], settings.flag("sym", True), has_group_tensor=needs_groups)
