@@ -7,6 +7,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -17,11 +18,29 @@ from benchmarks import random_model
 from benchmarks.serving import recover_from_kill, serving
 from launcher.bench.figures import Figures
 from launcher.bench.load import Target, Workload
+from shard_kernels.interface import Backend, BackendSettings, Linear
+from shard_kernels.packed.scheme import FP4_LEVELS, INT4, INT8, Scheme
+from shard_kernels.packed.trial import pack_whole, random_quantised
+from shard_kernels.packed.weight import stack
+from shard_kernels.self_test import create_backend
+from shard_kernels.weights import FloatWeight, Weight
 
 _DECODE = Workload(concurrency=1, requests=1, input_tokens=16, output_tokens=256)
 _BATCH = Workload(concurrency=64, requests=64, input_tokens=16, output_tokens=256)
 _PREFILL = Workload(concurrency=1, requests=1, input_tokens=4096, output_tokens=1)
 _ROUNDS = 3
+
+_SCHEMES = {
+    "int8": INT8,
+    "FP8": Scheme(8, 128, "float32", is_fp8=True),
+    "int4": INT4,
+    "AWQ": Scheme(4, 128, "float16", has_zeros=True),
+    "NVFP4": Scheme(4, 16, "float8_e4m3fn", table=FP4_LEVELS, has_row_scales=True),
+}
+_PRODUCT_ROWS = (1, 64, 2048)
+_PRODUCT_SHAPE = (65_536, 4096)  # outputs and inputs: beyond any card's cache, and long enough to hide a launch
+_RANDOM_OUTPUTS = 256  # which are repeated
+_FIRST_WITH_TRITON = (8, 0)
 
 _WARM_UP_REPEATS = 3
 _TIMED_REPEATS = 20
@@ -59,6 +78,39 @@ def measure_limits() -> Limits:
     matrix = torch.randn(_MATRIX_SIZE, _MATRIX_SIZE, device="cuda", dtype=dtype)
     flops = _FLOPS_PER_MULTIPLY_ADD * _MATRIX_SIZE**3
     return Limits(bytes_per_second, flops / _seconds_per_call(lambda: matrix @ matrix))
+
+
+def measure_products(
+    backend: Backend, shape: tuple[int, int], time_of: Callable[[Callable[[], object]], float]
+) -> None:
+    """Prints how long a product with each kind of packed matrix takes, beside that with 16-bit weights."""
+    outputs, inputs = shape
+    device = backend.settings.device
+
+    def seconds_by_rows(weight: Weight) -> list[float]:
+        product = backend.linear(Linear([weight]))
+        batches = [torch.randn(rows, inputs, device=device, dtype=backend.settings.dtype) for rows in _PRODUCT_ROWS]
+        return [time_of(partial(product, batch)) for batch in batches]
+
+    of_floats = seconds_by_rows(FloatWeight(torch.randn(shape, device=device, dtype=torch.float16)))
+    print(f"16-bit product of {_PRODUCT_ROWS} rows:", ", ".join(f"{1e3 * each:.2f} ms" for each in of_floats))
+    for name, scheme in _SCHEMES.items():
+        part = pack_whole(random_quantised(scheme, _RANDOM_OUTPUTS, inputs, torch.Generator())).to(device)
+        weight = stack([part] * (outputs // _RANDOM_OUTPUTS))
+        assert weight
+        ratios = [floats / packed for floats, packed in zip(of_floats, seconds_by_rows(weight), strict=True)]
+        print(f"{name} product:", ", ".join(f"{ratio:.2f}" for ratio in ratios), "times as fast")
+
+
+def _default_backend() -> Backend:
+    capability = torch.cuda.get_device_capability()
+    has_triton = capability >= _FIRST_WITH_TRITON
+    is_narrow = capability < _FIRST_WITH_TENSOR_CORES
+    dtype = torch.float32 if is_narrow else torch.float16
+    settings = BackendSettings(
+        torch.device("cuda"), dtype, torch.float16, 16, triton=has_triton, narrow_products=is_narrow
+    )
+    return create_backend("triton" if has_triton else "sdpa", settings)
 
 
 def measure(model_config: dict[str, Any], folder: Path, limits: Limits, device: str) -> None:
@@ -115,6 +167,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, shapes of a {size.upper()} Llama")
     with tempfile.TemporaryDirectory() as folder:
         measure(random_model.SHAPES[size], Path(folder), limits, "cuda")
+    measure_products(_default_backend(), _PRODUCT_SHAPE, _seconds_per_call)
 
 
 if __name__ == "__main__":

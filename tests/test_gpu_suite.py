@@ -1,8 +1,11 @@
 """`make test-gpu` is for a day on which there is little time, so it is rehearsed without a GPU."""
 
 import pytest
+import torch
 
 from benchmarks import gpu
+from shard_kernels.interface import BackendSettings
+from shard_kernels.self_test import create_backend
 from tests.gpu.__main__ import STAGES, Stage, run
 from tests.support.hardware import shape
 
@@ -35,3 +38,11 @@ def test_the_benchmark_reports_every_figure(tmp_path, capsys):
     gpu.measure(shape("llama", 64, 64, 1, 2, 2, 1031, 8192), tmp_path, gpu.Limits(1e9, 1e9), "cpu")
     figures = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
     assert figures == ["limits", "back end", "1 stream", "64 streams", "prefill", "pause after a kill", "remedies"]
+
+
+def test_the_benchmark_compares_each_packed_product_with_that_of_floats(capsys):
+    backend = create_backend("sdpa", BackendSettings(torch.device("cpu"), torch.float32, torch.float16, 16))
+    gpu.measure_products(backend, (512, 128), time_of=lambda work: len(work()) / 1000)
+    floats, *packed = capsys.readouterr().out.splitlines()
+    assert floats.endswith("1.00 ms, 64.00 ms, 2048.00 ms")
+    assert [line.split()[0] for line in packed] == ["int8", "FP8", "int4", "AWQ", "NVFP4"]

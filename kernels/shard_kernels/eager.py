@@ -17,6 +17,7 @@ from shard_kernels.interface import (
     AttentionOp,
     Backend,
     BackendSettings,
+    EmbeddingOp,
     Linear,
     LinearOp,
     Norm,
@@ -75,6 +76,11 @@ class EagerBackend(Backend):
         finish = partial(self.ops.gate, spec.activation) if spec.gated else ACTIVATIONS[spec.activation]
         return lambda x: finish(product(x))
 
+    def embedding(self, weight: Weight) -> EmbeddingOp:
+        if isinstance(weight, PackedWeight):
+            return self.ops.packed_embedding(weight, self.settings.dtype)
+        return super().embedding(weight)
+
     def begin(self, spans: Spans) -> Any:
         return EagerMetadata(spans, self.settings)
 
@@ -83,6 +89,7 @@ class EagerBackend(Backend):
 
     def _product(self, weight: Weight, bias: Tensor | None) -> LinearOp:
         """Chooses the product for the weight's form."""
+        product: LinearOp
         match weight:
             case FloatWeight():
                 values = self.place(weight.values)
@@ -91,12 +98,18 @@ class EagerBackend(Backend):
                 multiply = self.ops.narrow_product if self.settings.narrow_products else self.ops.widening_product
                 product = partial(multiply, FloatWeight(values))
             case PackedWeight():
-                product = partial(self.ops.packed_product, weight.to(self.settings.device))
+                product = self._packed_product(weight.to(self.settings.device))
             case _:
                 assert_never(weight)
         if bias is None:
             return product
         return lambda x: product(x) + bias
+
+    def _packed_product(self, weight: PackedWeight) -> LinearOp:
+        dtype = self.settings.dtype
+        narrow = self.settings.coarsest_dtype
+        product = self.ops.packed_product(weight, narrow)
+        return product if narrow == dtype else lambda x: product(x.to(narrow)).to(dtype)
 
     def _stack(self, weights: Sequence[Weight]) -> Weight | None:
         """One matrix with the rows of all, so that one launch multiplies with them. None if they differ too much."""

@@ -1,15 +1,34 @@
-"""Attention as its definition reads, one sequence at a time: what every other back end must match."""
+"""Attention and packed products as their definitions read: what every other back end must match."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from shard_kernels.eager import EagerAttention, EagerBackend, EagerMetadata, visible
-from shard_kernels.interface import Attention, AttentionOp
+from shard_kernels.interface import Attention, AttentionOp, LinearOp
+from shard_kernels.packed.scheme import PANEL
+from shard_kernels.packed.weight import PackedWeight
+
+_SLAB_ELEMENTS = 1 << 24  # of a packed matrix, that are decoded at a time
 
 
 class ReferenceBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _ReferenceAttention(self, spec)
+
+    def _packed_product(self, weight: PackedWeight) -> LinearOp:
+        return partial(_multiply_by_decoded, weight)
+
+
+def _multiply_by_decoded(weight: PackedWeight, x: Tensor) -> Tensor:
+    arranged = weight.arrange(x)
+    slab_panels = max(1, _SLAB_ELEMENTS // (weight.width * PANEL))
+    results = []
+    for start in range(0, len(weight.codes), slab_panels):
+        slab = weight.decode_panels(slice(start, start + slab_panels))
+        results.append(arranged @ slab.to(x.dtype).T)
+    return torch.cat(results, dim=1)[:, : weight.outputs].contiguous()
 
 
 class _ReferenceAttention(EagerAttention):

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard_kernels.interface import Attention, Norm
-from shard_kernels.packed.scheme import PANEL
+from shard_kernels.interface import Attention, EmbeddingOp, LinearOp, Norm
 from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.sampling import with_torch
 from shard_kernels.sampling.request import SamplingRequest
+from shard_kernels.torch_matrix import TorchMatrix
 from shard_kernels.weights import FloatWeight
 
 _SLAB_ELEMENTS = 1 << 24  # of a matrix, that are widened at a time
@@ -46,15 +46,12 @@ class TorchOps:
         """For weights that are kept in a narrower type than the arithmetic."""
         return _product_by_slabs(x, weight.values.shape, lambda rows: weight.values[rows])
 
-    def packed_product(self, weight: PackedWeight, x: Tensor) -> Tensor:
-        """Only a slab of the matrix is decoded at any time."""
-        arranged = weight.arrange(x)
-        slab_panels = max(1, _SLAB_ELEMENTS // (weight.width * PANEL))
-        results = []
-        for start in range(0, len(weight.codes), slab_panels):
-            slab = weight.decode_panels(slice(start, start + slab_panels))
-            results.append(functional.linear(arranged, slab.to(x.dtype)))
-        return torch.cat(results, dim=1)[:, : weight.outputs].contiguous()
+    def packed_product(self, weight: PackedWeight, dtype: torch.dtype) -> LinearOp:
+        """For inputs of that type. From its first call on, a CUDA graph can capture it."""
+        return TorchMatrix(weight).multiply
+
+    def packed_embedding(self, weight: PackedWeight, dtype: torch.dtype) -> EmbeddingOp:
+        return lambda indices: weight.decode_rows(indices).to(dtype).contiguous()
 
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         return with_torch.choose_tokens(logits, request)

@@ -37,9 +37,9 @@ class Stage(NamedTuple):
 STAGES = (
     Stage("Hardware", ("-c", _DESCRIBE), 20),
     Stage("Self-tests", (*_PYTEST, "tests/gpu/test_kernels.py::test_self_test"), 75),
-    Stage("Answers, graphs, a kill and a reload", (*_PYTEST, "tests/gpu/test_serving.py"), 160),
-    Stage("Benchmark", ("-m", "benchmarks.gpu"), 310),
-    Stage("Kernels", (*_PYTEST, "tests/gpu/test_kernels.py", "-k", "not test_self_test"), 410),
+    Stage("Answers, graphs, a kill and a reload", (*_PYTEST, "tests/gpu/test_serving.py"), 180),
+    Stage("Benchmark", ("-m", "benchmarks.gpu"), 320),
+    Stage("Kernels", (*_PYTEST, "tests/gpu/test_kernels.py", "-k", "not test_self_test"), 420),
     Stage("Several ranks, and fallbacks", (*_PYTEST, "tests/gpu/test_other_setups.py"), 465),
 )
 

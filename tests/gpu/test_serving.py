@@ -1,8 +1,12 @@
-"""A server with the default back end: its answers, its graphs, a kill and a reload."""
+"""A server with the default back end: its answers, its graphs, a kill, a reload and packed weights."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
+from shard.batch import Batch, pages_for
+from shard_kernels.page_table import Span
 from tests.support import oracle
+from tests.support.local import Local
 from tests.support.streams import GATE, Stream, held_stream, release
 
 TOLERANCES = (0.2, 0.2)  # of a log-probability and of a near-tie, in 16 bits
@@ -44,3 +48,22 @@ def test_answers_a_kill_and_a_reload(launch, model, backends, tmp_path):
     server.wait(lambda: server.metric("launcher_reloads_total", outcome="done"), "the reload")
     oracle.assert_served(server, model, prompts[:2], 24, *TOLERANCES)
     assert server.incidents("cause") == [("killed",)]
+
+
+def test_packed_weights_answer_as_on_the_cpu(launch, model, backends):
+    """The prompts take the products for many rows, and the graphs those for few."""
+    quantize = {"model.quantize": "int4"}
+    server = launch(quantize)
+    prompts = oracle.random_prompts([600, *range(1, 19)])
+    asked = {"max_tokens": 12, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        results = list(pool.map(lambda prompt: server.client.generate(prompt, **asked), prompts))
+    assert (server.shard()["attention"], server.status()["remedies"]) == (backends[0], [])
+    assert server.events("GPU cache sized")[0]["cuda_graphs"] == (backends[0] != "sdpa")
+
+    on_the_cpu = Local(model, {**quantize, "model.dtype": "float32"})
+    for prompt, result in zip(prompts, results, strict=True):
+        tokens = [*prompt, *result.token_ids[:-1]]
+        pages = pages_for(len(tokens), on_the_cpu.runner.backend.settings.page_size)
+        batch = Batch.of(tokens, [Span(0, len(tokens), list(range(pages)))], range(len(prompt) - 1, len(tokens)))
+        oracle.assert_likeliest(on_the_cpu.run(batch), result.token_ids, result.logprobs, *TOLERANCES)

@@ -13,18 +13,22 @@ import torch
 
 from shard_kernels import self_test
 from shard_kernels.interface import Attention, BackendSettings, Linear, Norm
+from shard_kernels.packed.trial import pack_whole
 from shard_kernels.page_table import Span
 from shard_kernels.sampling import trial
 from shard_kernels.torch_ops import TorchOps
-from shard_kernels.weights import FloatWeight, Int8Weight
-from tests.support import kernels
+from shard_kernels.weights import FloatWeight
+from tests.support import kernels, packed_products
+from tests.support.schemes import SCHEMES
 
 triton = pytest.importorskip("triton")
 # In float16, because the interpreter's bfloat16 products are wrong.
 SETTINGS = BackendSettings(torch.device("cpu"), torch.float16, torch.float16, 16, triton=True)
 HEAD_NORM = Norm(torch.ones(128), None, 1e-6, False)
 SMALL_MODEL = self_test.KernelsUsed(
-    [Attention(2, 1, 16, 0.25, rotary=torch.zeros(1, 16), query_norm=HEAD_NORM, key_norm=HEAD_NORM)], ["silu"], "int8"
+    [Attention(2, 1, 16, 0.25, rotary=torch.zeros(1, 16), query_norm=HEAD_NORM, key_norm=HEAD_NORM)],
+    ["silu"],
+    [SCHEMES["int4"]],
 )
 # Of the smallest card that runs each capability's code. Triton supports only 8.0 and up, so no older card uses it.
 SHARED_KILOBYTES = {70: None, 75: None, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -90,6 +94,28 @@ def sampling(patch):
     kernels.check_sampling(self_test.create_backend("triton", SETTINGS), rows=18, vocab_sizes=(5, 1031))
 
 
+def without_warming_up(patch):
+    """The interpreter has nothing to compile."""
+    patch.setattr("shard_kernels.triton.packed.TritonMatrix.rows_of_each_path", [])
+    return self_test.create_backend("triton", SETTINGS)
+
+
+def every_scheme(patch):
+    backend = without_warming_up(patch)
+    for scheme in SCHEMES.values():
+        packed_products.check_scheme(backend, scheme, all_rows=[3])
+    packed_products.check_every_fp8_code(backend)
+
+
+def every_scheme_on_every_path(patch):
+    backend = without_warming_up(patch)
+    patch.setattr("shard_kernels.triton.packed._SLAB_ELEMENTS", 64 * 600)
+    for scheme in SCHEMES.values():
+        packed_products.check_scheme(backend, scheme)
+    packed_products.check_cuts_and_orders(backend)
+    packed_products.check_extreme_factors(backend)
+
+
 def every_case(patch):
     backend = with_long_steps_cached_by_torch(self_test.create_backend("triton", SETTINGS))
     kernels.check_norm(backend)
@@ -108,6 +134,8 @@ def every_case(patch):
     [
         "the_self_test_runs_every_kernel",
         "sampling",
+        "every_scheme",
+        pytest.param("every_scheme_on_every_path", marks=pytest.mark.long),
         pytest.param("the_self_test_sees_a_wrong_merge_and_a_stale_replay", marks=pytest.mark.long),
         pytest.param("every_case", marks=pytest.mark.long),
     ],
@@ -146,6 +174,12 @@ def compile_launches(monkeypatch):
     return start
 
 
+def launch_packed(backend, scheme, variation=0):
+    weight = pack_whole(packed_products.random_matrix(SCHEMES[scheme], 64, 2048))
+    backend.linear(Linear([weight]))  # which launches a product of each kind
+    backend.embedding(weight)(torch.zeros(2 + variation, dtype=torch.int64)[variation:])
+
+
 def launch_everything(dtype, attention, *, variation=0):
     """What a model with that attention would launch. A variation changes all that differs from step to step."""
     backend = self_test.create_backend("triton", replace(SETTINGS, dtype=dtype, weight_dtype=dtype))
@@ -153,7 +187,7 @@ def launch_everything(dtype, attention, *, variation=0):
     ones = torch.ones(4096)
     backend.norm(Norm(ones, ones if attention.softcap else None, 1e-5, bool(attention.softcap)))(x, x)
     backend.linear(Linear([FloatWeight(x[:2])] * 2, (), "gelu_tanh" if attention.softcap else "silu", gated=True))(x)
-    backend.linear(Linear([Int8Weight(x[:2].to(torch.int8), ones[:2])]))(x.repeat(20 if attention.softcap else 1, 1))
+    launch_packed(backend, "Q4_K" if attention.softcap else "int4", variation)
 
     op = backend.attention(attention)
     op.allocate(1)
@@ -176,12 +210,37 @@ def test_every_kernel_compiles_within_shared_memory(compile_launches, capability
     launch_everything(torch.float16, LIKE_QWEN3)
     launch_everything(torch.bfloat16 if capability >= 80 else torch.float16, LIKE_GEMMA2)
     assert {kernel.name for kernel in compiled} == set(all_kernels())
+    assert_fit(compiled, capability)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90, 120])  # between them, each way to the tensor cores that a tile takes
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_compiles_within_shared_memory(compile_launches, scheme, capability):
+    compiled = compile_launches(capability)
+    bfloat16 = replace(SETTINGS, dtype=torch.bfloat16, weight_dtype=torch.bfloat16)
+    launch_packed(self_test.create_backend("triton", bfloat16), scheme)
+    assert_fit(compiled, capability)
+
+
+def assert_fit(compiled, capability):
+    assert compiled
     for kernel in compiled:
         assert kernel.asm["cubin"]
         if limit := SHARED_KILOBYTES[capability]:
             assert kernel.metadata.shared <= limit * 1024, kernel.name
             uses_tensor_cores = "mma" in kernel.asm["ptx"]
-            assert uses_tensor_cores or kernel.name not in ("paged_attention", "int8_product")
+            assert uses_tensor_cores or kernel.name not in ("paged_attention", "packed_product")
+
+
+def test_once_a_packed_matrix_is_bound_no_product_compiles_anything(compile_launches):
+    compiled = compile_launches(89)
+    weight = pack_whole(packed_products.random_matrix(SCHEMES["int4"], 64, 2048))
+    product = self_test.create_backend("triton", SETTINGS).linear(Linear([weight]))
+    warmed_up = {kernel.hash for kernel in compiled}
+    for rows in (1, 2, 16, 31, 32, 48, 255, 256, 272, 2048):
+        product(torch.zeros(rows, 2048, dtype=torch.float16))
+    assert {kernel.hash for kernel in compiled} == warmed_up
 
 
 def test_no_other_batch_makes_a_kernel_compile_again(compile_launches):

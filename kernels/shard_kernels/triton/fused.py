@@ -1,16 +1,20 @@
-"""The operations between matrix products, and the choice of tokens, as launches of Triton kernels."""
+"""Packed products, the operations between products and the choice of tokens, as launches of Triton kernels."""
+
+from functools import partial
 
 import torch
 import triton
 from torch import Tensor
 
-from shard_kernels.interface import Attention, Norm
+from shard_kernels.interface import Attention, EmbeddingOp, LinearOp, Norm
+from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.paged import PagedMetadata
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.sampling.with_torch import add_biases
 from shard_kernels.torch_ops import TorchOps
 from shard_kernels.transfer import upload_array
 from shard_kernels.triton import kernels, sampling_kernels
+from shard_kernels.triton.packed import TritonMatrix
 
 _WIDE_NORM = 4096  # from this block size on, a row gets twice the warps
 _GATE_BLOCK = 1024
@@ -20,6 +24,9 @@ _SAMPLING_WARPS = 16
 
 
 class FusedOps(TorchOps):
+    def __init__(self) -> None:
+        self._compiled_products: set[tuple[object, ...]] = set()
+
     def add_and_normalize(self, norm: Norm, x: Tensor, delta: Tensor | None) -> Tensor:
         rows, width = x.shape
         block = triton.next_power_of_2(width)
@@ -47,6 +54,19 @@ class FusedOps(TorchOps):
         grid = (len(x), triton.cdiv(width, _GATE_BLOCK))
         kernels.gate[grid](x, out, WIDTH=width, GELU=activation == "gelu_tanh", BLOCK=_GATE_BLOCK)
         return out
+
+    def packed_product(self, weight: PackedWeight, dtype: torch.dtype) -> LinearOp:
+        """The first matrix of each kind takes every path once, so that no request waits for the compiler."""
+        matrix = TritonMatrix(weight)
+        kind = (weight.scheme, weight.outputs, weight.inputs, weight.width, weight.order is None, dtype)
+        if kind not in self._compiled_products:
+            self._compiled_products.add(kind)
+            for rows in matrix.rows_of_each_path:
+                matrix.multiply(weight.codes.new_zeros(rows, weight.inputs, dtype=dtype))
+        return matrix.multiply
+
+    def packed_embedding(self, weight: PackedWeight, dtype: torch.dtype) -> EmbeddingOp:
+        return partial(TritonMatrix(weight).look_up, dtype=dtype)
 
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         rows, vocab_size = logits.shape
