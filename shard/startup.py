@@ -10,6 +10,7 @@ from shard.batch import Batch, most_drafted_tokens, pages_for, placeholder
 from shard.engine.cache_manager import CacheManager
 from shard.engine.engine import Engine, RunBatch
 from shard.engine.grammar import MaskWorkers
+from shard.engine.pacer import Pacer
 from shard.engine.scheduler import Scheduler
 from shard.load_model import LoadedModel, load_model
 from shard.models.mapped_files import WeightFiles
@@ -45,13 +46,14 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     return runner
 
 
-def build_engine(assignment: Assignment, runner: Runner, run: RunBatch) -> Engine:
-    """`run` runs a batch on all ranks, and `runner` is rank 0's."""
+def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_paced: bool = True) -> Engine:
+    """`run` runs a batch on all ranks, and `runner` is rank 0's. Pacing makes steps on a CPU depend on time."""
     plan = assignment.plan
     prefix_cache_tokens = plan.replicas[assignment.replica].prefix_cache_tokens
     cache = CacheManager(runner.pages, runner.backend.settings.page_size, prefix_cache_tokens)
     max_tiles = _IMAGE_TILES_PER_STEP[plan.device]
-    scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles)
+    pacer = Pacer() if is_paced and plan.device == "cpu" else None
+    scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles, pacer)
     sampler = Sampler(runner.backend, runner.seats, most_drafted_tokens(plan.draft_tokens))
     return Engine(scheduler, run, sampler, runner.reporter, MaskWorkers(plan.model), overlaps=_overlaps(plan))
 

@@ -112,6 +112,7 @@ class Engine:
                 self._launch_sampling(finishing)
         if finishing:
             self._collect(finishing, output)
+            self.scheduler.finish_step()
 
         has_worked = finishing or self._in_flight or self._masks.are_working
         self.is_stuck = bool(self.sequences) and not has_worked

@@ -13,6 +13,7 @@ from shard.batch import most_drafted_tokens
 from shard.engine.cache_manager import CacheManager
 from shard.engine.chunk import Chunk
 from shard.engine.fair_share import FairShare
+from shard.engine.pacer import Pacer
 from shard.engine.sequence import SequenceState
 from shard.engine.tile_budget import TileBudget
 
@@ -30,9 +31,17 @@ class Schedule(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, cache: CacheManager, max_batch_size: int, max_step_tokens: int, max_draft: int = 0, max_tiles: int = 1
+        self,
+        cache: CacheManager,
+        max_batch_size: int,
+        max_step_tokens: int,
+        max_draft: int = 0,
+        max_tiles: int = 1,
+        pacer: Pacer | None = None,
     ) -> None:
+        """With a `pacer`, each step must be over, and `finish_step` called, before the next is scheduled."""
         self.cache = cache
+        self._pacer = pacer
         self._max_running = min(max_batch_size, max_step_tokens)  # so that each can have a token in every step
         self._max_step_tokens = max_step_tokens
         self._max_draft = max_draft
@@ -82,6 +91,8 @@ class Scheduler:
 
         self._begin_step()
         prefills = [chunk for chunk in self._chunks.values() if chunk.sequence.uncached > 1 or chunk.sequence.crops]
+        for chunk in prefills:
+            self._pace(chunk.sequence)
         if prefills:
             self._serve_much_shorter_prompts(prefills, may_admit=not preemptions)
         for chunk in prefills:
@@ -98,7 +109,13 @@ class Scheduler:
         for chunk in chunks:
             chunk.sequence.cached += chunk.length
         self._add_drafts(chunks)
+        if self._pacer:
+            self._pacer.launch(chunks)
         return Schedule(chunks, preemptions, self._reused_tokens)
+
+    def finish_step(self) -> None:
+        if self._pacer:
+            self._pacer.finish()
 
     def _make_room_for_a_smaller_call(self) -> None:
         """Takes a place from a call that holds more than its share."""
@@ -134,6 +151,13 @@ class Scheduler:
         self._reused_tokens = 0
         self._was_cache_full = False
         self._tile_budget.begin_step(text_waits=any(not each.crops for each in self._by_request.values()))
+        if self._pacer:
+            self._pacer.begin_step(self.running, self.waiting)
+
+    def _pace(self, prompt: SequenceState) -> None:
+        """Shortens the step to what the streams can wait for, if it is spent on this prompt."""
+        if self._pacer:
+            self._tokens_left = self._pacer.limit(prompt.cached, self._tokens_left)
 
     def _serve_much_shorter_prompts(self, prefills: list[Chunk], *, may_admit: bool) -> None:
         """Gives them up to half of the step, shortest first. They would otherwise wait for all of a long prompt."""
@@ -177,6 +201,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_BY_ARRIVAL)
         self._share.note_running(sequence)
+        self._pace(sequence)
         self._chunks[sequence] = Chunk(sequence, sequence.cached, 0)
         return self._chunks[sequence]
 
@@ -184,7 +209,7 @@ class Scheduler:
         """Charges the step only for what the chunk can use, so that the rest is left for others."""
         sequence = chunk.sequence
         length_before = chunk.length
-        chunk.length = min(sequence.uncached, length_before + allowance)
+        chunk.length = min(sequence.uncached, length_before + min(allowance, self._tokens_left))
         free_rows = max(1, length_before)
         if sequence.scoring:
             chunk.length = min(chunk.length, free_rows + self._scored_rows_left)

@@ -58,7 +58,7 @@ class Local:
         assignment = Assignment(plan=self.plan, **chosen | assigned)
         with torch.inference_mode():
             self.runner = start(assignment, WeightFiles(self.plan.model.weights, self.progress), self.progress)
-        self.engine = build_engine(assignment, self.runner, self.runner.run)
+        self.engine = build_engine(assignment, self.runner, self.runner.run, is_paced=False)
         self.totals = Counter()
 
     @torch.inference_mode()

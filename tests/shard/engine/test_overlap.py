@@ -37,7 +37,7 @@ def build_engine(tiny, monkeypatch):
     def build(*, overlaps):
         monkeypatch.setattr(startup, "_overlaps", lambda plan: overlaps)
         local = Local(tiny, TIGHT)
-        return startup.build_engine(Assignment(plan=local.plan), local.runner, local.runner.run)
+        return startup.build_engine(Assignment(plan=local.plan), local.runner, local.runner.run, is_paced=False)
 
     with torch.inference_mode():
         yield build

@@ -189,7 +189,7 @@ def test_the_device_has_the_next_step_whenever_the_host_waits(on_meta, monkeypat
         runner.graphs.capture_next()
     stream.lags = True
 
-    engine = startup.build_engine(Assignment(plan=local.plan), runner, runner.run)
+    engine = startup.build_engine(Assignment(plan=local.plan), runner, runner.run, is_paced=False)
     penalties = {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": 1, "logit_bias": {5: 1}}
     samplings = [
         sampling(temperature=1, top_p=0.9, min_p=0.1, logprobs=3, **penalties),
