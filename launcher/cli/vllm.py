@@ -54,7 +54,7 @@ _LISTS = {"served-model-name": "model.served_name", "allowed-media-domains": "se
 _ONLY_VALUES = {
     "pipeline-parallel-size": ("1",),
     "kv-cache-dtype": ("auto",),
-    "load-format": ("auto", "safetensors", "pt"),
+    "load-format": ("auto", "safetensors", "pt", "gguf"),
     "tokenizer-mode": ("auto", "hf"),
     "config-format": ("auto", "hf"),
     "generation-config": ("auto", "vllm"),
@@ -95,10 +95,20 @@ _NEEDLESS_VALUES = {
     "max-logprobs": "a request may ask for up to 20",
     "uvicorn-log-level": _LOGGING,
 }
-_SHORT_NAMES = {"tensor-parallel-size": "-tp", "data-parallel-size": "-dp", "pipeline-parallel-size": "-pp"}
+# With these, vLLM rounds float weights as they load. Each has the nearest value of `model.quantize`.
+_ROUNDING_METHODS = {"fp8": "int8", "bitsandbytes": "int4"}
+# These only name a checkpoint's format. vLLM adds its kernel's name to some, as in awq_marlin.
+_STORED_METHODS = re.compile(r"none|(auto_)?(awq|gptq)(_\w+)?|modelopt(_\w+)?|compressed-tensors|auto-round|mxfp4|gguf")
+_SHORT_NAMES = {
+    "tensor-parallel-size": "-tp",
+    "data-parallel-size": "-dp",
+    "pipeline-parallel-size": "-pp",
+    "quantization": "-q",
+}
 _SAMPLING_OVERRIDES = "override-generation-config"
+_LISTED_FLAGS = (*_SETTINGS, "quantization", *_LISTS, *_SWITCHES)
 
-HELP = "vLLM's flags: " + ", ".join(f"--{name}" for name in (*_SETTINGS, *_LISTS, *_SWITCHES)) + ". See docs/vllm.md."
+HELP = "vLLM's flags: " + ", ".join(f"--{name}" for name in _LISTED_FLAGS) + ". See docs/vllm.md."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -123,6 +133,8 @@ def from_flags(arguments: Sequence[str]) -> tuple[list["Override"], list[str]]:
             raise typer.BadParameter(f"--{name} {given[name]} is not supported; only {' or '.join(allowed)} is")
     needless = _NEEDLESS_SWITCHES | _NEEDLESS_VALUES
     notes = [f"--{name} is not needed: {needless[name]}" for name in given if name in needless]
+    if "quantization" in given:
+        notes.append(_quantization_note(given["quantization"].lower()))
     return list(_overrides(given)), notes
 
 
@@ -134,7 +146,7 @@ def from_environment(environment: Mapping[str, str]) -> list["Override"]:
 def _parser() -> _Parser:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("MODEL", nargs="?")
-    for name in (*_SETTINGS, *_ONLY_VALUES, *_NEEDLESS_VALUES, _SAMPLING_OVERRIDES):
+    for name in (*_SETTINGS, *_ONLY_VALUES, *_NEEDLESS_VALUES, _SAMPLING_OVERRIDES, "quantization"):
         short_names = [_SHORT_NAMES[name]] if name in _SHORT_NAMES else []
         parser.add_argument(f"--{name}", *short_names, dest=name)
     for name in (*_SWITCHES, *_NEEDLESS_SWITCHES):
@@ -162,8 +174,21 @@ def _overrides(given: Mapping[str, Any]) -> Iterator["Override"]:
             yield "model.aliases", value[1:], flag
         elif name in _LISTS:
             yield _LISTS[name], value, flag
+        elif name == "quantization" and value.lower() in _ROUNDING_METHODS:
+            yield "model.quantize", _ROUNDING_METHODS[value.lower()], flag
     if "generation-config" in given or _SAMPLING_OVERRIDES in given:
         yield "model.sampling", _sampling(given), f"--{_SAMPLING_OVERRIDES}"
+
+
+def _quantization_note(method: str) -> str:
+    if method in _ROUNDING_METHODS:
+        return (
+            f"--quantization {method} sets model.quantize = {_ROUNDING_METHODS[method]}, which rounds float weights to "
+            "the same width; a quantised checkpoint needs no flag"
+        )
+    if _STORED_METHODS.fullmatch(method):
+        return "--quantization is not needed: the format is found from the checkpoint"
+    raise typer.BadParameter(f"--quantization {method} is not supported; see docs/quantisation.md for what is")
 
 
 def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:

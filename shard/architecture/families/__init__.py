@@ -41,9 +41,10 @@ def is_native(values: Mapping[str, Any]) -> bool:
 
 
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
+    quantization = read_quantization(values)
     vision, text_config = read_vision(ConfigJson(values))
     family = text_config.choice("model_type", "", {name: name for name in FAMILIES})
-    spec = replace(FAMILIES[family](text_config), quantization=read_quantization(values))
+    spec = replace(FAMILIES[family](text_config), quantization=quantization)
     for attention in spec.attentions:
         if attention.heads % attention.kv_heads:
             raise CheckpointError(

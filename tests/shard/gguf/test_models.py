@@ -1,20 +1,17 @@
 """A GGUF file gives the scores that transformers gives for its float twin."""
 
-import threading
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from shard import startup
 from shard.architecture.gguf.families import ARCHITECTURES
 from shard.formats.gguf import BLOCK_TYPES
-from tests.shard.models.test_families import Threads
 from tests.support import checkpoints, oracle
 from tests.support.gguf import files
 from tests.support.local import Local
+from tests.support.ranks import local_ranks
 
 FLOAT32 = {"model.dtype": "float32"}
 # The family, and what sets it apart, of the checkpoint from which each architecture is converted.
@@ -42,12 +39,7 @@ TRAINED = {"original_max_position_embeddings": 128}
 
 
 def on_ranks(path, count, monkeypatch, settings=FLOAT32):
-    shared = threading.Barrier(count, timeout=60), [None] * count
-    monkeypatch.setattr(Threads, "size", count)
-    monkeypatch.setattr(startup, "DistributedGroup", lambda rank, *_: Threads(rank, *shared))
-    settings = {**settings, "shards.tensor_parallel": count}
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda rank: Local(path, settings, rank=rank), range(count)))
+    return local_ranks(path, count, monkeypatch, settings)
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,12 @@
 """Every family against transformers, on one rank and on two, past its window and across chunks."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
-from shard import startup
 from shard.architecture.families import FAMILIES
-from shard.parallel.group import RankGroup
 from tests.support import checkpoints, oracle
 from tests.support.local import Local, preflight
+from tests.support.ranks import local_ranks
 
 WINDOW = {"sliding_window": 11}
 QWEN_WINDOW = {**WINDOW, "use_sliding_window": True, "max_window_layers": 1}
@@ -41,38 +37,10 @@ ROPES = {
 }
 
 
-class Threads(RankGroup):
-    """Ranks as threads, which spares each family two imports of torch. tests/system covers gloo."""
-
-    size = 2
-
-    def __init__(self, rank, barrier, parts):
-        self._rank = rank
-        self._barrier = barrier
-        self._parts = parts
-
-    def _exchange(self, tensor):
-        self._parts[self._rank] = tensor.clone()
-        self._barrier.wait()
-        parts = list(self._parts)
-        self._barrier.wait()
-        return parts
-
-    def all_reduce(self, tensor):
-        return tensor.copy_(sum(self._exchange(tensor)))
-
-    def gather_columns(self, part, widths):
-        return torch.cat(self._exchange(part), dim=1)
-
-
 def assert_matches(folder, like, monkeypatch):
     for backend in ("cpu", "sdpa"):
         oracle.assert_logits(like, [Local(folder, {"shards.backend": backend})])
-    shared = threading.Barrier(2, timeout=60), [None, None]
-    monkeypatch.setattr(startup, "DistributedGroup", lambda rank, *_: Threads(rank, *shared))
-    with ThreadPoolExecutor(2) as pool:
-        ranks = list(pool.map(lambda rank: Local(folder, {"shards.tensor_parallel": 2}, rank=rank), range(2)))
-    oracle.assert_logits(like, ranks)
+    oracle.assert_logits(like, local_ranks(folder, 2, monkeypatch))
 
 
 def test_no_family_goes_untested():

@@ -174,6 +174,7 @@ def test_serve_takes_vllms_flags(opinionated, tmp_path):
     [
         (["a/b", "--cpu-offload-gb", "4"], "--cpu-offload-gb has no counterpart"),
         (["a/b", "-pp", "2"], "--pipeline-parallel-size 2 is not supported"),
+        (["a/b", "-q", "aqlm"], "--quantization aqlm is not supported"),
         (["--port", "1"], "give a model"),
     ],
 )

@@ -25,7 +25,7 @@ def refusal(folder, settings=None):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         (
             {"rope_scaling": {"rope_type": "spiral"}},
             "RoPE type 'spiral' in config.json is not supported; these are: default",

@@ -57,8 +57,8 @@ def test_a_broken_connection_is_resumed(hub, fetch, page):
 
 
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub):
-    hub.files["config.json"] = b'{"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}'
-    assert "quantised with gptq" in preflight(MODEL).problems[0]
+    hub.files["config.json"] = b'{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}'
+    assert "quantised with hqq" in preflight(MODEL).problems[0]
     assert hub.weight_transfers() == []
 
 

@@ -1,0 +1,48 @@
+"""Quantised checkpoints in real servers."""
+
+import pytest
+
+from tests.support import checkpoints, oracle, quantised
+from tests.support.quantised import WRITERS
+from tests.support.streams import GATE, Stream, held_stream, release
+
+SAMPLED = {"temperature": 1, "seed": 7}
+
+
+@pytest.fixture(scope="module")
+def floats(tmp_path_factory):
+    return checkpoints.make(tmp_path_factory.mktemp("floats"), "llama", **quantised.SHAPE)
+
+
+def assert_same_through_a_kill(server, rank=0):
+    undisturbed = Stream(server, "Once", **SAMPLED).result()
+    stream = held_stream(server, "Once", **SAMPLED)
+    server.kill_shard(rank=rank)
+    release(server)
+    assert stream.result() == undisturbed
+    server.wait_restarts(1)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "awq" else pytest.param(name, marks=pytest.mark.long) for name in WRITERS]
+)
+def test_a_sampled_stream_is_the_same_through_a_kill(launch, floats, tmp_path, name):
+    folder, _ = quantised.write(floats, tmp_path, WRITERS[name])
+    assert_same_through_a_kill(launch(model=folder, fault=GATE, forked=True))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_so_is_one_of_rounded_weights(launch, quantize):
+    assert_same_through_a_kill(launch({"model.quantize": quantize}, fault=GATE, forked=True))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "ranks"), [("gptq act-order", 3), ("modelopt nvfp4", 2)])
+def test_ranks_give_the_twins_scores_before_and_after_a_kill(launch, floats, tmp_path, name, ranks):
+    folder, twin = quantised.write(floats, tmp_path, WRITERS[name])
+    settings = {"model.dtype": "float32", "shards.tensor_parallel": ranks}
+    server = launch(settings, model=folder, fault=GATE, forked=True)
+    oracle.assert_served(server, twin, oracle.random_prompts([5, 40]), 8)
+    assert_same_through_a_kill(server, rank=ranks - 1)
+    oracle.assert_served(server, twin, oracle.random_prompts([5, 40], seed=1), 8)
