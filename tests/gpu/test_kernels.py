@@ -6,7 +6,8 @@ import torch
 from shard_kernels import self_test
 from shard_kernels.interface import Attention, BackendSettings, Norm
 from shard_kernels.selection import BACKENDS
-from tests.support import kernels, packed_products
+from tests.support import kernels
+from tests.support.gpu import packed_products
 from tests.support.schemes import SCHEMES
 
 CASES = [

@@ -6,7 +6,7 @@ import torch
 from shard_kernels import self_test
 from shard_kernels.interface import BackendSettings, Linear
 from shard_kernels.packed.trial import pack_whole
-from tests.support import packed_products
+from tests.support.gpu import packed_products
 from tests.support.schemes import SCHEMES
 
 CPU = torch.device("cpu")

@@ -18,7 +18,8 @@ from shard_kernels.page_table import Span
 from shard_kernels.sampling import trial
 from shard_kernels.torch_ops import TorchOps
 from shard_kernels.weights import FloatWeight
-from tests.support import kernels, packed_products
+from tests.support import kernels
+from tests.support.gpu import packed_products
 from tests.support.schemes import SCHEMES
 
 triton = pytest.importorskip("triton")
@@ -58,7 +59,13 @@ def with_long_steps_cached_by_torch(backend):
     return backend
 
 
+def skip_warm_up(patch):
+    """The interpreter has nothing to compile, and nobody checks the results of those launches."""
+    patch.setattr("shard_kernels.triton.packed.TritonMatrix.rows_of_each_path", [])
+
+
 def the_self_test_runs_every_kernel(patch):
+    skip_warm_up(patch)
     launched = set()
     for name, kernel in all_kernels().items():
         kernel.add_pre_run_hook(lambda *_, name=name, **__: launched.add(name))
@@ -94,21 +101,17 @@ def sampling(patch):
     kernels.check_sampling(self_test.create_backend("triton", SETTINGS), rows=18, vocab_sizes=(5, 1031))
 
 
-def without_warming_up(patch):
-    """The interpreter has nothing to compile."""
-    patch.setattr("shard_kernels.triton.packed.TritonMatrix.rows_of_each_path", [])
-    return self_test.create_backend("triton", SETTINGS)
-
-
 def every_scheme(patch):
-    backend = without_warming_up(patch)
+    skip_warm_up(patch)
+    backend = self_test.create_backend("triton", SETTINGS)
     for scheme in SCHEMES.values():
         packed_products.check_scheme(backend, scheme, all_rows=[3])
     packed_products.check_every_fp8_code(backend)
 
 
 def every_scheme_on_every_path(patch):
-    backend = without_warming_up(patch)
+    skip_warm_up(patch)
+    backend = self_test.create_backend("triton", SETTINGS)
     patch.setattr("shard_kernels.triton.packed._SLAB_ELEMENTS", 64 * 600)
     for scheme in SCHEMES.values():
         packed_products.check_scheme(backend, scheme)
@@ -117,6 +120,7 @@ def every_scheme_on_every_path(patch):
 
 
 def every_case(patch):
+    skip_warm_up(patch)
     backend = with_long_steps_cached_by_torch(self_test.create_backend("triton", SETTINGS))
     kernels.check_norm(backend)
     kernels.check_linear(backend, torch.float16, shapes=((2, 37, 5), (3, 64, 1100), (40, 72, 70)))

@@ -242,8 +242,10 @@ WRITERS = {
     "gptq by row": gptq(group=-1),
     "gptq 2-bit": gptq(bits=2, group=32),
     "gptq 3-bit": gptq(bits=3),
+    "gptq 5-bit": gptq(bits=5),
     "gptq 8-bit": gptq(bits=8),
     "auto-round": gptq().changed(quant_method="auto-round", packing_format="auto_round:auto_gptq"),
+    "auto-round as awq": awq().changed(quant_method="auto-round", packing_format="auto_round:auto_awq"),
     "ct int4": _INT4,
     "ct int4 with zeros": integers("pack-quantized", 4, "group", group_size=64, symmetric=False),
     "ct int4 act-order": _with_act_order(_INT4),
@@ -265,6 +267,9 @@ WRITERS = {
     "fp8 by tensor": relabelled(fp8("tensor"), _as_static, quant_method="fp8", activation_scheme="static"),
     "fp8 by tensor, inverse": relabelled(fp8("tensor"), _as_inverse, quant_method="fp8", weight_block_size=None),
     "modelopt fp8": relabelled(fp8("tensor"), _as_static, quant_method="modelopt", quant_algo="FP8"),
+    "modelopt fp8 by row": relabelled(
+        fp8("channel"), _as_static, quant_method="modelopt", quant_algo="FP8_PER_CHANNEL_PER_TOKEN"
+    ),
     "modelopt nvfp4": relabelled(_NVFP4, _as_modelopt, quant_method="modelopt", quant_algo="NVFP4"),
     "mxfp4": relabelled(_MXFP4, _as_mx_blocks, quant_method="mxfp4"),
 }

@@ -167,11 +167,10 @@ def _levels(words, start, runs, SCHEME: tl.constexpr, BLOCK_K: tl.constexpr):
     LOW_BITS: tl.constexpr = SCHEME.low_bits
     quads = _plane(words, start, runs, SCHEME.bits, LOW_BITS, BLOCK_K)
     if SCHEME.bits > LOW_BITS:
-        quads |= (
-            _plane(words + LOW_BITS * _PANEL, start, runs, SCHEME.bits, SCHEME.bits - LOW_BITS, BLOCK_K) << LOW_BITS
-        )
+        high = _plane(words + LOW_BITS * _PANEL, start, runs, SCHEME.bits, SCHEME.bits - LOW_BITS, BLOCK_K)
+        quads |= high << LOW_BITS
     if SCHEME.has_table:
-        quads = _look_up(quads, SCHEME.table)
+        quads = _look_up(quads, SCHEME)
 
     halves = tl.join(quads, quads >> 16)
     codes = tl.join(halves, halves >> 8) & 255
@@ -203,7 +202,7 @@ def _plane(words, start, runs, BITS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K:
 
 
 @triton.jit
-def _look_up(quads, TABLE: tl.constexpr):
+def _look_up(quads, SCHEME: tl.constexpr):
     """Replaces four codes at once with their bytes of the table, and touches no memory.
 
     Multiplications take the two low bits and masks the two high ones, which shares the work between two units.
@@ -212,18 +211,20 @@ def _look_up(quads, TABLE: tl.constexpr):
     bit_1 = (quads >> 1) & _EACH_BYTE
     has_bit_2 = ((quads >> 2) & _EACH_BYTE) * 255
     has_bit_3 = ((quads >> 3) & _EACH_BYTE) * 255
-    low = _choose(has_bit_2, _one_of_four(bit_0, bit_1, TABLE, 4), _one_of_four(bit_0, bit_1, TABLE, 0))
-    high = _choose(has_bit_2, _one_of_four(bit_0, bit_1, TABLE, 12), _one_of_four(bit_0, bit_1, TABLE, 8))
+    low = _choose(has_bit_2, _one_of_four(bit_0, bit_1, SCHEME, 4), _one_of_four(bit_0, bit_1, SCHEME, 0))
+    high = _choose(has_bit_2, _one_of_four(bit_0, bit_1, SCHEME, 12), _one_of_four(bit_0, bit_1, SCHEME, 8))
     return _choose(has_bit_3, high, low)
 
 
 @triton.jit
-def _one_of_four(bit_0, bit_1, TABLE: tl.constexpr, FIRST: tl.constexpr):
+def _one_of_four(bit_0, bit_1, SCHEME: tl.constexpr, FIRST: tl.constexpr):
     """Each byte's sum is an entry of the table, so whatever the terms carry into the next byte cancels out."""
-    entry = tl.full(bit_0.shape, _EACH_BYTE, tl.int32) * TABLE[FIRST]
-    entry += bit_0 * (TABLE[FIRST + 1] - TABLE[FIRST])
-    entry += bit_1 * (TABLE[FIRST + 2] - TABLE[FIRST])
-    return entry + (bit_0 & bit_1) * (TABLE[FIRST + 3] - TABLE[FIRST + 2] - TABLE[FIRST + 1] + TABLE[FIRST])
+    A: tl.constexpr = SCHEME.table[FIRST]
+    B: tl.constexpr = SCHEME.table[FIRST + 1]
+    C: tl.constexpr = SCHEME.table[FIRST + 2]
+    D: tl.constexpr = SCHEME.table[FIRST + 3]
+    first = tl.full(bit_0.shape, _EACH_BYTE, tl.int32) * A
+    return first + bit_0 * (B - A) + bit_1 * (C - A) + (bit_0 & bit_1) * (D - C - B + A)
 
 
 @triton.jit

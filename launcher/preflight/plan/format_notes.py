@@ -11,6 +11,9 @@ from shard.formats.floats import RoundedFormat
 def format_notes(catalog: Catalog, quantize: str) -> list[str]:
     """`catalog` has `model.quantize` applied. A model of floats needs no note."""
     packed = [each for each in catalog.formats.values() if isinstance(each, PackedFormat)]
+    declared = catalog.spec.quantization
+    if declared and not packed:
+        return [f"config.json names the quantisation {declared.method}, but every matrix is stored as floats"]
     if not packed:
         return []
     by_module = {matrix.module: catalog.format_of(matrix) for matrix in matrices_of(whole_table(catalog.spec))}

@@ -4,8 +4,8 @@ Preflight reads the headers, whose vocabulary makes that slow, and keeps the lit
 *description*. That travels in the plan, in the place of config.json.
 """
 
+import re
 import struct
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
@@ -57,16 +57,27 @@ def read_gguf_catalog(config: Mapping[str, Any], files: Sequence[Path]) -> Catal
     modules = [matrix.module for matrix in matrices_of(whole_table(spec))]
     needed = _match_tensors(header, spec, modules)
     stored = {name: _stored(header, tensors[name]) for name in needed}
-    return Catalog(spec, stored, header.files, (_note_on_types(header),), _formats(header, spec, modules))
+    note = f"the weights are read from {files[0].name}"
+    return Catalog(spec, stored, header.files, (note,), _formats(header, spec, modules))
+
+
+def refuse_by_name(source: object, quantisation: str) -> None:
+    """Raises if what a file's name calls its quantisation shows that it cannot be served."""
+    if family := re.search("IQ[123]", quantisation):
+        raise _no_kernels(source, family[0])
 
 
 def _refuse_other_types(header: Header) -> None:
     others = {tensor.kind for tensor in header.tensors.values()} - BLOCK_TYPES.keys() - _FLOAT_TYPES.keys()
     if others:
-        raise CheckpointError(
-            f"{header.files[0]} has tensors of type {', '.join(sorted(others))}, for which there are no kernels; use a "
-            "file of another quantisation, such as Q4_K_M, or for less memory IQ4_XS, Q3_K_M or Q2_K"
-        )
+        raise _no_kernels(header.files[0], ", ".join(sorted(others)))
+
+
+def _no_kernels(source: object, types: str) -> CheckpointError:
+    return CheckpointError(
+        f"{source} has tensors of type {types}, for which there are no kernels; use a file of another quantisation, "
+        "such as Q4_K_M, or for less memory IQ4_XS, Q3_K_M or Q2_K"
+    )
 
 
 def _read_floats(header: Header, name: str) -> list[float]:
@@ -143,9 +154,3 @@ def _formats(header: Header, spec: ModelSpec, modules: Sequence[str]) -> dict[st
         elif module in paired_rows:
             formats[module] = PairedFloats(paired_rows[module])
     return formats
-
-
-def _note_on_types(header: Header) -> str:
-    counts = Counter(tensor.kind for tensor in header.tensors.values() if len(tensor.shape) == 2)
-    listed = ", ".join(f"{count} of {kind}" for kind, count in counts.most_common())
-    return f"serving {header.files[0].name}, whose matrices are {listed}"

@@ -134,3 +134,10 @@ def test_a_quantised_head_is_used_although_config_json_ties_it(floats, tmp_path,
     folder, twin = quantised.write(floats, tmp_path, WRITERS["gptq"], "lm_head|_proj")
     checkpoints.edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_twins(folder, twin)
+
+
+def test_floats_that_kept_a_quantization_config_are_served_with_a_note(floats, tmp_path):
+    config = checkpoints.copy(floats, tmp_path) / "config.json"
+    checkpoints.edit_json(config, quantization_config=WRITERS["awq"].settings)
+    notes = preflight(tmp_path).plan.notes
+    assert "config.json names the quantisation awq, but every matrix is stored as floats" in notes

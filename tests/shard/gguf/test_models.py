@@ -38,10 +38,6 @@ SOURCES = {
 TRAINED = {"original_max_position_embeddings": 128}
 
 
-def on_ranks(path, count, monkeypatch, settings=FLOAT32):
-    return local_ranks(path, count, monkeypatch, settings)
-
-
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     return checkpoints.make(tmp_path_factory.mktemp("wide"), "llama", **files.WIDE)
@@ -53,7 +49,7 @@ def test_each_architecture(tmp_path, monkeypatch, architecture, kind, ranks):
     family, options = SOURCES[architecture]
     source = checkpoints.make(tmp_path / "source", family, intermediate_size=160, **options)
     path = files.convert(source, tmp_path / "model.gguf", kind, twin=tmp_path / "twin", architecture=architecture)
-    oracle.assert_logits(tmp_path / "twin", on_ranks(path, ranks, monkeypatch))
+    oracle.assert_logits(tmp_path / "twin", local_ranks(path, ranks, monkeypatch, FLOAT32))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -64,7 +60,9 @@ def test_a_mixture_of_types_in_several_files(wide, tmp_path, monkeypatch, ranks)
         return kinds[(zlib.crc32(name.encode()) + ranks) % len(kinds)]
 
     files.convert(wide, tmp_path / "model.gguf", kind_of, twin=tmp_path / "twin", split_max_tensors=8)
-    oracle.assert_logits(tmp_path / "twin", on_ranks(tmp_path / "model-00002-of-00003.gguf", ranks, monkeypatch))
+    oracle.assert_logits(
+        tmp_path / "twin", local_ranks(tmp_path / "model-00002-of-00003.gguf", ranks, monkeypatch, FLOAT32)
+    )
 
 
 @pytest.mark.long
@@ -72,7 +70,7 @@ def test_a_mixture_of_types_in_several_files(wide, tmp_path, monkeypatch, ranks)
 def test_each_type_on_one_two_and_three_ranks(wide, tmp_path, monkeypatch, kind):
     path = files.convert(wide, tmp_path / "model.gguf", kind, twin=tmp_path / "twin")
     for ranks in (1, 2, 3):
-        oracle.assert_logits(tmp_path / "twin", on_ranks(path, ranks, monkeypatch))
+        oracle.assert_logits(tmp_path / "twin", local_ranks(path, ranks, monkeypatch, FLOAT32))
 
 
 def test_a_float_file_can_be_rounded_as_its_checkpoint_is(tiny, tmp_path):

@@ -23,7 +23,6 @@ _SCALE_OFFSETS = {
     Type.Q6_K: (208,),
     Type.IQ4_NL: (0,),
     Type.IQ4_XS: (0,),
-    Type.IQ2_XXS: (0,),
 }
 
 

@@ -1,6 +1,5 @@
 """Fetches one model of a repository of GGUF files, and nothing else of it."""
 
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,10 +8,11 @@ from launcher.preflight.model.hub.cache import Snapshot
 from launcher.preflight.model.hub.progress import DownloadProgress
 from launcher.preflight.model.hub.repository import Listing, Repository
 from launcher.preflight.model.hub.weights import download_weights
+from shard.architecture.gguf.catalog import refuse_by_name
 from shard.architecture.gguf.families import require_family
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.gguf.header import PEEK_BYTES, peek_architecture
-from shard.checkpoint.gguf.names import choose_files, gguf_names_in
+from shard.checkpoint.gguf.names import choose_files, gguf_names_in, quantisation_of
 from shard.checkpoint.listing import serves_gguf
 
 
@@ -41,21 +41,22 @@ def download_gguf(repository: Repository, listing: Listing, wanted: str, progres
     """Returns the first file of the model."""
     names = choose_files(repository.name, listing.files, wanted)
     snapshot = repository.open_snapshot(listing, names[0])
-    _refuse_other_families(repository, snapshot, names)
+    _refuse_before_download(repository, snapshot, names[0])
     download_weights(repository, snapshot, [listing.files[name] for name in names], progress)
     snapshot.record_names(listing.files)
     repository.refer_to(snapshot)
     return snapshot.folder / names[0]
 
 
-def _refuse_other_families(repository: Repository, snapshot: Snapshot, names: Collection[str]) -> None:
-    """The first bytes of a file name its architecture, which can save a download of many gigabytes."""
-    first, *_ = names
+def _refuse_before_download(repository: Repository, snapshot: Snapshot, first: str) -> None:
+    """A file's name tells its quantisation, and its first bytes its architecture. That can save many gigabytes."""
     if (snapshot.folder / first).exists():
         return
+    source = f"{first} of {repository.name}"
+    refuse_by_name(source, quantisation_of(first))
     try:
         start = repository.read_start(first, snapshot.commit, PEEK_BYTES)
     except StartError:  # The download has its own ways to the file, and its own retries.
         return
     if architecture := peek_architecture(start):
-        require_family(f"{first} of {repository.name}", architecture)
+        require_family(source, architecture)

@@ -25,7 +25,7 @@ _SPACES = _any_of(r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 
 _GPT2 = _any_of("'(?:[stmd]|re|ve|ll)", r" ?\p{L}+", r" ?\p{N}+", _SIGNS, r"\s+(?!\S)", r"\s+")
 _BLOOM = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{FF0C}\x{3001}\x{0964}\x{06D4}\x{060C})]+"
-_DEEPSEEK_CJK = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
+_DEEPSEEK_CJK = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}&&\S]+"
 # The letters that have a case, but for a few blocks, such as Georgian and the mathematical alphabets.
 _DEEPSEEK_LETTERS = (
     r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{0560}-\x{0588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8A}\x{2D00}-\x{2D2D}\x{A790}-\x{AB68}"

@@ -88,6 +88,13 @@ def test_another_architecture_is_refused_by_its_first_bytes(hub, cache):
     assert cached(cache) == []
 
 
+def test_a_type_without_kernels_is_refused_by_its_name(hub):
+    hub.files["model-UD-IQ2_M.gguf"] = hub.files[DEFAULT]
+    (problem,) = preflight(f"{MODEL}:IQ2_M").problems
+    assert "has tensors of type IQ2, for which there are no kernels" in problem
+    assert hub.downloads() == []
+
+
 def test_the_download_goes_on_if_the_first_bytes_cannot_be_had(hub):
     hub.refusals.append(Refusal("GET /storage/", 416, times=1))
     assert served(MODEL) == [DEFAULT]
