@@ -5,7 +5,7 @@
 #include "linear.h"
 
 // Both leave a remainder for every size of vector, panel and task, and the inputs take more than one block.
-constexpr int kInputs = 1061;
+constexpr int kInputs = 2085;
 constexpr int kOutputs = 37;
 
 static uint64_t progress = 0;
@@ -38,27 +38,62 @@ static void print(const std::vector<float>& values) {
   for (float value : values) std::printf("%.7g\n", value);
 }
 
-static void print_linear() {
-  const auto floats = random_floats(kOutputs * kInputs);
-  const auto halves = random_halves(kOutputs * kInputs);
-  const auto bias = random_floats(kOutputs);
-  const auto scales = random_floats(kOutputs);
-  for (int64_t type : {kFloat32, kBfloat16, kFloat16, kInt8}) {
-    Matrix matrix{halves.data(), bias.data(), /*scales=*/nullptr, type, kOutputs, /*stride=*/kInputs};
-    if (type == kFloat32) matrix.data = floats.data();
-    if (type == kInt8) matrix.scales = scales.data();
-    const int64_t activation = type % 2 == 0 ? kSilu : kGeluTanh;
-    const Linear op{&thread_pool, {matrix, matrix}, /*part_count=*/2, kInputs, kOutputs, activation, /*gated=*/1};
+// Rounding these loses nothing, so a build that rounds its inputs must agree with one that cannot.
+static std::vector<float> random_inputs(size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = (int(random_bits() % 3) - 1) / 8.0f;
+  return values;
+}
 
-    // This keeps the outputs small, although int8 weights reach 127.
-    const float input_scale = type == kInt8 ? 0.002f : 0.1f;
-    for (int rows : {1, 3, 7, 23}) {
-      auto x = random_floats(rows * kInputs);
-      for (float& value : x) value *= input_scale;
+static void print_products(const Matrix& matrix, int64_t activation) {
+  for (int64_t rounds_inputs : {0, 1}) {
+    const Linear op{&thread_pool, {matrix, matrix}, /*part_count=*/2, kInputs, kOutputs, activation, /*gated=*/1,
+                    rounds_inputs};
+    for (int rows : {1, 3, 23, matrix.type == kBfloat16 && rounds_inputs ? 150 : 7}) {
+      const auto x = random_inputs(rows * kInputs);
       auto out = random_floats(rows * kOutputs);
       linear(op, x.data(), out.data(), rows);
       print(out);
     }
+  }
+}
+
+static void print_float_products() {
+  const auto floats = random_floats(kOutputs * kInputs);
+  const auto halves = random_halves(kOutputs * kInputs);
+  const auto bias = random_floats(kOutputs);
+  for (int64_t type : {kFloat32, kBfloat16, kFloat16}) {
+    Matrix matrix{halves.data(), /*packed=*/nullptr, bias.data(), type, kOutputs, /*stride=*/kInputs};
+    if (type == kFloat32) matrix.data = floats.data();
+    print_products(matrix, type % 2 == 0 ? kSilu : kGeluTanh);
+  }
+}
+
+static void print_packed_products() {
+  constexpr int kWidth = ceil_div(kInputs, kRun) * kRun;
+  constexpr int kWeights = 2 * kTaskColumns * kWidth;
+  std::vector<uint32_t> codes(kWeights / 4);
+  for (uint32_t& word : codes) word = random_bits() << 16 ^ random_bits();
+  std::vector<int8_t> small_numbers(kWeights);
+  for (int8_t& number : small_numbers) number = random_bits() % 7 - 3;
+  auto scales = random_floats(kWeights);
+  for (float& scale : scales) scale /= 256;
+
+  // A table that spans 128 or more takes other instructions, as 8 bits do.
+  const struct { int bits, table_step, block; } cases[] = {{8, 0, 0}, {4, 0, 32}, {4, 3, 0}, {4, 15, 16}, {3, 0, 16}};
+  for (const auto& each : cases) {
+    Packed packed{codes.data(), scales.data()};
+    packed.width = kWidth;
+    packed.bits = each.bits;
+    packed.group = 64;
+    packed.block = each.block;
+    packed.has_table = each.table_step != 0;
+    for (int code = 0; code < 16; code++) packed.table[code] = (code * 5 % 16 - 8) * each.table_step;
+    if (each.block) {
+      packed.multipliers = small_numbers.data();
+      packed.zeros = small_numbers.data() + 1;
+    }
+    print_products({/*data=*/nullptr, &packed, /*bias=*/nullptr, /*type=*/0, kOutputs, /*stride=*/0}, kSilu);
   }
 }
 
@@ -76,7 +111,7 @@ static void print_norm() {
   print(out);
 }
 
-static void print_attention() {
+static void print_attention(int64_t per_word) {
   constexpr int kPages = 6;
   const int32_t page_table[kPages] = {4, 1, 5, 0, 3, 2};
 
@@ -87,9 +122,10 @@ static void print_attention() {
   op.kv_heads = 2;
   op.head_dim = 24;
   op.window = 70;
+  op.per_word = per_word;
   op.scale = 0.2;
   op.softcap = 3.0;
-  auto cache = random_floats(kPages * op.kv_heads * kPage * (op.head_dim + op.padded_dim()));
+  std::vector<float> cache(kPages * op.kv_heads * op.head_words(), NAN);
   const auto rotary = random_floats(kPages * kPage * op.rotary_dim);
   op.cache = cache.data();
   op.rotary = rotary.data();
@@ -105,8 +141,18 @@ static void print_attention() {
   }
 }
 
-int main() {
-  print_linear();
+// With an argument, it prints only attention, over the narrowest cache that the build has.
+int main(int argument_count, char**) {
+  if (argument_count > 1) {
+#if defined(HAS_BF16_DOT)
+    print_attention(/*per_word=*/2);
+#else
+    print_attention(/*per_word=*/1);
+#endif
+    return 0;
+  }
+  print_float_products();
+  print_packed_products();
   print_norm();
-  print_attention();
+  print_attention(/*per_word=*/1);
 }

@@ -24,6 +24,7 @@ SOURCES = (
     "norm.h",
     "products/amx.h",
     "products/floats.h",
+    "products/floats_transposed.h",
     "products/matrix.h",
     "products/packed_bytes.h",
     "products/packed_codes.h",

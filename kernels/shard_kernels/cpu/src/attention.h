@@ -39,7 +39,7 @@ INLINE void accumulate(Vec (&sums)[R][kTileLines * kLineVecs], const float* fact
       lines[v] = in_register(load(places[v / kLineVecs] + i * kPage + v % kLineVecs * kLanes));
     }
     UNROLL for (int r = 0; r < R; r++) {
-      const Vec factor = in_register((Vec)(load_as<uint32_t>(factors + r * query_step + i) + BitVec{}));
+      const Vec factor = in_register(repeat_word(factors + r * query_step + i));
       UNROLL for (int v = 0; v < kVecs; v++) {
 #if defined(HAS_BF16_DOT)
         if constexpr (kPerWord == 2) sums[r][v] = dot_pairs(sums[r][v], factor, lines[v]);

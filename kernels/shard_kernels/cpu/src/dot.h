@@ -118,15 +118,15 @@ INLINE BitVec look_up_bytes(BitVec table, BitVec i) {
 // sums + the two products of the halves of a and b, in each lane. Numbers too small to be normal count as zero.
 INLINE Vec dot_pairs(Vec sums, Vec a, Vec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 
-// The 2 * kLanes numbers in order, each rounded to the nearest bfloat16.
-INLINE Vec round_to_pairs(Vec first, Vec second) { return (Vec)_mm512_cvtne2ps_pbh(second, first); }
+// Up to 2 * kLanes floats in order, each rounded to the nearest bfloat16, and padded with zeros.
+INLINE Vec load_as_pairs(const float* from, int64_t count) {
+  const Vec second = count > kLanes ? load_padded(from + kLanes, count - kLanes) : Vec{};
+  return (Vec)_mm512_cvtne2ps_pbh(second, load_padded(from, count));
+}
 
 // Rounds `count` floats, and pads the result with zeros to whole vectors.
 INLINE void round_to_bf16(const float* from, int64_t count, void* to) {
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    const Vec second = count - i > kLanes ? load_padded(from + i + kLanes, count - i - kLanes) : Vec{};
-    store(static_cast<Bf16*>(to) + i, round_to_pairs(load_padded(from + i, count - i), second));
-  }
+  for (int64_t i = 0; i < count; i += 2 * kLanes) store(static_cast<Bf16*>(to) + i, load_as_pairs(from + i, count - i));
 }
 
 #endif

@@ -222,22 +222,57 @@ INLINE V max_each_lane(V a, V b) {
   return a > b ? a : b;
 }
 
-template <int kDistance, class V, size_t... kLane>
-INLINE V swap_lanes(V v, std::index_sequence<kLane...>) {
+// Each lane takes the lane of a, or from kLanes on that of b, which Source::of() names for it.
+template <class Source, class V, size_t... kLane>
+INLINE V pick_lanes(V a, V b, std::index_sequence<kLane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+  return __builtin_shufflevector(a, b, Source::of(kLane)...);
 #else
-  return __builtin_shuffle(v, IntVec{(kLane ^ kDistance)...});
+  return __builtin_shuffle(a, b, IntVec{Source::of(kLane)...});
 #endif
 }
+
+template <class Source, class V>
+INLINE V pick_lanes(V a, V b) {
+  return pick_lanes<Source>(a, b, std::make_index_sequence<kLanes>{});
+}
+
+template <int kDistance>
+struct Partner {
+  static constexpr int of(int lane) { return lane ^ kDistance; }
+};
 
 // Combines all lanes, in an order that must not matter, and gives the result in each.
 template <int kDistance = kLanes / 2, class V, class Combine>
 INLINE V across_lanes(V v, Combine combine) {
-  v = combine(v, swap_lanes<kDistance>(v, std::make_index_sequence<kLanes>{}));
+  v = combine(v, pick_lanes<Partner<kDistance>>(v, v));
   if constexpr (kDistance > 1) return across_lanes<kDistance / 2>(v, combine);
   return v;
 }
+
+// Of each two neighbouring sets of kDistance lanes, the first (or the second) from a, and then the same from b.
+template <int kDistance, bool kSecond>
+struct Alternating {
+  static constexpr int of(int lane) {
+    return (lane & ~kDistance) + (kSecond ? kDistance : 0) + (lane & kDistance ? kLanes : 0);
+  }
+};
+
+// Transposes each square that N vectors and N neighbouring lanes make.
+template <int N, int kDistance = N / 2>
+INLINE void transpose_squares(Vec (&rows)[N]) {
+  UNROLL for (int i = 0; i < N; i++) {
+    if (i & kDistance) continue;
+    const Vec upper = rows[i];
+    const Vec lower = rows[i | kDistance];
+    rows[i] = pick_lanes<Alternating<kDistance, false>>(upper, lower);
+    rows[i | kDistance] = pick_lanes<Alternating<kDistance, true>>(upper, lower);
+  }
+  if constexpr (kDistance > 1) transpose_squares<N, kDistance / 2>(rows);
+}
+
+// Puts the same 32 bits into every lane, whatever they mean.
+INLINE Vec repeat_word(const void* from) { return (Vec)(load_as<uint32_t>(from) + BitVec{}); }
 
 // A tile is R rows of V vectors. In memory, its rows are `stride` floats apart.
 template <int R, int V>

@@ -30,7 +30,7 @@ inline bool may_use_tiles() {
 INLINE void order_memory() { asm volatile("" ::: "memory"); }
 
 // x as [tile of rows][tile of inputs][kAmxWords]. Rows past the last keep old values, whose sums are never read.
-inline const void* rounded_tiles(const Linear& op, const float* x, int64_t rows, Scratch& scratch) {
+inline const void* rounded_tiles(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
   const int64_t input_tiles = ceil_div(op.inputs, kAmxInputs);
   const int64_t row_tiles = ceil_div(rows, kAmxLines);
   uint32_t* tiles = scratch.take<uint32_t>(row_tiles * input_tiles * kAmxWords);
@@ -55,10 +55,13 @@ struct alignas(kCacheLineBytes) TileShapes {
   uint8_t lines[16] = {16, 16, 16, 16, 16, 16, 16, 16};
 };
 
-// Sets sums[rows][kTaskColumns] to x W^T, for the columns from `first_column` on and a band of the rounded rows.
+// Sets sums[rows][kTaskColumns] to x W^T, for one task's columns and its band of the rounded rows.
 // Tiles 0 to 3 hold sums, 4 and 5 weights, and 6 and 7 inputs.
-inline void multiply_tiles(const Matrix& matrix, int64_t first_column, int64_t inputs, const void* rounded,
-                           int64_t first_row, int64_t rows, float* sums) {
+inline void multiply_tiles(const Task& task, float* sums) {
+  const Matrix& matrix = *task.matrix;
+  const int64_t first_column = task.columns.first;
+  const int64_t inputs = task.inputs;
+  const int64_t rows = task.rows;
   static const TileShapes shapes;
   _tile_loadconfig(&shapes);  // torch may have used this thread's tiles with other shapes
   const int64_t row_tile_words = ceil_div(inputs, kAmxInputs) * kAmxWords;
@@ -68,7 +71,7 @@ inline void multiply_tiles(const Matrix& matrix, int64_t first_column, int64_t i
 
   for (int64_t row = 0; row < rows; row += 2 * kAmxLines) {
     const bool has_two_tiles = rows - row > kAmxLines;
-    const uint32_t* x = static_cast<const uint32_t*>(rounded) + (first_row + row) / kAmxLines * row_tile_words;
+    const uint32_t* x = static_cast<const uint32_t*>(task.x) + (task.first_row + row) / kAmxLines * row_tile_words;
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);

@@ -54,13 +54,40 @@ struct Linear {
 };
 
 constexpr int kTaskColumns = 32;  // also PANEL in packed/scheme.py
+constexpr int kStreams = 4;       // rows of W that the product with a few rows of x reads side by side
 #if defined(__AMX_BF16__)
 constexpr int kBandUnit = 48;  // a band starts at a multiple of this, which is whole tiles for every product
-constexpr int kTaskRows = 96;
+constexpr int kTaskRows = 144;
 #else
-constexpr int kBandUnit = 6;
-constexpr int kTaskRows = 66;  // one block of inputs of these rows stays in the L2 cache
+constexpr int kBandUnit = 12;
+constexpr int kTaskRows = 120;
 #endif
+
+// Which rows of a matrix a task takes, and so which columns of the output it computes, in sets of kStreams.
+struct Columns {
+  int64_t first;
+  int64_t set_step;  // from one set to the next
+  int64_t row_step;  // within a set
+
+  // The column of the output to which a task's nth column of sums belongs.
+  int64_t operator[](int n) const { return first + n / kStreams * set_step + n % kStreams * row_step; }
+};
+
+struct Task {
+  const Matrix* matrix;
+  Columns columns;
+  const void* x;  // all rows, as the matrix's product has prepared them
+  int64_t inputs;
+  int64_t all_rows;
+  int64_t first_row;  // of the task's band
+  int64_t rows;
+
+  // Some columns may lie past the end of the matrix. For those the last row is read again, and the result never stored.
+  int64_t row_of_weights(int n) const { return std::min(columns[n], matrix->rows - 1); }
+
+  // Of a packed matrix.
+  int64_t panel() const { return columns.first / kTaskColumns; }
+};
 
 // The number of tasks that stand side by side to cover a matrix.
 INLINE int64_t column_groups(const Matrix& matrix) { return ceil_div(matrix.rows, kTaskColumns); }

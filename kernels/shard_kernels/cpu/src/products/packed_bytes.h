@@ -67,16 +67,10 @@ const void* round_rows(const Linear& op, const Packed& matrix, const float* x, i
   return rounded;
 }
 
-inline const void* rounded_bytes(const Linear& op, const Packed& matrix, const float* x, int64_t rows,
+inline const void* rounded_bytes(const Linear& op, const Matrix& matrix, const float* x, int64_t rows,
                                  Scratch& scratch) {
-  const auto round = stretch_inputs(matrix) == kRun ? round_rows<kRun> : round_rows<kRun / 2>;
-  return round(op, matrix, x, rows, scratch);
-}
-
-// Whether rounded_bytes() gives the same for both.
-inline bool take_the_same_bytes(const Packed& one, const Packed& other) {
-  const bool same_columns = one.order == other.order && one.width == other.width;
-  return same_columns && stretch_inputs(one) == stretch_inputs(other) && byte_form(one).bias == byte_form(other).bias;
+  const auto round = stretch_inputs(*matrix.packed) == kRun ? round_rows<kRun> : round_rows<kRun / 2>;
+  return round(op, *matrix.packed, x, rows, scratch);
 }
 
 // Some consecutive runs of a panel.
@@ -116,7 +110,7 @@ NO_INLINE void multiply_chunk(Reader reader, Chunk chunk, const RoundedStretch<k
         BitVec weights[kVecs];
         UNROLL for (int v = 0; v < kVecs; v++) weights[v] = in_register(reader.quad(words + v * kLanes, first_quad + q));
         UNROLL for (int m = 0; m < M; m++) {
-          const BitVec inputs = in_register(load_as<uint32_t>(x[m].values + q * kQuad) + BitVec{});
+          const BitVec inputs = in_register((BitVec)repeat_word(x[m].values + q * kQuad));
           UNROLL for (int v = 0; v < kVecs; v++) {
             products[m][v] = in_register(dot_bytes<kSigned>(products[m][v], weights[v], inputs));
           }
@@ -164,9 +158,11 @@ NO_INLINE void unpack_to_bytes(Reader reader, const uint32_t* words, int64_t run
 
 // One row unpacks the codes in registers. More rows unpack each chunk once, for all their tiles.
 template <bool kSigned, int kStretch>
-void multiply_rounded(const Packed& matrix, ByteForm form, int64_t panel, const void* rounded, int64_t first_row,
-                      int64_t rows, float* sums) {
+void multiply_rounded(const Task& task, ByteForm form, float* sums) {
   constexpr int kLeadWords = 768;
+  const Packed& matrix = *task.matrix->packed;
+  const int64_t panel = task.panel();
+  const int64_t rows = task.rows;
   const int64_t stretches = matrix.width / kStretch;
   const int64_t run_words = matrix.bits * kTaskColumns;
   // The tiles share the prefetching of the next chunk, in whole lines.
@@ -178,8 +174,8 @@ void multiply_rounded(const Packed& matrix, ByteForm form, int64_t panel, const 
   for (int64_t k = 0; k < matrix.width; k += kByteChunk) {
     const int64_t runs = std::min<int64_t>(kByteChunk, matrix.width - k) / kRun;
     const uint32_t* words = codes_at(matrix, panel, k);
-    const auto* x = static_cast<const RoundedStretch<kStretch>*>(rounded);
-    x += first_row * stretches + k / kStretch * kPackedTileRows;
+    const auto* x = static_cast<const RoundedStretch<kStretch>*>(task.x);
+    x += task.first_row * stretches + k / kStretch * kPackedTileRows;
     scale_reader.read(scales, runs * kRun / kStretch);
     Chunk chunk{words, scales, runs, has_offsets(matrix)};
 
@@ -205,8 +201,8 @@ void multiply_rounded(const Packed& matrix, ByteForm form, int64_t panel, const 
 }
 
 // Adds x W^T, for one panel and a band of the rounded rows, to sums[rows][kTaskColumns].
-inline void multiply_packed_bytes(const Packed& matrix, int64_t panel, const void* rounded, int64_t first_row,
-                                  int64_t rows, float* sums) {
+inline void multiply_packed_bytes(const Task& task, float* sums) {
+  const Packed& matrix = *task.matrix->packed;
   const ByteForm form = byte_form(matrix);
   const bool whole_runs = stretch_inputs(matrix) == kRun;
   auto multiply = whole_runs ? multiply_rounded<false, kRun> : multiply_rounded<false, kRun / 2>;
@@ -214,7 +210,7 @@ inline void multiply_packed_bytes(const Packed& matrix, int64_t panel, const voi
     constexpr bool kSigned = !kTakesAnyUnsignedByte;
     if (form.is_signed) multiply = whole_runs ? multiply_rounded<kSigned, kRun> : multiply_rounded<kSigned, kRun / 2>;
   }
-  multiply(matrix, form, panel, rounded, first_row, rows, sums);
+  multiply(task, form, sums);
 }
 
 #endif

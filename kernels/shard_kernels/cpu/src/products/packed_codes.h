@@ -119,6 +119,12 @@ INLINE Vec load_multipliers(const int8_t* from) {
 // A stretch is the 16 or 32 consecutive inputs within which no scale changes.
 INLINE int stretch_inputs(const Packed& matrix) { return (matrix.group | matrix.block) % kRun ? kRun / 2 : kRun; }
 
+// Whether x, once it is arranged and perhaps rounded for one matrix, also serves the other.
+inline bool take_the_same_inputs(const Packed& one, const Packed& other) {
+  const bool same_columns = one.order == other.order && one.width == other.width;
+  return same_columns && stretch_inputs(one) == stretch_inputs(other) && byte_form(one).bias == byte_form(other).bias;
+}
+
 INLINE bool has_offsets(const Packed& matrix) { return matrix.zeros || matrix.minimums; }
 
 // Within a stretch, a weight is level * step + offset, before its row scale.

@@ -84,9 +84,12 @@ NO_INLINE void multiply_decoded(const float* weights, int64_t inputs, const floa
   }
 }
 
-// Adds x W^T, for one panel, to sums[rows][kTaskColumns]. x is [rows][width].
-inline void multiply_packed_floats(const Packed& matrix, int64_t panel, const float* x, int64_t rows, float* sums) {
-  for_each_decoded_chunk(matrix, panel, [&](int64_t k, int64_t inputs, const float* weights) {
+// Adds x W^T, for one panel, to sums[rows][kTaskColumns].
+inline void multiply_packed_floats(const Task& task, float* sums) {
+  const Packed& matrix = *task.matrix->packed;
+  const float* x = static_cast<const float*>(task.x) + task.first_row * matrix.width;
+  const int64_t rows = task.rows;
+  for_each_decoded_chunk(matrix, task.panel(), [&](int64_t k, int64_t inputs, const float* weights) {
     for (int64_t row = 0; row < rows; row += kPackedTileRows) {
       with_constant<kPackedTileRows>(rows - row, [&](auto height) {
         const float* tile_x = x + row * matrix.width + k;
@@ -108,8 +111,9 @@ INLINE void arrange(const Packed& matrix, const float* row, int64_t inputs, int6
 }
 
 // x as [rows][width], in the packed order.
-inline const float* arranged_floats(const Linear& op, const Packed& matrix, const float* x, int64_t rows,
-                                    Scratch& scratch) {
+inline const void* arranged_floats(const Linear& op, const Matrix& part, const float* x, int64_t rows,
+                                   Scratch& scratch) {
+  const Packed& matrix = *part.packed;
   if (!needs_arranging(matrix, op.inputs)) return x;
   float* arranged = scratch.take<float>(rows * matrix.width);
   for_each_row(op, rows, [&](int64_t row) {

@@ -1,0 +1,141 @@
+// The product of many rows with a float matrix, in the order of summation that floats.h states.
+//
+// A task transposes a block of its weights, so that a vector holds the same input of neighbouring outputs. It then takes
+// the inputs of one lane at a time, whose weights stay in the L1 cache for all rows. Each input is loaded once, as a
+// single word, and no sum runs across a vector.
+#pragma once
+
+#include "floats.h"
+
+// The sums of kWideRows rows and kWideVecs vectors of outputs fill the registers.
+constexpr int kWideVecs = 2;
+constexpr int kWideRows = 2 * kTileRows;
+
+// x as [block][lane][row][vector of the block], in the form that the arithmetic A takes. Each block has full room.
+template <class A>
+const void* inputs_by_lane(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
+  const int64_t vectors = ceil_div(op.inputs, A::kVecInputs);
+  float* const words = scratch.take<float>(ceil_div(vectors, kBlockVecs) * kLanes * rows * kBlockVecs);
+  for_each_row(op, rows, [&](int64_t row) {
+    for (int64_t first = 0; first < vectors; first += kLanes) {
+      Vec square[kLanes];
+      for (int i = 0; i < kLanes; i++) {
+        const int64_t k = (first + i) * A::kVecInputs;
+        square[i] = k < op.inputs ? A::load_inputs(x + row * op.inputs + k, op.inputs - k) : Vec{};
+      }
+      transpose_squares(square);
+      float* out = words + (first / kBlockVecs * kLanes * rows + row) * kBlockVecs + first % kBlockVecs;
+      UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * rows * kBlockVecs, square[lane]);
+    }
+  });
+  return words;
+}
+
+// The transposed weights are [lane][vector of the block][kTaskColumns]. A line more keeps the lanes from meeting in one
+// set of the cache.
+constexpr int kLaneStride = kBlockVecs * kTaskColumns + kLineWords;
+
+// Transposes `inputs` inputs of a task's weights, from `first_input` on.
+template <class A>
+NO_INLINE void transpose_block(const Task& task, int64_t first_input, int64_t inputs, float* transposed) {
+  const Matrix& matrix = *task.matrix;
+  for (int column = 0; column < kTaskColumns; column += kLanes) {
+    const typename A::Weight* weights[kLanes];
+    for (int n = 0; n < kLanes; n++) {
+      weights[n] = static_cast<const typename A::Weight*>(matrix.data) + task.row_of_weights(column + n) * matrix.stride;
+    }
+    float* out = transposed + column;
+    auto transpose_vectors = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+      Vec square[kLanes];
+      UNROLL for (int n = 0; n < kLanes; n++) square[n] = A::load_weights(weights[n] + first_input + k, count);
+      transpose_squares(square);
+      UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * kLaneStride, square[lane]);
+      out += kTaskColumns;
+    };
+    int64_t k = 0;
+    for (; k + A::kVecInputs <= inputs; k += A::kVecInputs) transpose_vectors(k, A::kVecInputs);
+    if (k < inputs) transpose_vectors(k, inputs - k);
+  }
+}
+
+// Two rows of weights that a tile asks for while it works, a part of a line for each vector of inputs.
+struct UpcomingRows {
+  const char* rows[2];
+  int64_t step_bytes;
+};
+
+// Adds one lane's products, for M rows of x[M][kBlockVecs], to sums[M][kTaskColumns].
+template <class A, int M>
+NO_INLINE void multiply_lane(const float* weights, int64_t vectors, const float* x, float* sums, UpcomingRows upcoming) {
+  for (int column = 0; column < kTaskColumns; column += kWideVecs * kLanes) {
+    Vec tile[M][kWideVecs] = {};
+    NO_UNROLL for (int64_t i = 0; i < vectors; i++) {
+      prefetch_to_l2(upcoming.rows[0] + i * upcoming.step_bytes);
+      prefetch_to_l2(upcoming.rows[1] + i * upcoming.step_bytes);
+      prefetch_to_l1(x + M * kBlockVecs + i * M);
+      Vec line[kWideVecs];
+      UNROLL for (int v = 0; v < kWideVecs; v++) {
+        line[v] = in_register(load(weights + i * kTaskColumns + column + v * kLanes));
+      }
+      UNROLL for (int m = 0; m < M; m++) {
+        const Vec input = in_register(repeat_word(x + m * kBlockVecs + i));
+        UNROLL for (int v = 0; v < kWideVecs; v++) tile[m][v] = A::add_products(tile[m][v], input, line[v]);
+      }
+    }
+    UNROLL for (int m = 0; m < M; m++) {
+      UNROLL for (int v = 0; v < kWideVecs; v++) {
+        float* sum = sums + m * kTaskColumns + column + v * kLanes;
+        store(sum, load(sum) + tile[m][v]);
+      }
+    }
+  }
+}
+
+// Adds x W^T, for one task's columns and its band of inputs_by_lane(), to sums[rows][kTaskColumns].
+template <class A>
+void multiply_transposed(const Task& task, float* sums) {
+  using W = typename A::Weight;
+  constexpr int kBlockInputs = kBlockVecs * A::kVecInputs;
+  constexpr int kLaneColumns = kTaskColumns / kLanes;  // the rows of the next block that one lane's tiles prefetch
+  static thread_local Scratch scratch;
+  float* const transposed = scratch.take<float>(kLanes * kLaneStride);
+  const Matrix& matrix = *task.matrix;
+  const int64_t tiles = ceil_div(task.rows, kWideRows);
+  const float* x = static_cast<const float*>(task.x) + task.first_row * kBlockVecs;
+
+  for (int64_t k = 0; k < task.inputs; k += kBlockInputs) {
+    const int64_t inputs = std::min<int64_t>(kBlockInputs, task.inputs - k);
+    const int64_t vectors = ceil_div(inputs, A::kVecInputs);
+    transpose_block<A>(task, k, inputs, transposed);
+
+    // After the last block comes the first of the next task.
+    const bool is_last = k + inputs == task.inputs;
+    const W* next_block = static_cast<const W*>(matrix.data) + task.columns.first * matrix.stride;
+    next_block += is_last ? kTaskColumns * matrix.stride : k + kBlockInputs;
+    const int64_t next_inputs = std::min<int64_t>(kBlockInputs, task.inputs - (is_last ? 0 : k + kBlockInputs));
+    // Each tile asks for a piece of each of two rows.
+    const int64_t pieces = std::max<int64_t>(1, 2 * tiles / kLaneColumns);
+    const int64_t step_bytes = ceil_div(next_inputs * sizeof(W), pieces * vectors);
+
+    for (int lane = 0; lane < kLanes; lane++, x += task.all_rows * kBlockVecs) {
+      int64_t row = 0;
+      int64_t piece = 0;
+      const W* next_row = next_block + lane * kLaneColumns * matrix.stride;
+      for (int64_t tile = 0; tile < tiles; tile++) {
+        const char* asked = reinterpret_cast<const char*>(next_row) + piece * vectors * step_bytes;
+        const UpcomingRows upcoming{{asked, asked + matrix.stride * sizeof(W)}, step_bytes};
+        if (++piece == pieces) {
+          piece = 0;
+          next_row += 2 * matrix.stride;
+        }
+        // The rows are shared evenly, because a low tile waits for its own sums.
+        const int64_t tile_rows = ceil_div(task.rows - row, tiles - tile);
+        with_constant<kWideRows>(tile_rows, [&](auto height) {
+          const float* lane_weights = transposed + lane * kLaneStride;
+          multiply_lane<A, height()>(lane_weights, vectors, x + row * kBlockVecs, sums + row * kTaskColumns, upcoming);
+        });
+        row += tile_rows;
+      }
+    }
+  }
+}
