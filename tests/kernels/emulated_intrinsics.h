@@ -6,12 +6,10 @@
 #include <cassert>
 #include <cstring>
 
-#pragma push_macro("__AVX512F__")
 #undef __AVX512F__
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
-#pragma pop_macro("__AVX512F__")
 
 template <class To, class From>
 To lanes(const void* from, int skip = 0) {
@@ -25,7 +23,12 @@ To lanes(const void* from, int skip = 0) {
 }
 
 typedef int Ints __attribute__((vector_size(64)));
-typedef uint16_t __m512bh __attribute__((vector_size(64)));
+typedef uint16_t Halves __attribute__((vector_size(64)));
+#undef _mm512_dpbf16_ps
+#undef _mm512_madd_epi16
+#define __m512bh Halves
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm256_cvtph_ps(v) [](__m128i x) { return lanes<__m256, _Float16>(&x); }(v)
 #define _mm512_cvtepu16_epi32(v) [](__m256i x) { return lanes<Ints, uint16_t>(&x); }(v)
 #define _mm512_cvtepi8_epi32(v) [](__m128i x) { return lanes<Ints, int8_t>(&x); }(v)
 #define _mm512_cvtepi32_ps(v) __builtin_convertvector(v, __m512)

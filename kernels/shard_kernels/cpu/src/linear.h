@@ -19,7 +19,7 @@ struct Product {
 
 template <class A>
 Product float_product(int64_t rows) {
-  if (rows <= kTileRows) return {inputs_by_row<A>, multiply_streaming<A>, true};
+  if (rows <= kMostStreamedRows) return {inputs_by_row<A>, multiply_streaming<A>, true};
   return {inputs_by_lane<A>, multiply_transposed<A>};
 }
 

@@ -40,27 +40,22 @@ struct Bf16Pairs {
 };
 #endif
 
+// From one row of inputs_by_row() to the next. A line more keeps the rows from meeting in one set of the cache.
+template <class A>
+INLINE int64_t vectors_by_row(int64_t inputs) {
+  return ceil_div(inputs, A::kVecInputs) + kLineWords / kLanes;
+}
+
 // x as [rows][vectors], in the form that the arithmetic A takes.
 template <class A>
 const void* inputs_by_row(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
-  Vec* const vectors = scratch.take<Vec>(rows * ceil_div(op.inputs, A::kVecInputs));
-  Vec* next = vectors;
-  for (int64_t row = 0; row < rows; row++, x += op.inputs) {
-    for (int64_t k = 0; k < op.inputs; k += A::kVecInputs) *next++ = A::load_inputs(x + k, op.inputs - k);
-  }
+  const int64_t stride = vectors_by_row<A>(op.inputs);
+  Vec* const vectors = scratch.take<Vec>(rows * stride);
+  for_each_row(op, rows, [&](int64_t row) {
+    Vec* next = vectors + row * stride;
+    for (int64_t k = 0; k < op.inputs; k += A::kVecInputs) *next++ = A::load_inputs(x + row * op.inputs + k, op.inputs - k);
+  });
   return vectors;
-}
-
-// Prefetches the weights that lie a fixed distance beyond those that are being read.
-INLINE void prefetch_ahead(const void* reading, bool non_temporal) {
-  constexpr int kNonTemporalLeadBytes = 768;
-  constexpr int kL2LeadBytes = 2048;
-  const char* bytes = static_cast<const char*>(reading);
-  if (non_temporal) {
-    prefetch_non_temporal(bytes + kNonTemporalLeadBytes);
-  } else {
-    prefetch_to_l2(bytes + kL2LeadBytes);
-  }
 }
 
 // Adds the lanes of each vector in order to its own one of sums[kStreams].
@@ -73,54 +68,80 @@ INLINE void add_lanes_in_order(Vec (&vectors)[kStreams], float* sums) {
   store(sums, total);
 }
 
-// Adds the products of M rows of x with kStreams rows of W to the first kStreams columns of sums[M][kTaskColumns].
+// Which part of each stream a tile asks for while it works: from so many bytes ahead, a step for each line that it reads.
+struct Lookahead {
+  int64_t first_bytes;
+  int64_t step_bytes;
+  bool non_temporal;
+};
+
+// Adds the products of M rows of x with one block of kStreams rows of W to the first columns of sums[M][kTaskColumns].
 template <class A, int M>
-NO_INLINE void multiply_streams(const typename A::Weight* const (&first_weights)[kStreams], int64_t inputs,
-                                const Vec* x, float* sums) {
+NO_INLINE void multiply_streams(const typename A::Weight* const (&streams)[kStreams], int64_t inputs, const Vec* x,
+                                int64_t x_stride, float* sums, Lookahead lookahead) {
   constexpr int kLineInputs = std::max<int>(A::kVecInputs, kCacheLineBytes / sizeof(typename A::Weight));
-  constexpr int kBlockInputs = kBlockVecs * A::kVecInputs;
   const typename A::Weight* weights[kStreams];  // the compiler keeps copies in registers
-  std::copy_n(first_weights, kStreams, weights);
-  const bool non_temporal = kNonTemporalPrefetch;
-  const int64_t x_stride = ceil_div(inputs, A::kVecInputs);
-
-  for (int64_t k = 0; k < inputs;) {
-    Vec lane_sums[M][kStreams] = {};
-    auto multiply_vector = [&](int64_t count) __attribute__((always_inline)) {
-      Vec vectors[kStreams];
-      UNROLL for (int n = 0; n < kStreams; n++) vectors[n] = in_register(A::load_weights(weights[n] + k, count));
-      UNROLL for (int m = 0; m < M; m++) {
-        const Vec row = in_register(x[m * x_stride]);
-        UNROLL for (int n = 0; n < kStreams; n++) lane_sums[m][n] = A::add_products(lane_sums[m][n], row, vectors[n]);
-      }
-      k += A::kVecInputs;
-      x++;
-    };
-
-    const int64_t block_end = std::min(inputs, k + kBlockInputs);
-    NO_UNROLL while (k + kLineInputs <= block_end) {
-      UNROLL for (int n = 0; n < kStreams; n++) prefetch_ahead(weights[n] + k, non_temporal);
-      UNROLL for (int i = 0; i < kLineInputs; i += A::kVecInputs) multiply_vector(A::kVecInputs);
-    }
-    NO_UNROLL while (k < block_end) multiply_vector(block_end - k);
+  std::copy_n(streams, kStreams, weights);
+  Vec lane_sums[M][kStreams] = {};
+  int64_t k = 0;
+  auto multiply_vector = [&](int64_t count) __attribute__((always_inline)) {
+    Vec vectors[kStreams];
+    UNROLL for (int n = 0; n < kStreams; n++) vectors[n] = in_register(A::load_weights(weights[n] + k, count));
     UNROLL for (int m = 0; m < M; m++) {
-      Vec row_sums[kStreams] = {lane_sums[m][0], lane_sums[m][1], lane_sums[m][2], lane_sums[m][3]};
-      add_lanes_in_order(row_sums, sums + m * kTaskColumns);
+      const Vec row = in_register(x[m * x_stride]);
+      UNROLL for (int n = 0; n < kStreams; n++) lane_sums[m][n] = A::add_products(lane_sums[m][n], row, vectors[n]);
     }
+    k += A::kVecInputs;
+    x++;
+  };
+
+  NO_UNROLL for (int64_t ahead = lookahead.first_bytes; k + kLineInputs <= inputs; ahead += lookahead.step_bytes) {
+    UNROLL for (int n = 0; n < kStreams; n++) {
+      const char* upcoming = reinterpret_cast<const char*>(weights[n]) + ahead;
+      lookahead.non_temporal ? prefetch_non_temporal(upcoming) : prefetch_to_l2(upcoming);
+    }
+    UNROLL for (int i = 0; i < kLineInputs; i += A::kVecInputs) multiply_vector(A::kVecInputs);
+  }
+  NO_UNROLL while (k < inputs) multiply_vector(inputs - k);
+  UNROLL for (int m = 0; m < M; m++) {
+    Vec row_sums[kStreams] = {lane_sums[m][0], lane_sums[m][1], lane_sums[m][2], lane_sums[m][3]};
+    add_lanes_in_order(row_sums, sums + m * kTaskColumns);
   }
 }
 
-// Adds x W^T, for one task's columns and up to kTileRows rows from inputs_by_row(), to sums[rows][kTaskColumns].
+constexpr int kMostStreamedRows = 2 * kTileRows;
+
+// Adds x W^T, for one task's columns and all rows from inputs_by_row(), to sums[rows][kTaskColumns].
+// Each row of weights is read from end to end.
 template <class A>
 void multiply_streaming(const Task& task, float* sums) {
+  using W = typename A::Weight;
+  constexpr int kBlockInputs = kBlockVecs * A::kVecInputs;
+  constexpr int kNonTemporalLeadBytes = 768;
+  constexpr int kL2LeadBytes = 2048;
   const Matrix& matrix = *task.matrix;
+  const int64_t x_stride = vectors_by_row<A>(task.inputs);
+  const RowTiles tiles(task.rows, kTileRows);
+  const bool non_temporal = kNonTemporalPrefetch && task.rows <= kTileRows;
+  const int64_t step_bytes = ceil_div(kCacheLineBytes, tiles.count);
+
   for (int first = 0; first < kTaskColumns; first += kStreams) {
-    const typename A::Weight* weights[kStreams];
-    for (int n = 0; n < kStreams; n++) {
-      weights[n] = static_cast<const typename A::Weight*>(matrix.data) + task.row_of_weights(first + n) * matrix.stride;
+    for (int64_t k = 0; k < task.inputs; k += kBlockInputs) {
+      const int64_t inputs = std::min<int64_t>(kBlockInputs, task.inputs - k);
+      const W* streams[kStreams];
+      for (int n = 0; n < kStreams; n++) {
+        streams[n] = static_cast<const W*>(matrix.data) + task.row_of_weights(first + n) * matrix.stride + k;
+      }
+      // The first tile reads the whole block, so several tiles must ask for the next one, each for its share.
+      const int64_t block_bytes = inputs * sizeof(W);
+      const int64_t share_bytes = block_bytes * step_bytes / kCacheLineBytes;
+      Lookahead lookahead{non_temporal ? kNonTemporalLeadBytes : kL2LeadBytes, step_bytes, non_temporal};
+      lookahead.first_bytes += block_bytes - share_bytes;
+      tiles.for_each<kTileRows>([&](int64_t row, auto height) {
+        const Vec* x = static_cast<const Vec*>(task.x) + row * x_stride + k / A::kVecInputs;
+        multiply_streams<A, height()>(streams, inputs, x, x_stride, sums + row * kTaskColumns + first, lookahead);
+        lookahead.first_bytes += share_bytes;
+      });
     }
-    with_constant<kTileRows>(task.rows, [&](auto height) {
-      multiply_streams<A, height()>(weights, task.inputs, static_cast<const Vec*>(task.x), sums + first);
-    });
   }
 }

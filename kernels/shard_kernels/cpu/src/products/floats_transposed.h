@@ -100,7 +100,7 @@ void multiply_transposed(const Task& task, float* sums) {
   static thread_local Scratch scratch;
   float* const transposed = scratch.take<float>(kLanes * kLaneStride);
   const Matrix& matrix = *task.matrix;
-  const int64_t tiles = ceil_div(task.rows, kWideRows);
+  const RowTiles tiles(task.rows, kWideRows);
   const float* x = static_cast<const float*>(task.x) + task.first_row * kBlockVecs;
 
   for (int64_t k = 0; k < task.inputs; k += kBlockInputs) {
@@ -114,28 +114,22 @@ void multiply_transposed(const Task& task, float* sums) {
     next_block += is_last ? kTaskColumns * matrix.stride : k + kBlockInputs;
     const int64_t next_inputs = std::min<int64_t>(kBlockInputs, task.inputs - (is_last ? 0 : k + kBlockInputs));
     // Each tile asks for a piece of each of two rows.
-    const int64_t pieces = std::max<int64_t>(1, 2 * tiles / kLaneColumns);
+    const int64_t pieces = std::max<int64_t>(1, 2 * tiles.count / kLaneColumns);
     const int64_t step_bytes = ceil_div(next_inputs * sizeof(W), pieces * vectors);
 
     for (int lane = 0; lane < kLanes; lane++, x += task.all_rows * kBlockVecs) {
-      int64_t row = 0;
       int64_t piece = 0;
       const W* next_row = next_block + lane * kLaneColumns * matrix.stride;
-      for (int64_t tile = 0; tile < tiles; tile++) {
+      const float* weights = transposed + lane * kLaneStride;
+      tiles.for_each<kWideRows>([&](int64_t row, auto height) {
         const char* asked = reinterpret_cast<const char*>(next_row) + piece * vectors * step_bytes;
         const UpcomingRows upcoming{{asked, asked + matrix.stride * sizeof(W)}, step_bytes};
         if (++piece == pieces) {
           piece = 0;
           next_row += 2 * matrix.stride;
         }
-        // The rows are shared evenly, because a low tile waits for its own sums.
-        const int64_t tile_rows = ceil_div(task.rows - row, tiles - tile);
-        with_constant<kWideRows>(tile_rows, [&](auto height) {
-          const float* lane_weights = transposed + lane * kLaneStride;
-          multiply_lane<A, height()>(lane_weights, vectors, x + row * kBlockVecs, sums + row * kTaskColumns, upcoming);
-        });
-        row += tile_rows;
-      }
+        multiply_lane<A, height()>(weights, vectors, x + row * kBlockVecs, sums + row * kTaskColumns, upcoming);
+      });
     }
   }
 }

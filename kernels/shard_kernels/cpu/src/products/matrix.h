@@ -55,13 +55,8 @@ struct Linear {
 
 constexpr int kTaskColumns = 32;  // also PANEL in packed/scheme.py
 constexpr int kStreams = 4;       // rows of W that the product with a few rows of x reads side by side
-#if defined(__AMX_BF16__)
+constexpr int kTaskRows = 240;
 constexpr int kBandUnit = 48;  // a band starts at a multiple of this, which is whole tiles for every product
-constexpr int kTaskRows = 144;
-#else
-constexpr int kBandUnit = 12;
-constexpr int kTaskRows = 120;
-#endif
 
 // Which rows of a matrix a task takes, and so which columns of the output it computes, in sets of kStreams.
 struct Columns {
@@ -87,6 +82,26 @@ struct Task {
 
   // Of a packed matrix.
   int64_t panel() const { return columns.first / kTaskColumns; }
+};
+
+// Cuts rows into the fewest tiles. They are about equal, because a low tile would wait for its own sums.
+struct RowTiles {
+  int64_t count;
+  int64_t least_rows;
+  int64_t taller;  // how many of the first have a row more
+
+  RowTiles(int64_t rows, int64_t most_rows)
+      : count(ceil_div(rows, most_rows)), least_rows(rows / count), taller(rows % count) {}
+
+  // Calls body(first row, std::integral_constant<int, rows>) for each.
+  template <int kMostRows, class Body>
+  INLINE void for_each(Body&& body) const {
+    for (int64_t tile = 0, row = 0; tile < count; tile++) {
+      const int64_t rows = least_rows + (tile < taller);
+      with_constant<kMostRows>(rows, [&](auto height) __attribute__((always_inline)) { body(row, height); });
+      row += rows;
+    }
+  }
 };
 
 // The number of tasks that stand side by side to cover a matrix.
