@@ -154,7 +154,9 @@ def main() -> None:
 
     for bits in given.widths:
         width = WIDTHS[bits]
-        theirs: dict[str, Measure] = {kind: partial(run_peer, peer.gguf(model, given.model, kind)) for kind in width.files}
+        theirs: dict[str, Measure] = {
+            kind: partial(run_peer, peer.gguf(model, given.model, kind)) for kind in width.files
+        }
         settings = {"model.quantize": width.quantize, "model.max_context": 8192, "shards.speculate": 0}
         with serving(model, settings) as server:
             server.wait_spares()  # until then, the spare's imports take a core

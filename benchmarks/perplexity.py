@@ -1,7 +1,7 @@
-"""Perplexity with and without int8: python -m benchmarks.perplexity TEXT_FILE [MODEL]"""
+"""What rounding costs in perplexity: python -m benchmarks.perplexity TEXT_FILE [--model MODEL] [--beside GGUF...]"""
 
+import argparse
 import math
-import sys
 from pathlib import Path
 
 from benchmarks.serving import DEFAULT_MODEL
@@ -16,8 +16,8 @@ _WINDOW = 1024
 _WINDOW_PAGES = range(_WINDOW // PAGE)
 
 
-def perplexity(model: str | Path, text: str, quantize: str) -> float:
-    local = Local(model, {"model.quantize": quantize})
+def perplexity(model: str | Path, text: str, quantize: str = "none", dtype: str = "auto") -> float:
+    local = Local(model, {"model.quantize": quantize, "model.dtype": dtype})
     tokens = Codec.from_plan(local.plan.model).encode(text)
     predicted_tokens = len(tokens) - 1  # all but the first
 
@@ -33,14 +33,24 @@ def perplexity(model: str | Path, text: str, quantize: str) -> float:
     return math.exp(-log_likelihood / predicted_tokens)
 
 
-def main(path: str, model: str = DEFAULT_MODEL) -> None:
-    text = Path(path).read_text()
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--beside", type=Path, nargs="+", default=[], help="quantised versions of that model")
+    given = parser.parse_args()
+    text = given.text.read_text()
     if len(text.split()) < 2:
-        sys.exit(f"{path} holds no text to score")
-    plain = perplexity(model, text, "none")
-    int8 = perplexity(model, text, "int8")
-    print(f"perplexity {plain:.3f}, with int8 {int8:.3f} ({int8 / plain - 1:+.2%})")
+        parser.error(f"{given.text} holds no text to score")
+
+    versions = {quantize: (given.model, quantize) for quantize in ("none", "int8", "int4")}
+    versions |= {path.name: (path.absolute(), "none") for path in given.beside}
+    unrounded = None
+    for name, (model, quantize) in versions.items():
+        exact, auto = (perplexity(model, text, quantize, dtype) for dtype in ("float32", "auto"))
+        unrounded = unrounded or exact
+        print(f"{name}: float32 {exact:.3f} ({exact / unrounded - 1:+.2%}), auto {auto:.3f} ({auto / exact - 1:+.2%})")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -188,7 +188,7 @@ def _quantization_note(method: str) -> str:
         )
     if _STORED_METHODS.fullmatch(method):
         return "--quantization is not needed: the format is found from the checkpoint"
-    raise typer.BadParameter(f"--quantization {method} is not supported; see docs/quantisation.md for what is")
+    raise typer.BadParameter(f"--quantization {method} is not supported; see docs/formats/quantisation.md")
 
 
 def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from shard_kernels import self_test
 from shard_kernels.interface import Attention, BackendSettings, Norm
 from shard_kernels.selection import BACKENDS
 from tests.support import kernels
+from tests.support.formats.schemes import SCHEMES
 from tests.support.gpu import packed_products
-from tests.support.schemes import SCHEMES
 
 CASES = [
     ("triton", "bfloat16"),

@@ -20,7 +20,7 @@ from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.selection import supported_instruction_sets
 from shard_kernels.weights import FloatWeight
 from tests.support import kernels
-from tests.support.schemes import SCHEMES
+from tests.support.formats.schemes import SCHEMES
 
 ISAS = supported_instruction_sets(platform.machine(), cpu.describe()[1])
 EXACT = BackendSettings(torch.device("cpu"), torch.float32, torch.float32, 16)

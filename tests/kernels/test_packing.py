@@ -9,7 +9,7 @@ from shard_kernels.packed.rounding import round_matrix
 from shard_kernels.packed.scheme import INT4, INT6, INT8
 from shard_kernels.packed.trial import pack_whole, random_quantised
 from shard_kernels.packed.weight import stack
-from tests.support.schemes import SCHEMES
+from tests.support.formats.schemes import SCHEMES
 
 CPU = torch.device("cpu")
 

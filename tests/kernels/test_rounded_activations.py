@@ -15,7 +15,7 @@ from shard_kernels.reference import ReferenceBackend
 from shard_kernels.weights import FloatWeight
 from tests.kernels.test_backends import EXACT, ISAS
 from tests.support import kernels
-from tests.support.schemes import SCHEMES
+from tests.support.formats.schemes import SCHEMES
 
 REFERENCE = ReferenceBackend(EXACT)
 

@@ -6,8 +6,8 @@ import torch
 from shard_kernels import self_test
 from shard_kernels.interface import BackendSettings, Linear
 from shard_kernels.packed.trial import pack_whole
+from tests.support.formats.schemes import SCHEMES
 from tests.support.gpu import packed_products
-from tests.support.schemes import SCHEMES
 
 CPU = torch.device("cpu")
 SETTINGS = {

@@ -19,8 +19,8 @@ from shard_kernels.sampling import trial
 from shard_kernels.torch_ops import TorchOps
 from shard_kernels.weights import FloatWeight
 from tests.support import kernels
+from tests.support.formats.schemes import SCHEMES
 from tests.support.gpu import packed_products
-from tests.support.schemes import SCHEMES
 
 triton = pytest.importorskip("triton")
 # In float16, because the interpreter's bfloat16 products are wrong.

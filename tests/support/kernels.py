@@ -13,7 +13,7 @@ from shard_kernels.sampling import definition, trial
 from shard_kernels.sampling.request import NO_TOKEN
 from shard_kernels.transfer import upload_array
 from shard_kernels.weights import FloatWeight
-from tests.support.schemes import SCHEMES
+from tests.support.formats.schemes import SCHEMES
 
 ATTENTION_CASES = {
     "grouped": {"heads": 9, "kv_heads": 3, "head_dim": 64},

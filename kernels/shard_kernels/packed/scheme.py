@@ -56,10 +56,8 @@ class Scheme:
         """
         if not self.group:
             return self
-        if is_scattered or not self.is_cut_cleanly(columns):
-            group = LEAST_GROUP
-        else:
-            group = gcd(self.group, columns.start)
+        is_gathered = is_scattered or not self.is_cut_cleanly(columns)
+        group = LEAST_GROUP if is_gathered else gcd(self.group, columns.start)
         return replace(self, group=group, block=gcd(self.block, group) if self.block else 0)
 
     def packed_bytes(self, outputs: int, inputs: int) -> int:

@@ -60,7 +60,8 @@ def unsupported(what: str) -> CheckpointError:
     """Only for a native family, since the advice holds for no other."""
     return CheckpointError(
         f"this checkpoint is quantised with {what}, which is not supported; serve a version of the model in a format "
-        'that docs/quantisation.md lists, or its original weights with model.quantize = "int4" or "int8"'
+        "that docs/formats/quantisation.md lists, "
+        'or its original weights with model.quantize = "int4" or "int8"'
     )
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support import checkpoints, quantised
+from tests.support import checkpoints
+from tests.support.formats import quantised
 
 
 @pytest.fixture(scope="session")

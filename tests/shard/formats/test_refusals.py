@@ -6,9 +6,10 @@ import torch
 from launcher.preflight.model.identify import identify_model
 from shard.checkpoint.errors import CheckpointError
 from shard.via_transformers.architecture import UnsupportedError, find_class
-from tests.support import checkpoints, quantised
+from tests.support import checkpoints
+from tests.support.formats import quantised
+from tests.support.formats.quantised import WRITERS
 from tests.support.local import Local, preflight
-from tests.support.quantised import WRITERS
 
 DOWN = "model.layers.1.mlp.down_proj"
 

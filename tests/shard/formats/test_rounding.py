@@ -8,8 +8,9 @@ from benchmarks.perplexity import perplexity
 from launcher.cli.vllm import from_flags
 from shard_kernels.packed.scheme import INT4, INT6, INT8
 from shard_proto.progress import Progress
-from tests.support import checkpoints, quantised
-from tests.support.loading import open_checkpoint
+from tests.support import checkpoints
+from tests.support.formats import quantised
+from tests.support.formats.loading import open_checkpoint
 from tests.support.local import preflight
 
 TEXT = (Path(__file__).parents[2] / "support/acts.txt").read_text().partition("\n\n")[2]

@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 
-from tests.support import checkpoints, oracle, quantised
-from tests.support.loading import assert_loads_as_foretold
+from tests.support import checkpoints, oracle
+from tests.support.formats import quantised
+from tests.support.formats.loading import assert_loads_as_foretold
+from tests.support.formats.quantised import WRITERS
 from tests.support.local import Local, preflight
-from tests.support.quantised import WRITERS
 from tests.support.ranks import local_ranks
 
 EXACT = {"model.dtype": "float32"}

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from shard.architecture.gguf.families import ARCHITECTURES
 from shard.formats.gguf import BLOCK_TYPES
 from tests.support import checkpoints, oracle
-from tests.support.gguf import files
+from tests.support.formats import gguf_files
 from tests.support.local import Local
 from tests.support.ranks import local_ranks
 
@@ -40,7 +40,7 @@ TRAINED = {"original_max_position_embeddings": 128}
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    return checkpoints.make(tmp_path_factory.mktemp("wide"), "llama", **files.WIDE)
+    return checkpoints.make(tmp_path_factory.mktemp("wide"), "llama", **gguf_files.WIDE)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -48,7 +48,7 @@ def wide(tmp_path_factory):
 def test_each_architecture(tmp_path, monkeypatch, architecture, kind, ranks):
     family, options = SOURCES[architecture]
     source = checkpoints.make(tmp_path / "source", family, intermediate_size=160, **options)
-    path = files.convert(source, tmp_path / "model.gguf", kind, twin=tmp_path / "twin", architecture=architecture)
+    path = gguf_files.convert(source, tmp_path / "model.gguf", kind, twin=tmp_path / "twin", architecture=architecture)
     oracle.assert_logits(tmp_path / "twin", local_ranks(path, ranks, monkeypatch, FLOAT32))
 
 
@@ -59,7 +59,7 @@ def test_a_mixture_of_types_in_several_files(wide, tmp_path, monkeypatch, ranks)
     def kind_of(name):
         return kinds[(zlib.crc32(name.encode()) + ranks) % len(kinds)]
 
-    files.convert(wide, tmp_path / "model.gguf", kind_of, twin=tmp_path / "twin", split_max_tensors=8)
+    gguf_files.convert(wide, tmp_path / "model.gguf", kind_of, twin=tmp_path / "twin", split_max_tensors=8)
     oracle.assert_logits(
         tmp_path / "twin", local_ranks(tmp_path / "model-00002-of-00003.gguf", ranks, monkeypatch, FLOAT32)
     )
@@ -68,13 +68,13 @@ def test_a_mixture_of_types_in_several_files(wide, tmp_path, monkeypatch, ranks)
 @pytest.mark.long
 @pytest.mark.parametrize("kind", [*BLOCK_TYPES, "F32", "F16", "BF16"])
 def test_each_type_on_one_two_and_three_ranks(wide, tmp_path, monkeypatch, kind):
-    path = files.convert(wide, tmp_path / "model.gguf", kind, twin=tmp_path / "twin")
+    path = gguf_files.convert(wide, tmp_path / "model.gguf", kind, twin=tmp_path / "twin")
     for ranks in (1, 2, 3):
         oracle.assert_logits(tmp_path / "twin", local_ranks(path, ranks, monkeypatch, FLOAT32))
 
 
 def test_a_float_file_can_be_rounded_as_its_checkpoint_is(tiny, tmp_path):
-    path = files.convert(tiny, tmp_path / "model.gguf", "BF16")
+    path = gguf_files.convert(tiny, tmp_path / "model.gguf", "BF16")
     prompts = oracle.random_prompts([20])
     from_file, from_folder = (Local(each, {"model.quantize": "int8"}).generate(prompts) for each in (path, tiny))
     assert from_file == from_folder
@@ -82,7 +82,7 @@ def test_a_float_file_can_be_rounded_as_its_checkpoint_is(tiny, tmp_path):
 
 def test_the_scale_of_an_nvfp4_matrix_is_applied(wide, tmp_path):
     scales = {f"blk.0.ffn_up.{name}": (np.float32([3]), Type.F32) for name in ("scale", "input_scale")}
-    path = files.convert(wide, tmp_path / "model.gguf", "NVFP4", twin=tmp_path / "twin", tensors=scales)
+    path = gguf_files.convert(wide, tmp_path / "model.gguf", "NVFP4", twin=tmp_path / "twin", tensors=scales)
     name = "model.layers.0.mlp.up_proj.weight"
     checkpoints.edit_tensors(tmp_path / "twin", lambda tensors: tensors | {name: 3 * tensors[name]})
     oracle.assert_logits(tmp_path / "twin", [Local(path, FLOAT32)])
@@ -114,7 +114,7 @@ def test_rope_scaling(tmp_path, parameters, keys, context):
         divisors = {"rope_freqs": 10000.0 ** -(np.arange(8) / 8) / scaled}
     if parameters["rope_type"] == "longrope":
         divisors = {f"rope_factors_{each}": parameters[f"{each}_factor"] for each in ("short", "long")}
-    path = files.convert(
+    path = gguf_files.convert(
         source,
         tmp_path / "model.gguf",
         keys={f"llama.rope.scaling.{key}": value for key, value in keys.items()},

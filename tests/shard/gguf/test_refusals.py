@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from launcher.preflight.model.gguf_model import identify_gguf
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.gguf.reader import read_headers
-from tests.support.gguf import files
+from tests.support.formats import gguf_files
 from tests.support.local import preflight
 
 NORM = np.ones(96, np.float32), Type.F32
@@ -19,7 +19,7 @@ NORM = np.ones(96, np.float32), Type.F32
 
 @pytest.fixture(scope="module")
 def whole(tiny, tmp_path_factory):
-    return files.convert(tiny, tmp_path_factory.mktemp("whole") / "model.gguf", "F16")
+    return gguf_files.convert(tiny, tmp_path_factory.mktemp("whole") / "model.gguf", "F16")
 
 
 def refusal(path):
@@ -71,7 +71,7 @@ def test_a_damaged_file(whole, tmp_path, damage, message):
 
 
 def test_a_big_endian_file(tiny, tmp_path):
-    assert "big-endian" in refusal(files.convert(tiny, tmp_path / "model.gguf", endianess=gguf.GGUFEndian.BIG))
+    assert "big-endian" in refusal(gguf_files.convert(tiny, tmp_path / "model.gguf", endianess=gguf.GGUFEndian.BIG))
 
 
 @pytest.mark.parametrize(
@@ -108,22 +108,22 @@ def test_a_big_endian_file(tiny, tmp_path):
     ],
 )
 def test_a_file_that_is_inconsistent_or_not_supported(tiny, tmp_path, keys, tensors, message):
-    assert message in refusal(files.convert(tiny, tmp_path / "model.gguf", keys=keys, tensors=tensors))
+    assert message in refusal(gguf_files.convert(tiny, tmp_path / "model.gguf", keys=keys, tensors=tensors))
 
 
 @pytest.mark.parametrize(("architecture", "message"), [("mamba", "the architecture mamba"), ("clip", "(mmproj)")])
 def test_another_architecture(tmp_path, architecture, message):
-    assert message in refusal(files.write(tmp_path / "model.gguf", architecture, {}, {"x": NORM}))
+    assert message in refusal(gguf_files.write(tmp_path / "model.gguf", architecture, {}, {"x": NORM}))
 
 
 def test_parts_that_are_missing_renamed_or_of_another_model(tiny, tmp_path):
-    first = files.convert(tiny, tmp_path / "model.gguf", split_max_tensors=11)
+    first = gguf_files.convert(tiny, tmp_path / "model.gguf", split_max_tensors=11)
     second = tmp_path / "model-00002-of-00002.gguf"
     alone = second.rename(tmp_path / "alone.gguf")
     assert refusal(first) == f"{second} is missing, of a model in 2 parts"
     assert "is part 2 of 2 by its header, but 1 of 1 by its name" in refusal(alone)
 
-    files.convert(tiny, tmp_path / "other.gguf", split_max_tensors=12)
+    gguf_files.convert(tiny, tmp_path / "other.gguf", split_max_tensors=12)
     (tmp_path / "other-00002-of-00002.gguf").rename(second)
     assert "counts 21 tensors, but its parts hold 20" in refusal(first)
 

@@ -12,8 +12,15 @@ from shard_kernels.interface import BackendSettings
 from shard_kernels.packed import packing
 from shard_kernels.reference import ReferenceBackend
 from shard_proto.progress import Progress
-from tests.support import checkpoints, quantised
-from tests.support.loading import IN_BFLOAT16, Recording, assert_loads_as_foretold, load_everything, open_checkpoint
+from tests.support import checkpoints
+from tests.support.formats import quantised
+from tests.support.formats.loading import (
+    IN_BFLOAT16,
+    Recording,
+    assert_loads_as_foretold,
+    load_everything,
+    open_checkpoint,
+)
 
 
 def test_on_their_way_to_a_device_weights_leave_the_hosts_memory_one_by_one_and_progress_is_in_bytes(smol):

@@ -17,7 +17,7 @@ from shard.models.record_file import RecordFile
 from shard_kernels.packed.trial import pack_whole, random_quantised
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Assignment
-from tests.support.schemes import SCHEMES
+from tests.support.formats.schemes import SCHEMES
 
 MATRICES = {
     # The odd first column gives the grouped ones an order.

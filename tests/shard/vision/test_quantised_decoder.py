@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.shard.vision.test_vision import encode
-from tests.support import checkpoints, quantised
+from tests.support import checkpoints
+from tests.support.formats import quantised
 from tests.support.local import Local, preflight
 from tests.support.vision import picture
 

@@ -6,7 +6,7 @@ import torch
 
 from shard_kernels.interface import Linear
 from shard_kernels.packed.trial import pack_whole, random_quantised
-from tests.support.schemes import SCHEMES
+from tests.support.formats.schemes import SCHEMES
 
 ROWS_OF_EACH_PATH = (3, 17, 70, 257)
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}

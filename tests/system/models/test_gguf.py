@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support import checkpoints, oracle
-from tests.support.gguf import files
+from tests.support.formats import gguf_files
 from tests.support.streams import GATE, Stream, held_stream, release
 
 SAMPLED = {"temperature": 1, "seed": 7}
@@ -13,7 +13,7 @@ SAMPLED = {"temperature": 1, "seed": 7}
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    return checkpoints.make(tmp_path_factory.mktemp("wide"), "llama", **files.WIDE)
+    return checkpoints.make(tmp_path_factory.mktemp("wide"), "llama", **gguf_files.WIDE)
 
 
 def like_q4_k_m(name):
@@ -28,7 +28,7 @@ def chat(server, model):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.long)])
 def test_it_chats_survives_a_kill_and_is_reloaded(launch, wide, tmp_path, ranks):
-    path = files.convert(wide, tmp_path / "model.gguf", like_q4_k_m, twin=tmp_path / "twin")
+    path = gguf_files.convert(wide, tmp_path / "model.gguf", like_q4_k_m, twin=tmp_path / "twin")
     settings = {"model.dtype": "float32", "shards.tensor_parallel": ranks}
     server = launch(settings, model=path, fault=GATE, forked=True)
     oracle.assert_served(server, tmp_path / "twin", oracle.random_prompts([5, 40]), 8)
@@ -45,7 +45,7 @@ def test_it_chats_survives_a_kill_and_is_reloaded(launch, wide, tmp_path, ranks)
     assert stream.result() == undisturbed
     server.wait_restarts(1)
 
-    files.convert(wide, tmp_path / "new.gguf", "Q8_0", twin=tmp_path / "new twin").rename(path)
+    gguf_files.convert(wide, tmp_path / "new.gguf", "Q8_0", twin=tmp_path / "new twin").rename(path)
     server.process.send_signal(signal.SIGHUP)
     server.wait_event("reloaded")
     oracle.assert_served(server, tmp_path / "new twin", oracle.random_prompts([5]), 8)

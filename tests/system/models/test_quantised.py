@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support import checkpoints, oracle, quantised
-from tests.support.quantised import WRITERS
+from tests.support import checkpoints, oracle
+from tests.support.formats import quantised
+from tests.support.formats.quantised import WRITERS
 from tests.support.streams import GATE, Stream, held_stream, release
 
 SAMPLED = {"temperature": 1, "seed": 7}

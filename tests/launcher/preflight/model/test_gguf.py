@@ -15,7 +15,7 @@ from launcher.preflight.model.tokenizer.gguf_words import WORD_RULES
 from launcher.text.codec import Codec
 from shard.checkpoint.gguf.header import Metadata
 from tests.support import checkpoints
-from tests.support.gguf import files
+from tests.support.formats import gguf_files
 from tests.support.local import config, preflight
 
 TEXTS = [
@@ -40,7 +40,7 @@ def built(keys):
 
 def with_tokens(kinds):
     """The tiny tokenizer, with these in the place of its padding."""
-    keys = files.tokenizer_keys()
+    keys = gguf_files.tokenizer_keys()
     for token_id, (text, kind) in enumerate(kinds.items(), 1024):
         keys["tokenizer.ggml.tokens"][token_id] = text
         keys["tokenizer.ggml.token_type"][token_id] = int(kind)
@@ -73,7 +73,7 @@ def pieces():
 
 
 def test_byte_level_bpe_gives_the_tokens_of_the_tokenizer_that_was_converted():
-    tokenizer = built(files.tokenizer_keys()).tokenizer
+    tokenizer = built(gguf_files.tokenizer_keys()).tokenizer
     for text in [*TEXTS, checkpoints.corpus()[0], "<|im_start|>user\nHi<|im_end|>"]:
         tokens = tokenizer.encode(text).ids
         assert tokens == checkpoints.byte_level_tokenizer().encode(text).ids
@@ -122,7 +122,7 @@ def test_of_equal_scores_the_leftmost_pair_is_joined():
     ],
 )
 def test_the_name_of_the_rules_decides_the_words(name, words):
-    tokenizer = built(files.tokenizer_keys() | {"tokenizer.ggml.pre": name}).tokenizer
+    tokenizer = built(gguf_files.tokenizer_keys() | {"tokenizer.ggml.pre": name}).tokenizer
     text = words.replace("|", "")
     assert [text[start:end] for _, (start, end) in tokenizer.pre_tokenizer.pre_tokenize_str(text)] == words.split("|")
 
@@ -141,14 +141,14 @@ def test_llama_3_takes_a_word_that_no_merge_makes_and_adds_a_bos():
 
 
 def test_a_file_without_rules_is_served_with_a_warning(tiny, tmp_path):
-    path = files.convert(tiny, tmp_path / "model.gguf", keys={"tokenizer.ggml.pre": None})
+    path = gguf_files.convert(tiny, tmp_path / "model.gguf", keys={"tokenizer.ggml.pre": None})
     assert any("does not say how text is split" in warning for warning in planned(path).warnings)
 
 
 def test_special_tokens_and_the_ends_of_a_turn(tiny, tmp_path):
     kinds = {"<think>": TokenType.USER_DEFINED, "<|eot_id|>": TokenType.NORMAL, "[DONE]": TokenType.CONTROL}
     keys = with_tokens(kinds) | {"tokenizer.ggml.eom_token_id": 1026}
-    model = planned(files.convert(tiny, tmp_path / "model.gguf", keys=keys)).model
+    model = planned(gguf_files.convert(tiny, tmp_path / "model.gguf", keys=keys)).model
     codec = Codec.from_plan(model)
     assert list(model.stop_token_ids) == [0, checkpoints.EOS, 1025, 1026]
     assert dict(model.special_tokens) == {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
@@ -164,7 +164,7 @@ def test_templates_and_sampling_come_from_the_file_and_not_from_its_folder(tiny,
         "general.sampling.temp": 0.6,
         "general.sampling.top_k": 20,
     }
-    model = planned(files.convert(tiny, tmp_path / "model.gguf", keys=keys), {"model.sampling": "model"}).model
+    model = planned(gguf_files.convert(tiny, tmp_path / "model.gguf", keys=keys), {"model.sampling": "model"}).model
     assert (model.chat_template, model.tool_template) == (checkpoints.TEMPLATE, "{{ tools }}{{ messages }}")
     assert json.loads(model.requests.sampling_json) == {"temperature": 0.6, "top_k": 20}
     assert 7 not in model.stop_token_ids
@@ -174,7 +174,7 @@ def test_a_folder_serves_its_safetensors_unless_it_has_none_or_a_suffix_asks(tin
     folder = checkpoints.copy(tiny, tmp_path / "both")
     (folder / "F32").mkdir()
     for name in ("F32/model.gguf", "model-Q4_K_M.gguf"):
-        files.convert(tiny, folder / name)
+        gguf_files.convert(tiny, folder / name)
 
     def served(model_id):
         (weights,) = planned(model_id).model.weights

@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from tests.support.gguf import files
+from tests.support.formats import gguf_files
 from tests.support.hub import MODEL, WEIGHTS, Refusal, files_in
 from tests.support.local import preflight
 
@@ -16,10 +16,10 @@ SPLIT = ["F16/model-F16-00001-of-00002.gguf", "F16/model-F16-00002-of-00002.gguf
 def published(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     (folder / "F16").mkdir()
-    files.convert(tiny, folder / DEFAULT, "BF16")
-    files.convert(tiny, folder / "F16/model-F16.gguf", "F16", split_max_tensors=11)
-    files.write(folder / "mmproj-F16.gguf", "clip", {})
-    files.write(folder / "other-Q8_0.gguf", "mamba", {"padding": "x" * 100_000})
+    gguf_files.convert(tiny, folder / DEFAULT, "BF16")
+    gguf_files.convert(tiny, folder / "F16/model-F16.gguf", "F16", split_max_tensors=11)
+    gguf_files.write(folder / "mmproj-F16.gguf", "clip", {})
+    gguf_files.write(folder / "other-Q8_0.gguf", "mamba", {"padding": "x" * 100_000})
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
 
 
