@@ -101,7 +101,7 @@ class _Cut:
 def _gathering_order(keys: Tensor) -> Tensor:
     """Brings the inputs with the same key together, and pads each such set to whole groups of the least size."""
     sorted_keys, by_key = keys.sort(stable=True)
-    counts = sorted_keys.unique_consecutive(return_counts=True)[1]
+    counts = torch.unique_consecutive(sorted_keys, return_counts=True)[1]
     padding = -counts % LEAST_GROUP
     padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
     order = keys.new_full((round_up(len(keys) + int(padding.sum()), RUN),), len(keys))
@@ -111,11 +111,11 @@ def _gathering_order(keys: Tensor) -> Tensor:
 
 def _pack_codes(codes: Tensor, bits: int) -> Tensor:
     """From uint8 [row, width] to int32 [row, run, bits]."""
-    quads = codes.clone(memory_format=torch.contiguous_format).view(torch.int32).unflatten(1, (-1, RUN // 4))
+    quads = codes.clone(memory_format=torch.contiguous_format).view(torch.int32).view(len(codes), -1, RUN // 4)
     planes = []
     lowest_bit = 0
     for width in PLANES[bits]:
-        by_word = ((quads >> lowest_bit) & byte_mask(width)).unflatten(2, (width, -1))
+        by_word = torch.unflatten((quads >> lowest_bit) & byte_mask(width), 2, (width, -1))
         words = by_word[..., 0]
         for index in range(1, 8 // width):
             words = words | by_word[..., index] << index * width
@@ -128,4 +128,4 @@ def _in_panels(rows: Tensor) -> Tensor:
     """From [output, ...] to [panel, ..., PANEL]."""
     if missing := -len(rows) % PANEL:
         rows = torch.cat([rows, rows[-1:].expand(missing, *rows.shape[1:])])
-    return rows.unflatten(0, (-1, PANEL)).movedim(1, -1)
+    return torch.unflatten(rows, 0, (-1, PANEL)).movedim(1, -1)

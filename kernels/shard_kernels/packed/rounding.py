@@ -23,7 +23,7 @@ def round_matrix(floats: Tensor, scheme: Scheme, device: torch.device) -> Packed
     def read(rows: range) -> Quantised:
         slab = floats[rows.start : rows.stop].to(device).float()
         group = scheme.group or inputs
-        groups = functional.pad(slab, (0, -inputs % group)).unflatten(1, (-1, group))
+        groups = torch.unflatten(functional.pad(slab, (0, -inputs % group)), 1, (-1, group))
         codes, scales = _fit_to_table(groups, scheme) if scheme.table else _round_evenly(groups, scheme)
         return Quantised(scheme, codes.flatten(1), scales.flatten(1))
 
