@@ -38,7 +38,7 @@ inline Product choose_product(const Linear& op, const Matrix& matrix, int64_t ro
 #if defined(HAS_BF16_DOT)
   if (op.rounds_inputs) return float_product<Bf16Pairs>(rows);
 #endif
-  return float_product<Widening<Bf16>>(rows);
+  return float_product<Bf16Halves>(rows);
 }
 
 struct Part {

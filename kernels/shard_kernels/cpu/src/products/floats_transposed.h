@@ -14,15 +14,12 @@ constexpr int kWideRows = 2 * kTileRows;
 // x as [block][lane][row][vector of the block], in the form that the arithmetic A takes. Each block has full room.
 template <class A>
 const void* inputs_by_lane(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
-  const int64_t vectors = ceil_div(op.inputs, A::kVecInputs);
+  const int64_t vectors = count_vectors<A>(op.inputs);
   float* const words = scratch.take<float>(ceil_div(vectors, kBlockVecs) * kLanes * rows * kBlockVecs);
   for_each_row(op, rows, [&](int64_t row) {
     for (int64_t first = 0; first < vectors; first += kLanes) {
       Vec square[kLanes];
-      for (int i = 0; i < kLanes; i++) {
-        const int64_t k = (first + i) * A::kVecInputs;
-        square[i] = k < op.inputs ? A::load_inputs(x + row * op.inputs + k, op.inputs - k) : Vec{};
-      }
+      UNROLL for (int i = 0; i < kLanes; i++) square[i] = input_vector<A>(x + row * op.inputs, op.inputs, first + i);
       transpose_squares(square);
       float* out = words + (first / kBlockVecs * kLanes * rows + row) * kBlockVecs + first % kBlockVecs;
       UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * rows * kBlockVecs, square[lane]);
@@ -31,9 +28,10 @@ const void* inputs_by_lane(const Linear& op, const Matrix&, const float* x, int6
   return words;
 }
 
-// The transposed weights are [lane][vector of the block][kTaskColumns]. A line more keeps the lanes from meeting in one
+// The transposed weights are [lane][load of the block][kTaskColumns]. A line more keeps the lanes from meeting in one
 // set of the cache.
-constexpr int kLaneStride = kBlockVecs * kTaskColumns + kLineWords;
+template <class A>
+constexpr int kLaneStride = kBlockVecs / A::kParts * kTaskColumns + kLineWords;
 
 // Transposes `inputs` inputs of a task's weights, from `first_input` on.
 template <class A>
@@ -49,16 +47,16 @@ NO_INLINE void transpose_block(const Task& task, int64_t first_input, int64_t in
       Vec square[kLanes];
       UNROLL for (int n = 0; n < kLanes; n++) square[n] = A::load_weights(weights[n] + first_input + k, count);
       transpose_squares(square);
-      UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * kLaneStride, square[lane]);
+      UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * kLaneStride<A>, square[lane]);
       out += kTaskColumns;
     };
     int64_t k = 0;
-    for (; k + A::kVecInputs <= inputs; k += A::kVecInputs) transpose_vectors(k, A::kVecInputs);
+    for (; k + A::kLoadInputs <= inputs; k += A::kLoadInputs) transpose_vectors(k, A::kLoadInputs);
     if (k < inputs) transpose_vectors(k, inputs - k);
   }
 }
 
-// Two rows of weights that a tile asks for while it works, a part of a line for each vector of inputs.
+// Two rows of weights that a tile asks for while it works, a part of a line for each load.
 struct UpcomingRows {
   const char* rows[2];
   int64_t step_bytes;
@@ -66,20 +64,23 @@ struct UpcomingRows {
 
 // Adds one lane's products, for M rows of x[M][kBlockVecs], to sums[M][kTaskColumns].
 template <class A, int M>
-NO_INLINE void multiply_lane(const float* weights, int64_t vectors, const float* x, float* sums, UpcomingRows upcoming) {
+NO_INLINE void multiply_lane(const float* weights, int64_t loads, const float* x, float* sums, UpcomingRows upcoming) {
   for (int column = 0; column < kTaskColumns; column += kWideVecs * kLanes) {
     Vec tile[M][kWideVecs] = {};
-    NO_UNROLL for (int64_t i = 0; i < vectors; i++) {
+    NO_UNROLL for (int64_t i = 0; i < loads; i++) {
       prefetch_to_l2(upcoming.rows[0] + i * upcoming.step_bytes);
       prefetch_to_l2(upcoming.rows[1] + i * upcoming.step_bytes);
-      prefetch_to_l1(x + M * kBlockVecs + i * M);
-      Vec line[kWideVecs];
-      UNROLL for (int v = 0; v < kWideVecs; v++) {
-        line[v] = in_register(load(weights + i * kTaskColumns + column + v * kLanes));
-      }
-      UNROLL for (int m = 0; m < M; m++) {
-        const Vec input = in_register(repeat_word(x + m * kBlockVecs + i));
-        UNROLL for (int v = 0; v < kWideVecs; v++) tile[m][v] = A::add_products(tile[m][v], input, line[v]);
+      UNROLL for (int part = 0; part < A::kParts; part++) {
+        const int64_t index = i * A::kParts + part;
+        if (part * M % kLineWords < M) prefetch_to_l1(x + M * kBlockVecs + index * M);
+        Vec line[kWideVecs];
+        UNROLL for (int v = 0; v < kWideVecs; v++) {
+          line[v] = in_register(A::part_of(load(weights + i * kTaskColumns + column + v * kLanes), part));
+        }
+        UNROLL for (int m = 0; m < M; m++) {
+          const Vec input = in_register(repeat_word(x + m * kBlockVecs + index));
+          UNROLL for (int v = 0; v < kWideVecs; v++) tile[m][v] = A::add_products(tile[m][v], input, line[v]);
+        }
       }
     }
     UNROLL for (int m = 0; m < M; m++) {
@@ -95,40 +96,39 @@ NO_INLINE void multiply_lane(const float* weights, int64_t vectors, const float*
 template <class A>
 void multiply_transposed(const Task& task, float* sums) {
   using W = typename A::Weight;
-  constexpr int kBlockInputs = kBlockVecs * A::kVecInputs;
   constexpr int kLaneColumns = kTaskColumns / kLanes;  // the rows of the next block that one lane's tiles prefetch
   static thread_local Scratch scratch;
-  float* const transposed = scratch.take<float>(kLanes * kLaneStride);
+  float* const transposed = scratch.take<float>(kLanes * kLaneStride<A>);
   const Matrix& matrix = *task.matrix;
   const RowTiles tiles(task.rows, kWideRows);
   const float* x = static_cast<const float*>(task.x) + task.first_row * kBlockVecs;
 
-  for (int64_t k = 0; k < task.inputs; k += kBlockInputs) {
-    const int64_t inputs = std::min<int64_t>(kBlockInputs, task.inputs - k);
-    const int64_t vectors = ceil_div(inputs, A::kVecInputs);
+  for (int64_t k = 0; k < task.inputs; k += kBlockInputs<A>) {
+    const int64_t inputs = std::min<int64_t>(kBlockInputs<A>, task.inputs - k);
+    const int64_t loads = ceil_div(inputs, A::kLoadInputs);
     transpose_block<A>(task, k, inputs, transposed);
 
     // After the last block comes the first of the next task.
     const bool is_last = k + inputs == task.inputs;
     const W* next_block = static_cast<const W*>(matrix.data) + task.columns.first * matrix.stride;
-    next_block += is_last ? kTaskColumns * matrix.stride : k + kBlockInputs;
-    const int64_t next_inputs = std::min<int64_t>(kBlockInputs, task.inputs - (is_last ? 0 : k + kBlockInputs));
+    next_block += is_last ? kTaskColumns * matrix.stride : k + kBlockInputs<A>;
+    const int64_t next_inputs = std::min<int64_t>(kBlockInputs<A>, task.inputs - (is_last ? 0 : k + kBlockInputs<A>));
     // Each tile asks for a piece of each of two rows.
     const int64_t pieces = std::max<int64_t>(1, 2 * tiles.count / kLaneColumns);
-    const int64_t step_bytes = ceil_div(next_inputs * sizeof(W), pieces * vectors);
+    const int64_t step_bytes = ceil_div(next_inputs * sizeof(W), pieces * loads);
 
     for (int lane = 0; lane < kLanes; lane++, x += task.all_rows * kBlockVecs) {
       int64_t piece = 0;
       const W* next_row = next_block + lane * kLaneColumns * matrix.stride;
-      const float* weights = transposed + lane * kLaneStride;
+      const float* weights = transposed + lane * kLaneStride<A>;
       tiles.for_each<kWideRows>([&](int64_t row, auto height) {
-        const char* asked = reinterpret_cast<const char*>(next_row) + piece * vectors * step_bytes;
+        const char* asked = reinterpret_cast<const char*>(next_row) + piece * loads * step_bytes;
         const UpcomingRows upcoming{{asked, asked + matrix.stride * sizeof(W)}, step_bytes};
         if (++piece == pieces) {
           piece = 0;
           next_row += 2 * matrix.stride;
         }
-        multiply_lane<A, height()>(weights, vectors, x + row * kBlockVecs, sums + row * kTaskColumns, upcoming);
+        multiply_lane<A, height()>(weights, loads, x + row * kBlockVecs, sums + row * kTaskColumns, upcoming);
       });
     }
   }
