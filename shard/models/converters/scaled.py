@@ -25,10 +25,12 @@ def _read_codes(weight_format: ScaledFormat, slab: Slab) -> Tensor:
     if weight_format.storage == "int32":
         words, inputs = words_holding(slab.columns, weight_format.bits)
         return unpack(slab.crop("codes", slab.rows, words), weight_format.bits)[:, inputs]
-    stored = slab.crop("codes", slab.rows, slab.columns).view(torch.uint8)
+    stored = slab.crop("codes", slab.rows, slab.columns)
+    slab.require_numbers(stored)
+    codes = stored.view(torch.uint8)
     if weight_format.storage == "int8":
-        return stored + weight_format.scheme.centre  # a negative number wraps around to its code
-    return stored
+        return codes + weight_format.scheme.centre  # a negative number wraps around to its code
+    return codes
 
 
 def _read_zeros(weight_format: ScaledFormat, slab: Slab, groups: range) -> Tensor | None:

@@ -42,4 +42,5 @@ def read_grid(scales: Scales, slab: Slab, name: str, groups: range) -> Tensor:
 def read_scales(scales: Scales, slab: Slab, groups: range) -> Tensor:
     """[output, group]"""
     stored = read_grid(scales, slab, "scales", groups)
+    slab.require_numbers(stored)
     return torch.exp2(stored.float() - _EXPONENT_BIAS) if stored.dtype == torch.uint8 else stored

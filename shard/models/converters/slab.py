@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shard.checkpoint.errors import CheckpointError
 from shard.formats.slices import MatrixSlice
+
+_FP8_NAN = 0x7F  # with either sign
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,13 @@ class Slab:
     def crop(self, name: str, *ranges: range) -> Tensor:
         """A part of a tensor, on the device. There is a range for each of its first dimensions."""
         return self.tensors[name][tuple(slice(each.start, each.stop) for each in ranges)].to(self.device)
+
+    def require_numbers(self, stored: Tensor) -> None:
+        """The kernels would take FP8's NaN for a large number, and so hide the damage."""
+        if stored.dtype == torch.float8_e4m3fn and (stored.view(torch.uint8) & _FP8_NAN).max() == _FP8_NAN:
+            raise CheckpointError(
+                f"the weights of {self.matrix.module} include NaN; download them again or quantise the model anew"
+            )
 
 
 def covering(items: range, unit: int) -> range:

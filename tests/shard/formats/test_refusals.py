@@ -129,6 +129,18 @@ def test_zero_points_beyond_those_that_preflight_samples_are_not_ignored(floats,
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("name", "suffix"), [("fp8 by tensor", ".weight"), ("modelopt nvfp4", ".weight_scale")])
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_an_fp8_nan_is_not_served_as_a_number(floats, tmp_path, name, suffix, nan):
+    def change(tensors):
+        tensors[DOWN + suffix].view(torch.uint8)[-1, -1] = nan
+        return tensors
+
+    folder, _ = quantised.write(floats, tmp_path, WRITERS[name])
+    with pytest.raises(CheckpointError, match=f"the weights of {DOWN} include NaN"):
+        Local(checkpoints.edit_tensors(folder, change))
+
+
 def test_a_family_that_is_not_native_is_told_to_serve_floats(tmp_path):
     source = checkpoints.make(tmp_path / "source", "olmo2", **quantised.SHAPE)
     folder, _ = quantised.write(source, tmp_path, WRITERS["awq"])

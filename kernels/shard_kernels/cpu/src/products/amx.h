@@ -7,8 +7,8 @@
 #pragma once
 
 #include "../dot.h"
-#include "matrix.h"
 #include "../scratch.h"
+#include "matrix.h"
 
 #if defined(HAS_AMX)
 

@@ -1,6 +1,6 @@
 // The product with a float matrix, reading W where it lies, in its stored type, with sums in float32.
 //
-// Order of summation: the inputs are cut into blocks of kBlockVecs vectors. Within a block, each lane sums its own
+// Order of summation: the inputs are cut into blocks of kBlockLoads loads. Within a block, each lane sums its own
 // products in order, from zero. Those sums are added to the result one by one: lane after lane, block after block.
 //
 // Two ways keep that order. This file has the one for a few rows, which memory limits. floats_transposed.h has the one
@@ -11,7 +11,7 @@
 #include "../scratch.h"
 #include "matrix.h"
 
-constexpr int kBlockVecs = 64;
+constexpr int kBlockLoads = 64;
 
 // The kinds of arithmetic. A load takes up to kLoadInputs weights, padded with zeros, and gives kParts vectors to
 // multiply with. load_inputs() gives the inputs that belong to a part.
@@ -69,7 +69,9 @@ struct Bf16Pairs : TwoToALane {
 #endif
 
 template <class A>
-constexpr int kBlockInputs = kBlockVecs / A::kParts * A::kLoadInputs;
+constexpr int kBlockInputs = kBlockLoads * A::kLoadInputs;
+template <class A>
+constexpr int kBlockVecs = kBlockLoads * A::kParts;
 
 // How many vectors the inputs make.
 template <class A>
@@ -113,7 +115,7 @@ INLINE void add_lanes_in_order(Vec (&vectors)[kStreams], float* sums) {
   store(sums, total);
 }
 
-// Which part of each stream a tile asks for while it works: from so many bytes ahead, a step for each line that it reads.
+// What a tile asks for in each stream while it works: from so many bytes ahead, a step for each line that it reads.
 struct Lookahead {
   int64_t first_bytes;
   int64_t step_bytes;
@@ -157,10 +159,7 @@ NO_INLINE void multiply_streams(const typename A::Weight* const (&streams)[kStre
   }
 }
 
-#ifndef MSR
-#define MSR 12
-#endif
-constexpr int kMostStreamedRows = MSR;
+constexpr int kMostStreamedRows = 2 * kTileRows;
 
 // Adds x W^T, for one task's columns and all rows from inputs_by_row(), to sums[rows][kTaskColumns].
 // Each row of weights is read from end to end.

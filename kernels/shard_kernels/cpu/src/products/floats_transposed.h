@@ -1,8 +1,8 @@
 // The product of many rows with a float matrix, in the order of summation that floats.h states.
 //
-// A task transposes a block of its weights, so that a vector holds the same input of neighbouring outputs. It then takes
-// the inputs of one lane at a time, whose weights stay in the L1 cache for all rows. Each input is loaded once, as a
-// single word, and no sum runs across a vector.
+// A task transposes a block of its weights, so that a vector holds the same input of neighbouring outputs. It then
+// takes the inputs of one lane at a time, whose weights stay in the L1 cache for all rows. Each input is loaded once,
+// as a single word, and no sum runs across a vector.
 #pragma once
 
 #include "floats.h"
@@ -15,14 +15,14 @@ constexpr int kWideRows = 2 * kTileRows;
 template <class A>
 const void* inputs_by_lane(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
   const int64_t vectors = count_vectors<A>(op.inputs);
-  float* const words = scratch.take<float>(ceil_div(vectors, kBlockVecs) * kLanes * rows * kBlockVecs);
+  float* const words = scratch.take<float>(ceil_div(vectors, kBlockVecs<A>) * kLanes * rows * kBlockVecs<A>);
   for_each_row(op, rows, [&](int64_t row) {
     for (int64_t first = 0; first < vectors; first += kLanes) {
       Vec square[kLanes];
       UNROLL for (int i = 0; i < kLanes; i++) square[i] = input_vector<A>(x + row * op.inputs, op.inputs, first + i);
       transpose_squares(square);
-      float* out = words + (first / kBlockVecs * kLanes * rows + row) * kBlockVecs + first % kBlockVecs;
-      UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * rows * kBlockVecs, square[lane]);
+      float* out = words + (first / kBlockVecs<A> * kLanes * rows + row) * kBlockVecs<A> + first % kBlockVecs<A>;
+      UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * rows * kBlockVecs<A>, square[lane]);
     }
   });
   return words;
@@ -31,17 +31,16 @@ const void* inputs_by_lane(const Linear& op, const Matrix&, const float* x, int6
 // The transposed weights are [lane][load of the block][kTaskColumns]. A line more keeps the lanes from meeting in one
 // set of the cache.
 template <class A>
-constexpr int kLaneStride = kBlockVecs / A::kParts * kTaskColumns + kLineWords;
+constexpr int kLaneStride = kBlockLoads * kTaskColumns + kLineWords;
 
 // Transposes `inputs` inputs of a task's weights, from `first_input` on.
 template <class A>
 NO_INLINE void transpose_block(const Task& task, int64_t first_input, int64_t inputs, float* transposed) {
   const Matrix& matrix = *task.matrix;
+  const auto* data = static_cast<const typename A::Weight*>(matrix.data);
   for (int column = 0; column < kTaskColumns; column += kLanes) {
     const typename A::Weight* weights[kLanes];
-    for (int n = 0; n < kLanes; n++) {
-      weights[n] = static_cast<const typename A::Weight*>(matrix.data) + task.row_of_weights(column + n) * matrix.stride;
-    }
+    for (int n = 0; n < kLanes; n++) weights[n] = data + task.row_of_weights(column + n) * matrix.stride;
     float* out = transposed + column;
     auto transpose_vectors = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
       Vec square[kLanes];
@@ -56,29 +55,29 @@ NO_INLINE void transpose_block(const Task& task, int64_t first_input, int64_t in
   }
 }
 
-// Two rows of weights that a tile asks for while it works, a part of a line for each load.
-struct UpcomingRows {
-  const char* rows[2];
+// The weights that a tile asks for while it works, a step for each load.
+struct UpcomingWeights {
+  const char* first;
   int64_t step_bytes;
 };
 
 // Adds one lane's products, for M rows of x[M][kBlockVecs], to sums[M][kTaskColumns].
 template <class A, int M>
-NO_INLINE void multiply_lane(const float* weights, int64_t loads, const float* x, float* sums, UpcomingRows upcoming) {
+NO_INLINE void multiply_lane(const float* weights, int64_t loads, const float* x, float* sums,
+                             UpcomingWeights upcoming) {
   for (int column = 0; column < kTaskColumns; column += kWideVecs * kLanes) {
     Vec tile[M][kWideVecs] = {};
     NO_UNROLL for (int64_t i = 0; i < loads; i++) {
-      prefetch_to_l2(upcoming.rows[0] + i * upcoming.step_bytes);
-      prefetch_to_l2(upcoming.rows[1] + i * upcoming.step_bytes);
+      prefetch_to_l2(upcoming.first + i * upcoming.step_bytes);
       UNROLL for (int part = 0; part < A::kParts; part++) {
         const int64_t index = i * A::kParts + part;
-        if (part * M % kLineWords < M) prefetch_to_l1(x + M * kBlockVecs + index * M);
+        if (kPrefetchesInputs) prefetch_to_l1(x + M * kBlockVecs<A> + index * M);  // for the next tile
         Vec line[kWideVecs];
         UNROLL for (int v = 0; v < kWideVecs; v++) {
           line[v] = in_register(A::part_of(load(weights + i * kTaskColumns + column + v * kLanes), part));
         }
         UNROLL for (int m = 0; m < M; m++) {
-          const Vec input = in_register(repeat_word(x + m * kBlockVecs + index));
+          const Vec input = in_register(repeat_word(x + m * kBlockVecs<A> + index));
           UNROLL for (int v = 0; v < kWideVecs; v++) tile[m][v] = A::add_products(tile[m][v], input, line[v]);
         }
       }
@@ -101,7 +100,7 @@ void multiply_transposed(const Task& task, float* sums) {
   float* const transposed = scratch.take<float>(kLanes * kLaneStride<A>);
   const Matrix& matrix = *task.matrix;
   const RowTiles tiles(task.rows, kWideRows);
-  const float* x = static_cast<const float*>(task.x) + task.first_row * kBlockVecs;
+  const float* x = static_cast<const float*>(task.x) + task.first_row * kBlockVecs<A>;
 
   for (int64_t k = 0; k < task.inputs; k += kBlockInputs<A>) {
     const int64_t inputs = std::min<int64_t>(kBlockInputs<A>, task.inputs - k);
@@ -113,22 +112,22 @@ void multiply_transposed(const Task& task, float* sums) {
     const W* next_block = static_cast<const W*>(matrix.data) + task.columns.first * matrix.stride;
     next_block += is_last ? kTaskColumns * matrix.stride : k + kBlockInputs<A>;
     const int64_t next_inputs = std::min<int64_t>(kBlockInputs<A>, task.inputs - (is_last ? 0 : k + kBlockInputs<A>));
-    // Each tile asks for a piece of each of two rows.
-    const int64_t pieces = std::max<int64_t>(1, 2 * tiles.count / kLaneColumns);
+    // Each tile asks for a piece of one row.
+    const int64_t pieces = std::max<int64_t>(1, tiles.count / kLaneColumns);
     const int64_t step_bytes = ceil_div(next_inputs * sizeof(W), pieces * loads);
 
-    for (int lane = 0; lane < kLanes; lane++, x += task.all_rows * kBlockVecs) {
+    for (int lane = 0; lane < kLanes; lane++, x += task.all_rows * kBlockVecs<A>) {
       int64_t piece = 0;
       const W* next_row = next_block + lane * kLaneColumns * matrix.stride;
       const float* weights = transposed + lane * kLaneStride<A>;
       tiles.for_each<kWideRows>([&](int64_t row, auto height) {
         const char* asked = reinterpret_cast<const char*>(next_row) + piece * loads * step_bytes;
-        const UpcomingRows upcoming{{asked, asked + matrix.stride * sizeof(W)}, step_bytes};
         if (++piece == pieces) {
           piece = 0;
-          next_row += 2 * matrix.stride;
+          next_row += matrix.stride;
         }
-        multiply_lane<A, height()>(weights, loads, x + row * kBlockVecs, sums + row * kTaskColumns, upcoming);
+        const float* tile_x = x + row * kBlockVecs<A>;
+        multiply_lane<A, height()>(weights, loads, tile_x, sums + row * kTaskColumns, {asked, step_bytes});
       });
     }
   }

@@ -115,9 +115,8 @@ INLINE void for_each_row(const Linear& op, int64_t rows, const Prepare& prepare)
   for (int64_t row = 0; row < rows; row++) prepare(row);
 }
 
-// Each weight is read once, and would only push the interpreter out of the cache. On AMD's cores a non-temporal
-// prefetch avoids that for free. On Intel's it halves the bandwidth, so they and all others prefetch into L2.
-inline bool prefers_non_temporal_prefetch() {
+// What helps one maker's cores to prefetch hinders the other's. All others are treated like Intel's.
+inline bool is_amd() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   return __builtin_cpu_is("amd");
@@ -126,4 +125,20 @@ inline bool prefers_non_temporal_prefetch() {
 #endif
 }
 
-const bool kNonTemporalPrefetch = prefers_non_temporal_prefetch();
+// Each weight is read once, and would only push the interpreter out of the cache. On AMD's cores a non-temporal
+// prefetch avoids that for free. On Intel's it halves the bandwidth.
+const bool kNonTemporalPrefetch = is_amd();
+// On Intel's cores, a prefetch of x from the L2 cache takes a buffer that the weights need.
+const bool kPrefetchesInputs = is_amd();
+
+constexpr int kPageBytes = 4096;
+constexpr int kWindowBytes = kStreams * kPageBytes;
+
+// If it is called for each line in order, it asks for the lines of the next window, from its pages in turn.
+// The processor's own prefetcher then follows each page, which gives a fifth more bandwidth than one stream.
+INLINE void prefetch_across_pages(const void* address) {
+  const uintptr_t in_window = reinterpret_cast<uintptr_t>(address) % kWindowBytes;
+  const char* next_window = static_cast<const char*>(address) - in_window + kWindowBytes;
+  const uintptr_t line = in_window / kCacheLineBytes;
+  prefetch_to_l2(next_window + line % kStreams * kPageBytes + line / kStreams * kCacheLineBytes);
+}

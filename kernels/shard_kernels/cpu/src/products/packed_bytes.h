@@ -85,6 +85,7 @@ struct Chunk {
 struct Upcoming {
   const uint32_t* words;
   int64_t words_per_run;
+  bool is_long_stream = false;  // whether a panel is several windows of prefetch_across_pages()
 };
 
 // Adds the products of M rows with a chunk to sums[M][kTaskColumns].
@@ -93,7 +94,6 @@ NO_INLINE void multiply_chunk(Reader reader, Chunk chunk, const RoundedStretch<k
                               Upcoming upcoming) {
   constexpr int kVecs = M == 1 ? std::min(kPanelVecs, 4) : kPackedTileVecs;
   constexpr int kQuads = kStretch / kQuad;
-  const bool non_temporal = M == 1 && kNonTemporalPrefetch;
   for (int first_vec = 0; first_vec < kPanelVecs; first_vec += kVecs) {
     Vec tile[M][kVecs];
     load_tile(tile, sums + first_vec * kLanes, kTaskColumns);
@@ -108,7 +108,9 @@ NO_INLINE void multiply_chunk(Reader reader, Chunk chunk, const RoundedStretch<k
       }
       UNROLL for (int q = 0; q < kQuads; q++) {
         BitVec weights[kVecs];
-        UNROLL for (int v = 0; v < kVecs; v++) weights[v] = in_register(reader.quad(words + v * kLanes, first_quad + q));
+        UNROLL for (int v = 0; v < kVecs; v++) {
+          weights[v] = in_register(reader.quad(words + v * kLanes, first_quad + q));
+        }
         UNROLL for (int m = 0; m < M; m++) {
           const BitVec inputs = in_register((BitVec)repeat_word(x[m].values + q * kQuad));
           UNROLL for (int v = 0; v < kVecs; v++) {
@@ -136,7 +138,13 @@ NO_INLINE void multiply_chunk(Reader reader, Chunk chunk, const RoundedStretch<k
     NO_UNROLL for (int64_t run = 0; run < chunk.runs; run++, words += Reader::kRunWords) {
       if (first_vec == 0) {
         for (int64_t i = 0; i < upcoming.words_per_run; i += kLineWords) {
-          non_temporal ? prefetch_non_temporal(upcoming.words + i) : prefetch_to_l2(upcoming.words + i);
+          if (M == 1 && kNonTemporalPrefetch) {
+            prefetch_non_temporal(upcoming.words + i);
+          } else if (M == 1 && upcoming.is_long_stream) {
+            prefetch_across_pages(upcoming.words + i);
+          } else {
+            prefetch_to_l2(upcoming.words + i);
+          }
         }
         upcoming.words += upcoming.words_per_run;
       }
@@ -151,7 +159,9 @@ template <class Reader>
 NO_INLINE void unpack_to_bytes(Reader reader, const uint32_t* words, int64_t runs, uint32_t* __restrict bytes) {
   for (int64_t run = 0; run < runs; run++, words += Reader::kRunWords, bytes += kRunQuads * kTaskColumns) {
     NO_UNROLL for (int column = 0; column < kTaskColumns; column += kLanes) {
-      UNROLL for (int q = 0; q < kRunQuads; q++) store(bytes + q * kTaskColumns + column, reader.quad(words + column, q));
+      UNROLL for (int q = 0; q < kRunQuads; q++) {
+        store(bytes + q * kTaskColumns + column, reader.quad(words + column, q));
+      }
     }
   }
 }
@@ -180,9 +190,9 @@ void multiply_rounded(const Task& task, ByteForm form, float* sums) {
     Chunk chunk{words, scales, runs, has_offsets(matrix)};
 
     if (rows == 1) {
-      with_reader(matrix, form, [&](auto reader) {
-        multiply_chunk<1, kSigned>(reader, chunk, x, sums, {words + kLeadWords, run_words});
-      });
+      const bool is_long_stream = matrix.width * matrix.bits / CHAR_BIT * kTaskColumns >= 2 * kWindowBytes;
+      const Upcoming upcoming{words + kLeadWords, run_words, is_long_stream};
+      with_reader(matrix, form, [&](auto reader) { multiply_chunk<1, kSigned>(reader, chunk, x, sums, upcoming); });
       continue;
     }
     if (matrix.bits < 8 || kSigned) {

@@ -85,17 +85,18 @@ INLINE const uint32_t* codes_at(const Packed& matrix, int64_t panel, int64_t inp
   return matrix.codes + (panel * matrix.width + input) / kRun * matrix.bits * kTaskColumns;
 }
 
-// From the bits of FP8 (e4m3) numbers, in the lowest byte of each lane.
-INLINE Vec fp8_to_float(BitVec bits) {
-  constexpr int kMantissaBits = 3;
-  constexpr int kExtraBias = 127 - 7;
-  constexpr int kNan = 0x7f;
-  const IntVec magnitude = (IntVec)(bits & 0x7f);
-  const Vec normal = (Vec)((magnitude << (23 - kMantissaBits)) + (kExtraBias << 23));
-  const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-9f;
-  const Vec finite = magnitude < (1 << kMantissaBits) ? subnormal : normal;
-  const Vec value = magnitude == kNan ? splat(NAN) : finite;
-  return (Vec)((BitVec)value | (bits & 0x80) << 24);
+constexpr float kFp8Divisor = 256;
+
+// The FP8 (e4m3) number in the highest byte of each lane, over kFp8Divisor. The loader has refused the code of NaN.
+INLINE Vec divided_fp8(BitVec word) {
+  constexpr uint32_t kSign = 0x80000000;
+  constexpr uint32_t kMagnitude = 0x07f00000;
+  constexpr uint32_t kHighExponentBits = 0x38000000;
+  constexpr float kLeastNormal = 0x1p-6f / kFp8Divisor;
+  const Vec if_normal = (Vec)((word >> 4 & kMagnitude) | kHighExponentBits);
+  const Vec if_subnormal = mul_add(if_normal, splat(2), splat(-kLeastNormal));
+  const Vec magnitude = if_normal < if_subnormal ? if_normal : if_subnormal;  // the right one is never the larger
+  return (Vec)((BitVec)magnitude | (word & kSign));
 }
 
 INLINE Vec load_scales(const void* scales, int64_t type, int64_t at) {
@@ -107,7 +108,8 @@ INLINE Vec load_scales(const void* scales, int64_t type, int64_t at) {
   if (type == kBfloat16) return read(static_cast<const Bf16*>(scales));
   if (type == kFloat16) return read(static_cast<const Fp16*>(scales));
   if (type == kFloat32) return read(static_cast<const float*>(scales));
-  return fp8_to_float((BitVec)__builtin_convertvector(read(static_cast<const int8_t*>(scales)), IntVec));
+  const IntVec bytes = __builtin_convertvector(read(static_cast<const int8_t*>(scales)), IntVec);
+  return divided_fp8((BitVec)bytes << 24) * kFp8Divisor;
 }
 
 INLINE Vec load_multipliers(const int8_t* from) {

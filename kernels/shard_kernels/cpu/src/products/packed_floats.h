@@ -3,8 +3,8 @@
 // Order of summation: input after input, in the packed order.
 #pragma once
 
-#include "packed_codes.h"
 #include "../scratch.h"
+#include "packed_codes.h"
 
 constexpr int kFloatChunk = 128;  // inputs; a decoded chunk stays in the L1 cache
 constexpr int kPackedTileRows = 6;
@@ -29,11 +29,11 @@ NO_INLINE void decode_chunk(Reader reader, ByteForm form, const Packed& matrix, 
       UNROLL for (int q = 0; q < kRunQuads; q++) quads[q] = reader.quad(words + v * kLanes, q) ^ flip;
       NO_UNROLL for (int q = 0; q < kRunQuads; q++) {
         const StretchScales& stretch = scales[q >= quads_per_stretch];
-        const Vec step = stretch.steps[v];
+        const Vec step = kIsFp8 ? stretch.steps[v] * kFp8Divisor : stretch.steps[v];
         const Vec offset = adds_offsets ? stretch.offsets[v] : Vec{};
         UNROLL for (int i = 0; i < kQuad; i++) {
-          const BitVec byte = quads[q] >> 8 * i & 0xff;
-          const Vec level = kIsFp8 ? fp8_to_float(byte) : __builtin_convertvector((IntVec)byte - bias, Vec);
+          const IntVec byte = (IntVec)(quads[q] >> 8 * i & 0xff);
+          const Vec level = kIsFp8 ? divided_fp8(quads[q] << (24 - 8 * i)) : __builtin_convertvector(byte - bias, Vec);
           store(weights + (k + q * kQuad + i) * kTaskColumns + v * kLanes, mul_add(level, step, offset));
         }
       }
