@@ -49,6 +49,19 @@ V add_byte_products(V sums, V unsigned_bytes, V signed_bytes) {
 #define _mm512_dpbusd_epi32 add_byte_products<__m512i>
 #define _mm256_dpbusd_avx_epi32 add_byte_products<__m256i>
 
+template <class V>
+V add_short_products(V sums, V a, V b) {
+  int32_t totals[sizeof(V) / 4];
+  memcpy(totals, &sums, sizeof sums);
+  for (size_t i = 0; i < sizeof(V) / 2; i++) totals[i / 2] += ((int16_t*)&a)[i] * ((int16_t*)&b)[i];
+  memcpy(&sums, totals, sizeof sums);
+  return sums;
+}
+
+#define _mm256_dpwssd_avx_epi32 add_short_products<__m256i>
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32 add_short_products<__m512i>
+
 inline float from_bf16(uint16_t bits) {
   const uint32_t word = uint32_t(bits) << 16;
   float value;

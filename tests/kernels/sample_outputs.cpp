@@ -111,7 +111,7 @@ static void print_norm() {
   print(out);
 }
 
-static void print_attention(int64_t per_word) {
+static void print_attention(bool rounds) {
   constexpr int kPages = 6;
   const int32_t page_table[kPages] = {4, 1, 5, 0, 3, 2};
 
@@ -122,10 +122,10 @@ static void print_attention(int64_t per_word) {
   op.kv_heads = 2;
   op.head_dim = 24;
   op.window = 70;
-  op.per_word = per_word;
+  op.rounds = rounds;
   op.scale = 0.2;
   op.softcap = 3.0;
-  std::vector<float> cache(kPages * op.kv_heads * op.head_words(), NAN);
+  std::vector<float> cache(kPages * page_words(op), NAN);
   const auto rotary = random_floats(kPages * kPage * op.rotary_dim);
   op.cache = cache.data();
   op.rotary = rotary.data();
@@ -144,15 +144,11 @@ static void print_attention(int64_t per_word) {
 // With an argument, it prints only attention, over the narrowest cache that the build has.
 int main(int argument_count, char**) {
   if (argument_count > 1) {
-#if defined(HAS_BF16_DOT)
-    print_attention(/*per_word=*/2);
-#else
-    print_attention(/*per_word=*/1);
-#endif
+    print_attention(/*rounds=*/true);
     return 0;
   }
   print_float_products();
   print_packed_products();
   print_norm();
-  print_attention(/*per_word=*/1);
+  print_attention(/*rounds=*/false);
 }

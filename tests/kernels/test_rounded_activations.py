@@ -16,6 +16,7 @@ from shard_kernels.weights import FloatWeight
 from tests.kernels.test_backends import EXACT, ISAS
 from tests.support import kernels
 from tests.support.formats.schemes import SCHEMES
+from tests.support.gpu import packed_products
 
 REFERENCE = ReferenceBackend(EXACT)
 
@@ -58,7 +59,7 @@ def test_a_bfloat16_product_is_exact_on_its_rounded_inputs(backend, rows, inputs
     weights = [FloatWeight(torch.randn(outputs, inputs + 11).bfloat16()[:, 3:-8]) for _ in range(2)]
     spec = Linear(weights, [torch.randn(outputs)] * 2)
     x = torch.randn(rows, inputs)
-    seen = x.bfloat16().float() if INSTRUCTION_SETS[backend.settings.cpu_isa].has_bfloat16 else x
+    seen = x.bfloat16().float() if "avx512_bf16" in INSTRUCTION_SETS[backend.settings.cpu_isa].cpu_flags else x
     assert relative_error(backend.linear(spec)(x), REFERENCE.linear(spec)(seen)) < 1e-5
 
 
@@ -67,9 +68,9 @@ def test_a_bfloat16_product_is_exact_on_its_rounded_inputs(backend, rows, inputs
 def test_a_row_has_the_same_bits_in_any_batch(backend, scheme, rounds):
     backend = CpuBackend(replace(backend.settings, rounds_activations=rounds))
     product = backend.linear(Linear([draw(scheme, inputs=2100)]))
-    x = torch.randn(140, 2100)
+    x = torch.randn(260, 2100)
     expected = product(x).clone()
-    for rows in (1, 2, 5, 6, 7, 19, 67):
+    for rows in (1, 2, 5, 6, 7, 12, 13, 19, 67, 241):
         assert torch.equal(product(x[9 : 9 + rows]), expected[9 : 9 + rows]), rows
 
 
@@ -88,6 +89,34 @@ def test_rounding_hides_no_broken_input_and_breaks_no_small_one(backend, scheme)
 @pytest.mark.parametrize("case", kernels.ATTENTION_CASES)
 def test_attention(backend, case):
     kernels.check_attention(backend, case, tolerance=0.02)
+
+
+@pytest.mark.parametrize("magnitude", [0, 1e-12, 1, 1e4])
+@pytest.mark.parametrize("shape", ["even", "in one dimension"])
+def test_attention_on_aligned_vectors_overflows_no_sum(backend, magnitude, shape):
+    spec = Attention(2, 1, 256, 1 / 256)
+    head = torch.ones(256) if shape == "even" else torch.eye(256)[3] * 16
+    qkv = torch.cat([head, -head, head, head * magnitude]).repeat(600, 1)
+    qkv[1::2, 512:] *= 0.5
+    results = []
+    for owner in (backend, REFERENCE):
+        attention = owner.attention(spec)
+        attention.allocate(38)
+        results.append(attention(qkv.clone(), kernels.begin(owner, [Span(0, 600, range(38))])))
+    torch.testing.assert_close(*results, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("part", ["query", "key", "value"])
+def test_a_rounded_cache_hides_no_nan(backend, part):
+    attention = backend.attention(Attention(1, 1, 16, 0.25))
+    attention.allocate(1)
+    qkv = torch.randn(5, 3, 16)
+    qkv[4, ("query", "key", "value").index(part), 7] = torch.nan
+    assert attention(qkv.flatten(1), kernels.begin(backend, [Span(0, 5, [0])]))[4].isnan().any()
+
+
+def test_fp8_is_decoded_exactly(backend):
+    packed_products.check_every_fp8_code(backend)
 
 
 def test_a_dead_requests_nan_does_not_reach_the_next_owner_of_its_page(backend):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from shard_kernels.cpu import native
-from shard_kernels.cpu.isa import INSTRUCTION_SETS
 from shard_kernels.interface import (
     Attention,
     AttentionOp,
@@ -218,11 +217,7 @@ class _CpuMetadata:
 class _CpuAttention(AttentionOp):
     def __init__(self, backend: CpuBackend, spec: Attention) -> None:
         self._backend = backend
-        self._spec = spec
         self._out = backend.buffer("attention", spec.heads * spec.head_dim)
-        settings = backend.settings
-        has_pair_products = settings.rounds_activations and INSTRUCTION_SETS[settings.cpu_isa].has_bfloat16
-        caches_pairs = has_pair_products and spec.head_dim % 2 == 0
         self._structure = native.Attention(
             thread_pool=backend.thread_pool,
             query_norm=backend.keep_norm(spec.query_norm),
@@ -233,18 +228,14 @@ class _CpuAttention(AttentionOp):
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
             window=spec.window,
-            per_word=2 if caches_pairs else 1,
+            rounds=backend.settings.rounds_activations,
             scale=spec.scale,
             softcap=spec.softcap,
         )
         self._address = addressof(self._structure)
 
     def allocate(self, pages: int) -> None:
-        key_width = self._spec.head_dim
-        # Values are padded to whole vectors, the widest of which has as many lanes as a page has tokens.
-        padding = -key_width % native.PAGE
-        value_width = key_width + padding
-        shape = (pages, self._spec.kv_heads, native.PAGE // self._structure.per_word, key_width + value_width)
+        shape = (pages, self._backend.library.sk_page_words(self._address))
         self._cache = lazy_zeros(shape, torch.float32, torch.device("cpu"))
         self._structure.cache = self._cache.data_ptr()
 

@@ -17,6 +17,7 @@ _HERE = Path(__file__).parent
 SOURCES = (
     "activation.h",
     "attention.h",
+    "cache_forms.h",
     "dot.h",
     "kv_cache.h",
     "library.cpp",
@@ -45,10 +46,6 @@ class InstructionSet(NamedTuple):
     @property
     def library(self) -> Path:
         return _HERE / f"_{self.name}.abi3.so"
-
-    @property
-    def has_bfloat16(self) -> bool:
-        return "avx512_bf16" in self.cpu_flags
 
     def missing_flags(self, cpu_flags: Collection[str]) -> list[str]:
         return [flag for flag in self.cpu_flags if flag not in cpu_flags]

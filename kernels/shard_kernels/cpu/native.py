@@ -88,7 +88,7 @@ class Attention(Structure):
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
         ("window", c_int64),
-        ("per_word", c_int64),
+        ("rounds", c_int64),
         ("scale", c_double),
         ("softcap", c_double),
     )
@@ -131,6 +131,8 @@ def load(isa: str) -> ctypes.CDLL:
     path = INSTRUCTION_SETS[isa].library
     library = _open_library(path)
 
+    library.sk_page_words.argtypes = (c_void_p,)
+    library.sk_page_words.restype = c_int64
     library.sk_source_hash.restype = c_char_p
     if library.sk_source_hash().decode() != source_hash():
         raise ImportError(f"{path} was built from other sources; reinstall shardkeeper")

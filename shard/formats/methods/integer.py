@@ -5,10 +5,10 @@ from shard.formats.awq import BITS, AwqFormat
 from shard.formats.declared import DeclaredFormat
 from shard.formats.gptq import VERSIONS, GptqFormat
 from shard.formats.methods.settings import read_bits, read_group, read_sections, unsupported
-from shard_kernels.packed.scheme import PLANES
 
 _USUAL_GROUP = 128
 _FLOAT_BITS = 16
+_GPTQ_BITS = (2, 3, 4, 8)  # writers do not agree on a layout for other widths
 
 
 def awq(settings: ConfigJson) -> list[DeclaredFormat]:
@@ -54,7 +54,7 @@ def _awq_format(settings: ConfigJson) -> AwqFormat:
 
 
 def _gptq_format(settings: ConfigJson, layout: str) -> GptqFormat:
-    bits = read_bits(settings, "bits", "GPTQ", PLANES)
+    bits = read_bits(settings, "bits", "GPTQ", _GPTQ_BITS)
     group = read_group(settings, "GPTQ", _USUAL_GROUP)
     needs_groups = bool(group) and settings.flag("desc_act", False) and not settings.flag("static_groups", False)
     return GptqFormat(bits, group, VERSIONS[layout], settings.flag("sym", True), has_group_tensor=needs_groups)

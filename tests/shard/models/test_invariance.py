@@ -30,8 +30,16 @@ def assert_invariant(folder, settings, prompt, ways):
         assert torch.equal(logits_of(local, prompt, chunk, neighbours), expected), (threads, chunk, neighbours)
 
 
-def test_the_real_model(real_model):
-    assert_invariant(real_model, {}, oracle.text_prompts(real_model, [70])[0], [(2, 1, 0), (2, 23, 15), (3, 64, 2)])
+@pytest.mark.parametrize("settings", [{}, {"model.dtype": "float32"}])
+def test_the_real_model(real_model, settings):
+    prompt = oracle.text_prompts(real_model, [70])[0]
+    assert_invariant(real_model, settings, prompt, [(2, 1, 0), (2, 23, 15), (3, 64, 2)])
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_rounded_weights(tiny, quantize):
+    ways = [(2, 1, 0), (1, 7, 3), (3, 61, 1)]
+    assert_invariant(tiny, {"model.quantize": quantize}, oracle.random_prompts([150])[0], ways)
 
 
 @pytest.mark.parametrize("isa", ISAS)

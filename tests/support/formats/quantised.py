@@ -242,7 +242,6 @@ WRITERS = {
     "gptq by row": gptq(group=-1),
     "gptq 2-bit": gptq(bits=2, group=32),
     "gptq 3-bit": gptq(bits=3),
-    "gptq 5-bit": gptq(bits=5),
     "gptq 8-bit": gptq(bits=8),
     "auto-round": gptq().changed(quant_method="auto-round", packing_format="auto_round:auto_gptq"),
     "auto-round as awq": awq().changed(quant_method="auto-round", packing_format="auto_round:auto_awq"),

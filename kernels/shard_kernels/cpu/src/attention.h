@@ -27,7 +27,7 @@ constexpr int kScoreStride = kKeyBlock + kTileWidth;
 // The inner loop of both products. For each of `count` lines in order, at each of the places, and for each query r:
 //   sums[r][place] += factors[r * query_step + line] * places[place][line]
 // It meanwhile prefetches as many lines from each of the `upcoming` places.
-template <int kPerWord, int R>
+template <class Form, int R>
 INLINE void accumulate(Vec (&sums)[R][kTileLines * kLineVecs], const float* factors, int64_t query_step,
                        const float* const (&places)[kTileLines], const float* const (&upcoming)[kTileLines],
                        int64_t count) {
@@ -40,12 +40,7 @@ INLINE void accumulate(Vec (&sums)[R][kTileLines * kLineVecs], const float* fact
     }
     UNROLL for (int r = 0; r < R; r++) {
       const Vec factor = in_register(repeat_word(factors + r * query_step + i));
-      UNROLL for (int v = 0; v < kVecs; v++) {
-#if defined(HAS_BF16_DOT)
-        if constexpr (kPerWord == 2) sums[r][v] = dot_pairs(sums[r][v], factor, lines[v]);
-#endif
-        if constexpr (kPerWord == 1) sums[r][v] = mul_add(factor, lines[v], sums[r][v]);
-      }
+      UNROLL for (int v = 0; v < kVecs; v++) sums[r][v] = in_register(Form::add_products(sums[r][v], factor, lines[v]));
     }
   }
 }
@@ -54,6 +49,7 @@ INLINE void accumulate(Vec (&sums)[R][kTileLines * kLineVecs], const float* fact
 struct Context {
   const float* head;  // the KV head's part of page 0
   int64_t page_words;
+  int64_t scales_at;
   const int32_t* pages;  // from the first that is read
   int64_t tokens;
   int64_t last_page;  // of those that the task reads, counted from the first here; it may lie in a later block
@@ -64,13 +60,21 @@ struct Context {
   const float* page(int64_t index) const { return head + pages[std::min(index, last_page)] * page_words; }
 };
 
+INLINE void prefetch_scales(const float* scales) {
+  prefetch_to_l2(scales);
+  prefetch_to_l2(scales + kPage);
+}
+
+// Of a scaled form's sums.
+INLINE Vec to_floats(Vec sums) { return __builtin_convertvector((IntVec)sums, Vec); }
+
 // The two products below are not inlined. Inside their caller, GCC runs short of registers for their inner loops.
 
 // scores[R][kScoreStride] = the products of queries[R][query_step] with every key. It prefetches their values.
-template <int kPerWord, int R>
+template <class Form, int R>
 NO_INLINE void score_keys(const Context& context, int64_t dim, const float* queries, int64_t query_step,
-                          float* scores) {
-  const int64_t words = dim / kPerWord;
+                          const float* query_scales, float* scores) {
+  const int64_t words = dim / Form::kPerWord;
   for (int64_t index = 0; index < context.page_count(); index += kTileLines) {
     const float* keys[kTileLines];
     const float* values[kTileLines];
@@ -79,24 +83,32 @@ NO_INLINE void score_keys(const Context& context, int64_t dim, const float* quer
       values[place] = keys[place] + words * kPage;
     }
     Vec sums[R][kTileLines * kLineVecs] = {};
-    accumulate<kPerWord>(sums, queries, query_step, keys, values, words);
+    accumulate<Form>(sums, queries, query_step, keys, values, words);
+    if constexpr (Form::kIsScaled) {
+      UNROLL for (int v = 0; v < kTileLines * kLineVecs; v++) {
+        const Vec key_scales = load(keys[v / kLineVecs] + context.scales_at + v % kLineVecs * kLanes);
+        UNROLL for (int r = 0; r < R; r++) sums[r][v] = to_floats(sums[r][v]) * key_scales * query_scales[r];
+      }
+    }
     store_tile(sums, scores + index * kPage, kScoreStride);
   }
 }
 
 // totals[R][total_step] += the values, summed with weights[R][kScoreStride]. It prefetches the next block's keys.
-template <int kPerWord, int R>
-NO_INLINE void sum_values(const Context& context, int64_t dim, const float* weights, float* totals,
-                          int64_t total_step) {
+template <class Form, int R>
+NO_INLINE void sum_values(const Context& context, int64_t dim, const float* weights, const float* weight_scales,
+                          float* totals, int64_t total_step) {
+  constexpr int kPerWord = Form::kPerWord;
   constexpr int kPageLines = kPage / kPerWord;
   const int64_t last_line = (dim - 1) / kPage;
   const int64_t pages = context.page_count();
   for (int64_t line = 0; line <= last_line; line += kTileLines) {
-    Vec sums[R][kTileLines * kLineVecs];
-    load_tile(sums, totals + line * kPage, total_step);
+    Vec sums[R][kTileLines * kLineVecs] = {};
+    if (!Form::kIsScaled) load_tile(sums, totals + line * kPage, total_step);
     for (int64_t index = 0; index < pages; index++) {
       const float* page_values = context.page(index) + kPageLines * dim;
       const float* next_block = context.page(index + pages);
+      if (Form::kIsScaled) prefetch_scales(next_block + context.scales_at);
       const float* values[kTileLines];
       const float* next_keys[kTileLines];
       UNROLL for (int place = 0; place < kTileLines; place++) {
@@ -106,7 +118,15 @@ NO_INLINE void sum_values(const Context& context, int64_t dim, const float* weig
       }
       // Slots past the newest token may hold another request's NaN, which a zero weight would not hide.
       const int64_t filled = ceil_div(std::min<int64_t>(kPage, context.tokens - index * kPage), kPerWord);
-      accumulate<kPerWord>(sums, weights + index * kPageLines, kScoreStride, values, next_keys, filled);
+      accumulate<Form>(sums, weights + index * kPageLines, kScoreStride, values, next_keys, filled);
+    }
+    if constexpr (Form::kIsScaled) {
+      UNROLL for (int r = 0; r < R; r++) {
+        UNROLL for (int v = 0; v < kTileLines * kLineVecs; v++) {
+          const Vec earlier = load(totals + r * total_step + line * kPage + v * kLanes);
+          sums[r][v] = mul_add(to_floats(sums[r][v]), splat(weight_scales[r]), earlier);
+        }
+      }
     }
     store_tile(sums, totals + line * kPage, total_step);
   }
@@ -146,12 +166,28 @@ struct RunningSoftmax {
   }
 };
 
-// Turns floats, in place, into the words that accumulate() takes. It may overwrite a vector past them.
-template <int kPerWord>
-INLINE void to_words(float* floats, int64_t count) {
-#if defined(HAS_BF16_DOT)
-  if (kPerWord == 2) round_to_bf16(floats, count, floats);
-#endif
+// The scale of each value of the context, and zeros up to the end of its last page.
+INLINE void gather_value_scales(const Context& context, float* scales) {
+  for (int64_t index = 0; index < context.page_count(); index++) {
+    std::copy_n(context.page(index) + context.scales_at + kPage, kPage, scales + index * kPage);
+  }
+  std::fill(scales + context.tokens, scales + context.page_count() * kPage, 0.0f);
+}
+
+// Turns a query's weights into words, in place, and returns their scale. They take over the scales of the values.
+template <class Form>
+INLINE float round_weights(float* weights, int64_t length, const float* value_scales) {
+  if constexpr (Form::kIsScaled) {
+    Vec total{};
+    for (int64_t i = 0; i < length; i += kLanes) {
+      const Vec scaled = load(weights + i) * load(value_scales + i);
+      store(weights + i, scaled);
+      total += scaled;
+    }
+    // Each value may be near 2^15 in the same dimension, so it is the sum of the weights that must be below that.
+    return Form::round_by_norm(weights, length, sum_lanes(total), weights);
+  }
+  return Form::round(weights, length, weights);
 }
 
 struct QueryTask {
@@ -162,7 +198,7 @@ struct QueryTask {
 };
 
 // The keys and values of the task's queries must all be in the cache.
-template <int kPerWord>
+template <class Form>
 void attend(const Attention& op, const Step& step, const QueryTask& task, const float* qkv, float* out) {
   const Span& span = *task.span;
   const int64_t dim = op.head_dim;
@@ -184,15 +220,18 @@ void attend(const Attention& op, const Step& step, const QueryTask& task, const 
   float* queries = scratch.take<float>(2 * count * stride);  // [count][stride], like the totals
   float* totals = queries + count * stride;
   std::fill_n(totals, count * stride, 0.0f);
+  float query_scales[kTaskQueries];
   for (int64_t q = 0; q < count; q++) {
     const float* query = qkv + (span.first_row + tokens[q]) * op.row_width() + heads[q] * dim;
     for (int64_t d = 0; d < dim; d++) queries[q * stride + d] = query[d] * float(op.scale);
-    to_words<kPerWord>(queries + q * stride, dim);
+    query_scales[q] = Form::round(queries + q * stride, dim, queries + q * stride);
   }
 
   RunningSoftmax softmaxes[kTaskQueries];
   alignas(kCacheLineBytes) float scores[kQueryRows * kScoreStride];
-  const int64_t head_words = op.head_words();
+  alignas(kCacheLineBytes) float value_scales[kKeyBlock];
+  float weight_scales[kQueryRows];
+  const int64_t head_words = op.head_words<Form>();
   const int64_t last_page = newest(count - 1) / kPage;
   for (int64_t block = oldest(0) / kKeyBlock * kKeyBlock; block <= newest(count - 1); block += kKeyBlock) {
     for (int64_t first = 0; first < count; first += kQueryRows) {
@@ -201,23 +240,24 @@ void attend(const Attention& op, const Step& step, const QueryTask& task, const 
       const int64_t start = first_page * kPage;
       const int64_t end = std::min(block + kKeyBlock, newest(first + rows - 1) + 1);
       if (start >= end) continue;
-      const Context context{op.cache + task.kv_head * head_words, op.kv_heads * head_words,
+      const Context context{op.cache + task.kv_head * head_words, op.kv_heads * head_words, op.scales_at<Form>(),
                             step.pages + span.first_page + first_page, end - start, last_page - first_page};
       const int64_t length = context.page_count() * kPage;
 
       with_constant<kQueryRows>(rows, [&](auto height) {
-        score_keys<kPerWord, height()>(context, dim, queries + first * stride, stride, scores);
+        score_keys<Form, height()>(context, dim, queries + first * stride, stride, query_scales + first, scores);
       });
+      if (Form::kIsScaled) gather_value_scales(context, value_scales);
       for (int64_t q = first; q < first + rows; q++) {
         float* weights = scores + (q - first) * kScoreStride;
         const Vec rescaling = softmaxes[q].add_block(weights, length, oldest(q) - start, newest(q) - start, op.softcap);
-        to_words<kPerWord>(weights, length);
+        weight_scales[q - first] = round_weights<Form>(weights, length, value_scales);
         for (float* total = totals + q * stride; total < totals + (q + 1) * stride; total += kLanes) {
           store(total, load(total) * rescaling);
         }
       }
       with_constant<kQueryRows>(rows, [&](auto height) {
-        sum_values<kPerWord, height()>(context, dim, scores, totals + first * stride, stride);
+        sum_values<Form, height()>(context, dim, scores, weight_scales, totals + first * stride, stride);
       });
     }
   }
@@ -244,8 +284,8 @@ INLINE std::vector<QueryTask> cut_into_tasks(const Attention& op, const Step& st
   return tasks;
 }
 
-// qkv is [rows][row_width], and is changed in place. out is [rows][heads][head_dim].
-inline void attention(const Attention& op, const Step& step, float* qkv, float* out) {
+template <class Form>
+void attention_in_form(const Attention& op, const Step& step, float* qkv, float* out) {
   const int64_t group_size = op.group_size();
   const std::vector<QueryTask> tasks = cut_into_tasks(op, step);
   const int64_t task_count = tasks.size();
@@ -256,14 +296,16 @@ inline void attention(const Attention& op, const Step& step, float* qkv, float* 
     const QueryTask& task = tasks[i];
     const int64_t end_query = task.first_query + task.query_count;
     for (int64_t token = ceil_div(task.first_query, group_size); token * group_size < end_query; token++) {
-      rotate_and_cache(op, step, *task.span, token, task.kv_head, qkv);
+      rotate_and_cache<Form>(op, step, *task.span, token, task.kv_head, qkv);
     }
   });
 
-  auto run_task = attend<1>;
-#if defined(HAS_BF16_DOT)
-  if (op.per_word == 2) run_task = attend<2>;
-#endif
   // A task's cost grows with its context, so threads take tasks one at a time.
-  op.thread_pool->parallel_for(task_count, Runs::kSingle, [&](int64_t i) { run_task(op, step, tasks[i], qkv, out); });
+  const auto run_task = [&](int64_t i) { attend<Form>(op, step, tasks[i], qkv, out); };
+  op.thread_pool->parallel_for(task_count, Runs::kSingle, run_task);
+}
+
+// qkv is [rows][row_width], and is changed in place. out is [rows][heads][head_dim].
+inline void attention(const Attention& op, const Step& step, float* qkv, float* out) {
+  with_form(op, [&](auto form) { attention_in_form<decltype(form)>(op, step, qkv, out); });
 }

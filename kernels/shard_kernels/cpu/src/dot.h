@@ -1,4 +1,4 @@
-// The dot-product instructions of this build's instruction set: on bytes, and on pairs of bfloat16.
+// The dot-product instructions of this build's instruction set: on bytes, on 16-bit integers, and on bfloat16.
 //
 // A set without them multiplies in float32, and never rounds its inputs.
 #pragma once
@@ -7,6 +7,9 @@
 
 #if defined(ISA_AVX512) || defined(ISA_AVX2) || (defined(ISA_NEON) && defined(__ARM_FEATURE_DOTPROD))
 #define HAS_BYTE_DOT
+#endif
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+#define HAS_SHORT_DOT
 #endif
 #if defined(ISA_AVX512) && defined(__AVX512BF16__)
 #define HAS_BF16_DOT
@@ -31,6 +34,9 @@ using ByteVec = uint8_t __attribute__((vector_size(sizeof(Vec))));
 // and if it has dot products on bytes:
 //   dot_bytes<kSigned>(s, w, x)  s + the four products of the bytes of w and x, in each lane. x is from -127 to 127.
 //   store_bytes(to, v)         the lanes, which fit, as signed bytes
+// and if it has them on 16-bit integers:
+//   dot_shorts(s, a, b)        s + the two products of the halves of a and b, in each lane
+//   store_as_shorts(to, v)     the lanes, which fit, each rounded to the nearest integer
 
 #if defined(ISA_AVX512)
 
@@ -58,6 +64,20 @@ INLINE void store_bytes(int8_t* to, IntVec v) {
   store(to, __builtin_convertvector(v, Bytes));
 }
 
+INLINE IntVec dot_shorts(IntVec sums, IntVec a, IntVec b) {
+#if defined(HAS_VNNI)
+  return (IntVec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#else
+  return sums + (IntVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#endif
+}
+
+INLINE void store_as_shorts(int16_t* to, Vec v) {
+  using Shorts = int16_t __attribute__((vector_size(kLanes * sizeof(int16_t))));
+  // Adding 1.5 * 2^23 rounds a number to an integer, and leaves that integer in the low bits of the sum.
+  store(to, __builtin_convertvector((IntVec)(v + 0x1.8p23f), Shorts));
+}
+
 #elif defined(ISA_AVX2)
 
 INLINE BitVec repeat_table(const void* from) { return (BitVec)_mm256_broadcastsi128_si256(load_as<__m128i>(from)); }
@@ -82,6 +102,19 @@ INLINE IntVec dot_bytes(IntVec sums, BitVec weights, BitVec inputs) {
 INLINE void store_bytes(int8_t* to, IntVec v) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+INLINE IntVec dot_shorts(IntVec sums, IntVec a, IntVec b) {
+#if defined(HAS_VNNI)
+  return (IntVec)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#else
+  return sums + (IntVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+}
+
+INLINE void store_as_shorts(int16_t* to, Vec v) {
+  const __m256i integers = _mm256_cvtps_epi32(v);
+  store(to, _mm_packs_epi32(_mm256_castsi256_si128(integers), _mm256_extracti128_si256(integers, 1)));
 }
 
 #elif defined(ISA_NEON)

@@ -27,6 +27,8 @@ EXPORT void sk_look_up(const Linear* op, const int64_t* indices, float* out, int
   look_up(*op, indices, out, rows);
 }
 
+EXPORT int64_t sk_page_words(const Attention* op) { return page_words(*op); }
+
 EXPORT void sk_attention(const Attention* op, const Step* step, float* qkv, float* out) {
   attention(*op, *step, qkv, out);
 }

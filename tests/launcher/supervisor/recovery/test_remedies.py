@@ -59,6 +59,15 @@ def test_only_a_second_sigill_in_service_lowers_the_instruction_set_and_stale_sp
     assert server.spares()[0].environment["ATEN_CPU_CAPABILITY"] == "avx2"
 
 
+def test_a_wrong_result_on_the_tile_unit_costs_only_that_unit(start):
+    fault = in_phase(Phase.SELF_TEST, lambda shard: shard.fail(Cause.SELF_TEST_FAILED), times=1)
+    server = start(faults={"shard": fault})
+    server.edit_plan = lambda plan: plan.cpu_isas.insert(0, "amx")
+    server.run_until_ready()
+    assert server.incidents("action") == ["restarted with shards.cpu_isa = avx512"]
+    assert server.shard().assignment.backend == "cpu"
+
+
 def test_replicas_that_crash_together_step_down_one_rung(serve):
     server = serve({"shards.replicas": 2}, faults={"shard": in_phase(Phase.SELF_TEST, sigill, times=2)})
     assert server.incidents("action") == ["restarted with shards.cpu_isa = avx2"] * 2
