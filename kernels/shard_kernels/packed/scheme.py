@@ -79,7 +79,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 # What float weights are rounded to; see rounding.py.
-INT8 = Scheme(bits=8, group=0, scale_type="float32")
+INT8 = Scheme(bits=8, group=64, scale_type="bfloat16")
 INT6 = Scheme(bits=6, group=32, scale_type="bfloat16")
 INT4 = Scheme(
     bits=4,

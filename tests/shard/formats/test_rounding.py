@@ -16,10 +16,20 @@ from tests.support.local import preflight
 TEXT = (Path(__file__).parents[2] / "support/acts.txt").read_text().partition("\n\n")[2]
 
 
-@pytest.mark.parametrize("characters", [1200, pytest.param(len(TEXT), marks=pytest.mark.long)])
-def test_int8_stays_within_one_percent_of_the_perplexity(smol, characters):
+@pytest.mark.parametrize(
+    ("characters", "dtype"),
+    # Rounded activations add noise that differs by processor, and only a long text averages that out.
+    [(1200, "float32"), pytest.param(len(TEXT), "auto", marks=pytest.mark.long)],
+)
+def test_int8_stays_within_one_percent_of_the_perplexity(smol, characters, dtype):
     text = TEXT[:characters]
-    assert perplexity(smol, text, "int8") == pytest.approx(perplexity(smol, text, "none"), rel=0.01)
+    assert perplexity(smol, text, "int8", dtype) == pytest.approx(perplexity(smol, text, "none", "float32"), rel=0.01)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
+def test_rounded_activations_cost_at_most_one_percent(smol, quantize):
+    assert perplexity(smol, TEXT, quantize) == pytest.approx(perplexity(smol, TEXT, quantize, "float32"), rel=0.01)
 
 
 @pytest.mark.parametrize(("quantize", "of_layers", "of_head"), [("int8", INT8, INT8), ("int4", INT4, INT6)])

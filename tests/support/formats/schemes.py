@@ -4,6 +4,7 @@ from shard_kernels.packed.scheme import FP4_LEVELS, INT4, INT6, INT8, Scheme
 
 SCHEMES = {
     "int8": INT8,
+    "by row": Scheme(8, 0, "float32"),
     "int6": INT6,
     "int4": INT4,
     "zeros": Scheme(4, 128, "float16", has_zeros=True),
