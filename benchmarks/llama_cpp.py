@@ -146,6 +146,7 @@ def main() -> None:
     parser.add_argument("--widths", nargs="+", choices=WIDTHS, default=list(WIDTHS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS["1b"], default=list(WORKLOADS["1b"]))
     parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--isa", default="auto", help="shards.cpu_isa, for programs that were built for that set")
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)
     peer = Peer(given.source, given.programs, given.work)
@@ -158,7 +159,7 @@ def main() -> None:
             kind: partial(run_peer, peer.gguf(model, given.model, kind)) for kind in width.files
         }
         settings = {"model.quantize": width.quantize, "model.max_context": 8192, "shards.speculate": 0}
-        with serving(model, settings) as server:
+        with serving(model, settings | {"shards.cpu_isa": given.isa}) as server:
             server.wait_spares()  # until then, the spare's imports take a core
             ours = partial(_measure, Target(server.url, None, None))
             ours(Workload(2, 2, 128, 4))
