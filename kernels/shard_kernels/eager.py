@@ -112,12 +112,14 @@ class EagerBackend(Backend):
         return product if narrow == dtype else lambda x: product(x.to(narrow)).to(dtype)
 
     def _stack(self, weights: Sequence[Weight]) -> Weight | None:
-        """One matrix with the rows of all, so that one launch multiplies with them. None if they differ too much."""
+        """One matrix with the rows of all, so that one launch multiplies with them. None if that cannot be."""
         if len(weights) == 1:
             return weights[0]
         floats = [self.place(each.values) for each in weights if isinstance(each, FloatWeight)]
         if floats:
             return FloatWeight(torch.cat(floats)) if len(floats) == len(weights) else None
+        if self.settings.device.type == "cpu":  # a copy would lie beside the matrices that all shards share
+            return None
         return stack([each for each in weights if isinstance(each, PackedWeight)])
 
 

@@ -33,9 +33,7 @@ class BackendSettings:
 
     @property
     def coarsest_dtype(self) -> torch.dtype:
-        """To which results are rounded on their way."""
-        if self.rounds_activations:
-            return torch.bfloat16  # 8 bits with a scale for every few inputs are about as fine
+        """To which results are rounded on their way, apart from what `rounds_activations` allows."""
         return self.weight_dtype if self.narrow_products else self.dtype
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shard_kernels.interface import Attention, Backend, BackendSettings, Linear, Norm
-from shard_kernels.packed.scheme import Scheme
+from shard_kernels.packed.scheme import LEAST_GROUP, Scheme
 from shard_kernels.packed.trial import pack_whole, random_quantised
 from shard_kernels.page_table import Span, Spans
 from shard_kernels.paged import PagedBackend
@@ -24,6 +24,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # Sizes that leave a remainder in every kernel's tiles.
 _INPUTS = 72
 _PACKED_INPUTS = 336
+_LARGEST_BYTE = 127
 _OUTPUTS = 40
 _NORM_ROWS = 9
 _FLOAT_CASES = ((torch.bfloat16, 1), (torch.bfloat16, 14), (torch.float16, 7), (torch.float32, 7))  # type, rows
@@ -58,8 +59,10 @@ def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
     expected = _TestRun(ReferenceBackend(exact)).run(used)
     backend = create_backend(name, settings)
     computed = _TestRun(backend).run(used)
-    tolerance = _TOLERANCE[settings.coarsest_dtype]
     for (operation, result), (_, reference) in zip(computed, expected, strict=True):
+        # The inputs of a product are drawn so that rounding leaves them alone. The softmax's weights cannot be.
+        is_rounded = settings.rounds_activations and operation.endswith("attention")
+        tolerance = _TOLERANCE[torch.bfloat16 if is_rounded else settings.coarsest_dtype]
         error = float((result - reference).abs().max() / reference.abs().max())
         if not error <= tolerance:  # written so that a NaN fails too
             raise SelfTestError(
@@ -115,7 +118,9 @@ class _TestRun:
         weight = pack_whole(random_quantised(scheme, _OUTPUTS, _PACKED_INPUTS, self._generator))
         product = self._backend.linear(Linear([weight]))
         for rows in _QUANTISED_ROWS:
-            self._keep(f"a product of {rows} rows with {scheme}", product(self._random(rows, _PACKED_INPUTS)))
+            x = self._random(rows, _PACKED_INPUTS)
+            x[:, ::LEAST_GROUP] = _LARGEST_BYTE / 64  # so that each stretch of x is exact in 8 bits
+            self._keep(f"a product of {rows} rows with {scheme}", product(x.clamp_(min=-_LARGEST_BYTE / 64)))
 
     def _attention(self, spec: Attention) -> None:
         """Two sequences go through a step of each kind. A window, if there is one, ends inside the long contexts."""

@@ -61,10 +61,10 @@ class Pacer:
         self._chunks = chunks
         self._launched_at = self._clock()
 
-    def finish(self) -> None:
+    def finish(self, *, has_encoded: bool) -> None:
+        """The time of a step that has encoded an image says nothing about its tokens."""
         seconds = self._clock() - self._launched_at
-        has_images = any(next(chunk.crops(), None) for chunk in self._chunks)
-        if not has_images:  # whose time says nothing about text
+        if not has_encoded:
             self._record(seconds, [chunk for chunk in self._chunks if chunk.length > 1])
         # An idle shard must not hold on to sequences that have ended.
         self._chunks = ()

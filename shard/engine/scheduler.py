@@ -115,7 +115,7 @@ class Scheduler:
 
     def finish_step(self) -> None:
         if self._pacer:
-            self._pacer.finish()
+            self._pacer.finish(has_encoded=self._tile_budget.encodes)
 
     def _make_room_for_a_smaller_call(self) -> None:
         """Takes a place from a call that holds more than its share."""

@@ -15,6 +15,11 @@ class TileBudget:
         self._last_step: set[bytes] = set()
         self._this_step: set[bytes] = set()
 
+    @property
+    def encodes(self) -> bool:
+        """Whether this step has any tile to encode."""
+        return self._tiles_spent > 0
+
     def begin_step(self, *, text_waits: bool) -> None:
         self._steps_since_tiles = 0 if self._tiles_spent else self._steps_since_tiles + 1
         self.is_resting = text_waits and self._steps_since_tiles < _STEPS_OF_REST

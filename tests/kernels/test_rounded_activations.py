@@ -146,6 +146,17 @@ def test_the_self_test_passes_for_every_scheme(backend):
     self_test.self_test("cpu", backend.settings, used)
 
 
+def test_rounding_does_not_blunt_the_self_test(backend, monkeypatch):
+    describe = CpuBackend._matrix
+
+    def slightly_off(backend, weight, bias):
+        return describe(backend, replace(weight, scales=weight.scales * 1.01), bias)
+
+    monkeypatch.setattr(CpuBackend, "_matrix", slightly_off)
+    with pytest.raises(self_test.SelfTestError, match="a product of 1 rows with 4-bit weights"):
+        self_test.self_test("cpu", backend.settings, self_test.KernelsUsed([], [], [SCHEMES["int4"]]))
+
+
 def test_an_embedding_refuses_a_row_that_it_lacks(backend):
     for index in (-1, 70):
         with pytest.raises(IndexError):

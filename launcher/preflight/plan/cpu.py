@@ -7,6 +7,10 @@ from launcher.preflight.plan.builder import PlanBuilder
 from launcher.preflight.plan.memory import stored_dtype
 from launcher.preflight.plan.settings import given_or
 from launcher.wording import size
+from shard.architecture.catalog import Catalog
+from shard.architecture.tensors import matrices_of, whole_table
+from shard.checkpoint.stored import ITEM_SIZES
+from shard.formats.floats import FLOATS, FloatFormat
 from shard_kernels.selection import Target
 from shard_proto.v1.control_pb2 import ReplicaPlan
 
@@ -62,7 +66,8 @@ def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemo
     asked = builder.config.model.dtype
     asked_for_16_bits = asked in ("float16", "bfloat16")
     if _uses_cpu_kernels(replica):
-        replica.rounds_activations = asked != "float32"
+        # A model that transformers runs must pass a comparison with transformers, which rounding would blunt.
+        replica.rounds_activations = asked != "float32" and not builder.catalog.spec.via_transformers
         if asked_for_16_bits:
             note = f"model.dtype = {asked} changes nothing: the cpu back end reads weights as stored"
             builder.plan.notes.append(note)
@@ -80,10 +85,25 @@ def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemo
 
 def _weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> int:
     per_shard = builder.footprint(replica).weights
-    if _uses_cpu_kernels(replica):
-        # The replicas share the pages of the mapped checkpoint, and those of the packed matrices.
-        return per_shard * len(replica.devices)
-    return per_shard * memory.shard_count
+    if not _uses_cpu_kernels(replica):
+        return per_shard * memory.shard_count
+    # The replicas share the pages of the mapped checkpoint, and those of the packed matrices.
+    ranks = len(replica.devices)
+    further_replicas = memory.shard_count // ranks - 1
+    return per_shard * ranks + further_replicas * _rearranged_bytes(builder.catalog, replica)
+
+
+def _rearranged_bytes(catalog: Catalog, replica: ReplicaPlan) -> int:
+    """Of the float matrices that the kernels cannot read in place, so that each replica has a copy."""
+    if catalog.spec.via_transformers:
+        return 0
+    total = 0
+    for matrix in matrices_of(whole_table(catalog.spec)):
+        weight_format = catalog.format_of(matrix)
+        is_in_place = weight_format == FLOATS and not matrix.transposed and len(matrix.rows) == 1
+        if isinstance(weight_format, FloatFormat) and not is_in_place:
+            total += weight_format.loaded_bytes(matrix, ITEM_SIZES[replica.weight_dtype])
+    return total
 
 
 def _size_cache(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> None:

@@ -36,8 +36,9 @@ def auto_round(settings: ConfigJson) -> list[DeclaredFormat]:
     packing = str(settings.get("packing_format") or settings.get("backend", "auto_round:auto_gptq"))
     if data_type == "int" and "awq" in packing:
         return [_awq_format(each) for each in _variants(settings)]
-    if data_type == "int" and "gptq" in packing:
-        return [_gptq_format(each, "gptq") for each in _variants(settings)]
+    if data_type == "int" and ("gptq" in packing or packing == "auto_round"):
+        layout = "gptq_v2" if "gptqmodel" in packing or packing == "auto_round" else "gptq"
+        return gptq(settings.with_defaults({"checkpoint_format": layout}))
     raise unsupported(f"AutoRound's {data_type} in the layout {packing}")
 
 

@@ -1,5 +1,7 @@
 """Every decision about devices, types, kernels and memory, on machines that are only described."""
 
+import re
+
 import pytest
 
 from launcher.errors import StartError
@@ -232,3 +234,13 @@ def test_a_retired_gpu_is_passed_over_and_one_that_the_config_names_is_a_problem
     assert [list(replica.devices) for replica in planned.replicas] == [["GPU-1"]]
     (problem,) = preflight(tiny, {"shards.gpus": "0"}, machine("L4", "L4"), retired_gpus=retired).problems
     assert "was retired after Xid 79; reset it, and restart the launcher" in problem
+
+
+@pytest.mark.parametrize(("family", "is_copied"), [("llama", False), ("gpt2", True)])
+def test_replicas_on_a_cpu_share_only_the_weights_that_are_read_in_place(family, is_copied):
+    def weights(replicas):
+        short = {"gpus": [], "cpu_builds": ["baseline"], "host_memory_available": GIB // 4}
+        message = refusal(ONE_OF_EACH_FAMILY[family], short, {"shards.replicas": replicas})
+        return re.search(r"(\S+ .B) of weights", message)[1]
+
+    assert (weights(3) != weights(1)) == is_copied

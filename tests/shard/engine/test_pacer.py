@@ -11,7 +11,7 @@ from shard.engine.scheduler import Scheduler
 from shard.engine.sequence import SequenceState
 from shard.startup import build_engine
 from shard_proto.v1.control_pb2 import Assignment
-from shard_proto.v1.engine_pb2 import Sampling, Submit
+from shard_proto.v1.engine_pb2 import Crop, Sampling, Submit
 from tests.support.local import Local, sampling
 
 FULL_STEP = 240
@@ -43,9 +43,10 @@ class Simulation:
         self.scheduler = Scheduler(CacheManager(2000, 16, 20_000), 16, max_step_tokens, pacer=pacer)
         self._requests = itertools.count(1)
 
-    def add(self, length, token=None):
+    def add(self, length, token=None, crops=()):
         request = next(self._requests)
         submit = Submit(request=request, prompt=[token or request] * length, sampling=Sampling(max_tokens=10_000))
+        submit.crops.extend(crops)
         sequence = SequenceState(submit)
         self.scheduler.add(sequence)
         return sequence
@@ -136,6 +137,15 @@ def test_a_prompt_that_resumes_deep_in_the_prefix_cache_is_paced_from_its_first_
     resumed = simulation.add(7500, token=99)
     assert longest(simulation.read(resumed)) < 0.6
     assert resumed.reused_tokens > 6900
+
+
+@pytest.mark.parametrize("text_before", [0, 1500, 1560, 1620, 1680, 1740])
+def test_an_images_tokens_are_paced_like_text(text_before):
+    counts = []
+    for crops in ([], [Crop(position=text_before, length=1000, tiles=1, key=b"cat")]):
+        simulation = Simulation(LIKE_1B).start_a_stream()
+        counts.append(len(simulation.read(simulation.add(text_before + 1010, crops=crops))))
+    assert counts[1] <= counts[0] + 3
 
 
 def test_it_recovers_from_one_step_that_was_held_up():

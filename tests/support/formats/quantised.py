@@ -126,6 +126,12 @@ def gptq(bits=4, group=64, symmetric=False, version=1, act_order=False):
     return Writer(settings | {"checkpoint_format": "gptq" if version == 1 else "gptq_v2"}, pack)
 
 
+def auto_round(writer, packing):
+    """Only the name of the packing tells its layout."""
+    settings = {key: value for key, value in writer.settings.items() if key in ("bits", "group_size", "sym")}
+    return Writer(settings | {"quant_method": "auto-round", "packing_format": packing}, writer.pack)
+
+
 def compressed(layout, **arguments):
     """`arguments` are those of compressed-tensors' weights."""
 
@@ -243,8 +249,10 @@ WRITERS = {
     "gptq 2-bit": gptq(bits=2, group=32),
     "gptq 3-bit": gptq(bits=3),
     "gptq 8-bit": gptq(bits=8),
-    "auto-round": gptq().changed(quant_method="auto-round", packing_format="auto_round:auto_gptq"),
-    "auto-round as awq": awq().changed(quant_method="auto-round", packing_format="auto_round:auto_awq"),
+    "auto-round": auto_round(gptq(version=2), "auto_round"),
+    "auto-round as gptq": auto_round(gptq(), "auto_round:auto_gptq"),
+    "auto-round as gptq v2": auto_round(gptq(version=2), "auto_round:gptqmodel"),
+    "auto-round as awq": auto_round(awq(), "auto_round:auto_awq"),
     "ct int4": _INT4,
     "ct int4 with zeros": integers("pack-quantized", 4, "group", group_size=64, symmetric=False),
     "ct int4 act-order": _with_act_order(_INT4),

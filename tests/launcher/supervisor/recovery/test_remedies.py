@@ -66,6 +66,7 @@ def test_a_wrong_result_on_the_tile_unit_costs_only_that_unit(start):
     server.run_until_ready()
     assert server.incidents("action") == ["restarted with shards.cpu_isa = avx512"]
     assert server.shard().assignment.backend == "cpu"
+    assert server.shard().environment["ONEDNN_MAX_CPU_ISA"] == "AVX512_CORE"
 
 
 def test_replicas_that_crash_together_step_down_one_rung(serve):
