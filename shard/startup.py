@@ -37,6 +37,7 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     settings = _open(assignment, progress)
     group = _connect(assignment, settings.device, progress)
     loaded = load_model(assignment, settings, group, files, progress)
+    _release_freed_memory()
     group.barrier()  # here the supervisor sees which rank is late, which it cannot for collectives queued on a GPU
 
     progress.enter(Phase.WARMING_UP)
@@ -92,6 +93,11 @@ def _connect(assignment: Assignment, device: torch.device, progress: Progress) -
         return RankGroup()
     progress.enter(Phase.CONNECTING)
     return DistributedGroup(assignment.rank, ranks, device, assignment.store_file, progress)
+
+
+def _release_freed_memory() -> None:
+    """Converting weights leaves hundreds of megabytes free in the middle of the heap, which glibc would keep."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _runner_on_a_gpu(loaded: LoadedModel, assignment: Assignment, group: RankGroup, progress: Progress) -> Runner:

@@ -1,5 +1,6 @@
 """Quantised checkpoints in real servers."""
 
+import psutil
 import pytest
 
 from tests.support import checkpoints, oracle
@@ -47,3 +48,13 @@ def test_ranks_give_the_twins_scores_before_and_after_a_kill(launch, floats, tmp
     oracle.assert_served(server, twin, oracle.random_prompts([5, 40]), 8)
     assert_same_through_a_kill(server, rank=ranks - 1)
     oracle.assert_served(server, twin, oracle.random_prompts([5, 40], seed=1), 8)
+
+
+@pytest.mark.long
+def test_rounding_leaves_no_memory_behind_but_the_packed_weights(launch, smol):
+    def private_bytes(quantize):
+        server = launch({"model.quantize": quantize}, model=smol, unforked=["shard"])
+        memory = psutil.Process(server.shard()["pid"]).memory_info()
+        return memory.rss - memory.shared
+
+    assert private_bytes("int4") < 1.15 * private_bytes("none")
