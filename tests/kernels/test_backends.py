@@ -92,7 +92,7 @@ def test_the_self_test_covers_the_weight_form_that_a_model_uses(monkeypatch):
     monkeypatch.setattr(CpuBackend, "_matrix", with_doubled_scales)
     used = self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"])
     self_test.self_test("cpu", EXACT, used)
-    with pytest.raises(self_test.SelfTestError, match="a product of 1 rows with 8-bit weights .* wrongly"):
+    with pytest.raises(self_test.SelfTestError, match="1 rows with 8-bit weights in groups of 64 wrongly"):
         self_test.self_test("cpu", EXACT, replace(used, schemes=[INT8]))
 
 

@@ -3,7 +3,8 @@
 import psutil
 import pytest
 
-from tests.support import checkpoints, oracle
+from benchmarks import random_model
+from tests.support import checkpoints, hardware, oracle
 from tests.support.formats import quantised
 from tests.support.formats.quantised import WRITERS
 from tests.support.streams import GATE, Stream, held_stream, release
@@ -51,9 +52,12 @@ def test_ranks_give_the_twins_scores_before_and_after_a_kill(launch, floats, tmp
 
 
 @pytest.mark.long
-def test_rounding_leaves_no_memory_behind_but_the_packed_weights(launch, smol):
+def test_rounding_leaves_no_memory_behind_but_the_packed_weights(launch, tmp_path):
+    folder = tmp_path / "wide"
+    random_model.write(hardware.LLAMA_1B | {"num_hidden_layers": 2, "vocab_size": 64_000}, folder)
+
     def private_bytes(quantize):
-        server = launch({"model.quantize": quantize}, model=smol, unforked=["shard"])
+        server = launch({"model.quantize": quantize}, model=folder, unforked=["shard"])
         memory = psutil.Process(server.shard()["pid"]).memory_info()
         return memory.rss - memory.shared
 
