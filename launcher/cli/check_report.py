@@ -70,6 +70,8 @@ def _describe_choices(replica: "ReplicaPlan") -> dict[str, Any]:
         "dtype": replica.dtype,
         "compute_dtype": replica.compute_dtype,
         "weight_dtype": replica.weight_dtype,
+        "quantised": replica.quantised,
+        "rounds_activations": replica.rounds_activations,
         "weight_bytes": replica.weight_bytes,
         "cache_bytes": replica.cache_bytes,
         "cache_tokens": replica.cache_tokens,
@@ -160,7 +162,9 @@ def _machine_rows(plan: dict[str, Any]) -> Iterator[_Row]:
 
 
 def _choice_rows(replica: dict[str, Any]) -> Iterator[_Row]:
-    yield "  types", f"{replica['weight_dtype']} weights, {replica['compute_dtype']} arithmetic"
+    weights = "quantised" if replica["quantised"] else replica["weight_dtype"]
+    rounding = " on activations that may be rounded" if replica["rounds_activations"] else ""
+    yield "  types", f"{weights} weights, {replica['compute_dtype']} arithmetic{rounding}"
     yield "  per shard", f"{size(replica['weight_bytes'])} of weights, up to {size(replica['cache_bytes'])} of cache"
     yield "  cache", f"{replica['cache_tokens']:,} tokens"
     yield "  back end", ", then ".join([replica["attention"], *replica["fallbacks"]])

@@ -63,7 +63,7 @@ def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> T
     if settings := find_settings(config_json):
         raise CheckpointError(
             f"this checkpoint is quantised with {method_of(settings)}, but model_type {model_type} runs through "
-            "transformers, where only float weights load; serve the model's original weights. "
+            "transformers, where only float weights load; serve a bfloat16 or float16 version of the model. "
             f"Native families, which may be quantised: {', '.join(FAMILIES)}"
         )
     spec = _spec_for_planning(model_type, answer["sizes"])

@@ -9,6 +9,7 @@ from launcher.host.hardware import Hardware
 from launcher.preflight.plan.memory import Footprint, footprint
 from launcher.preflight.plan.settings import given_or
 from shard.architecture.catalog import Catalog
+from shard.formats.base import PackedFormat
 from shard_kernels.selection import Target, select
 from shard_proto.v1.control_pb2 import Plan, ReplicaPlan
 
@@ -81,6 +82,7 @@ class PlanBuilder:
         replica.cache_tokens = given_or(shards.cache_tokens, tokens)
         replica.prefix_cache_tokens = given_or(shards.prefix_cache_tokens, prefix_tokens)
         replica.weight_bytes = needs.weights
+        replica.quantised = any(isinstance(each, PackedFormat) for each in self.catalog.formats.values())
         replica.cache_bytes = replica.cache_tokens * needs.per_token
         if replica.cache_tokens < self.plan.max_context and self.config.model.max_context != "auto":
             raise StartError(

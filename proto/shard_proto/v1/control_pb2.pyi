@@ -162,6 +162,7 @@ class ReplicaPlan(_message.Message):
     TRITON_FIELD_NUMBER: _builtins.int
     PREFIX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     ROUNDS_ACTIVATIONS_FIELD_NUMBER: _builtins.int
+    QUANTISED_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """what model.dtype came to"""
     compute_dtype: _builtins.str
@@ -184,6 +185,8 @@ class ReplicaPlan(_message.Message):
     """the most that is kept for finished requests"""
     rounds_activations: _builtins.bool
     """whether the cpu back end may, for its dot-product instructions"""
+    quantised: _builtins.bool
+    """whether any matrix is packed; weight_dtype is of the others"""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """by rank"""
@@ -217,10 +220,11 @@ class ReplicaPlan(_message.Message):
         triton: _builtins.bool = ...,
         prefix_cache_tokens: _builtins.int = ...,
         rounds_activations: _builtins.bool = ...,
+        quantised: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "prefix_cache_tokens", b"prefix_cache_tokens", "rejected", b"rejected", "rounds_activations", b"rounds_activations", "shared", b"shared", "standby", b"standby", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "prefix_cache_tokens", b"prefix_cache_tokens", "quantised", b"quantised", "rejected", b"rejected", "rounds_activations", b"rounds_activations", "shared", b"shared", "standby", b"standby", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -159,4 +159,4 @@ def test_floats_are_not_advised_where_they_would_be_refused_too(floats, tmp_path
     checkpoints.edit_json(tmp_path / "config.json", model_type="qwen2_5_vl", quantization_config=changed("awq"))
     problem = refusal(tmp_path)
     assert "image encoder is not supported" in problem
-    assert "original weights" not in problem
+    assert "version of the model" not in problem

@@ -52,6 +52,15 @@ def test_a_quantised_checkpoint_is_not_rounded_again(floats, tmp_path, modules, 
 
 
 @pytest.mark.parametrize(
+    ("settings", "quantised", "rounds"),
+    [({}, False, True), ({"model.quantize": "int4", "model.dtype": "float32"}, True, False)],
+)
+def test_the_plan_says_what_is_rounded(floats, settings, quantised, rounds):
+    (replica,) = preflight(floats, settings).plan.replicas
+    assert (replica.quantised, replica.rounds_activations) == (quantised, rounds)
+
+
+@pytest.mark.parametrize(
     ("method", "quantize"),
     [("awq", None), ("gptq_marlin", None), ("modelopt_fp4", None), ("fp8", "int8"), ("bitsandbytes", "int4")],
 )
