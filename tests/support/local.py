@@ -49,7 +49,11 @@ class Output:
 
 
 class Local:
+    """On the CPU, `model.dtype` is float32 unless it is given, since what `auto` rounds depends on the processor."""
+
     def __init__(self, model, settings=None, hardware=None, **assigned):
+        if hardware is None:
+            settings = {"model.dtype": "float32", **(settings or {})}
         checked = preflight(model, settings, hardware)
         assert not checked.problems
         self.plan = checked.plan

@@ -12,6 +12,7 @@ from tests.support.checkpoints import corpus
 
 LOGPROB_TOLERANCE = 0.02
 NEAR_TIE = 0.002
+UNROUNDED = {"model.dtype": "float32"}  # for a server on the CPU, whose rounding would depend on the processor
 
 
 @functools.lru_cache(2)

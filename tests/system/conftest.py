@@ -1,13 +1,14 @@
 import openai
 import pytest
 
+from tests.support import oracle
 from tests.support.server import Server
 from tests.support.streams import GATE
 
 
 @pytest.fixture(scope="session")
 def _plain(tiny, tmp_path_factory):
-    settings = {"model.served_name": "tiny"}
+    settings = {"model.served_name": "tiny", **oracle.UNROUNDED}
     with Server(tiny, tmp_path_factory.mktemp("plain"), settings, fault=GATE, forked=True) as server:
         yield server.wait_ready()
 

@@ -9,6 +9,8 @@ from tests.kernels.test_backends import ISAS
 from tests.support import checkpoints, oracle
 from tests.support.local import Local
 
+ROUNDED = {"model.dtype": "auto"}
+
 
 def logits_of(local, prompt, chunk, neighbours):
     """Of every token of the prompt, computed in chunks, each behind some other sequences' tokens."""
@@ -24,6 +26,7 @@ def logits_of(local, prompt, chunk, neighbours):
 
 
 def assert_invariant(folder, settings, prompt, ways):
+    settings = ROUNDED | settings
     expected = logits_of(Local(folder, {**settings, "shards.threads": 1}), prompt, len(prompt), 0)
     for threads, chunk, neighbours in ways:
         local = Local(folder, {**settings, "shards.threads": threads})
@@ -60,7 +63,7 @@ def test_a_sampled_stream_is_the_same_alone_in_a_batch_and_resumed(tiny, limits)
         "frequency_penalty": 0.3,
         **limits,
     }
-    (alone,) = Local(tiny).generate(prompts[:1], **values)
-    assert Local(tiny).generate(prompts[::-1], **values)[-1] == alone
-    (resumed,) = Local(tiny).generate(prompts[:1], alone.tokens[:25], **values)
+    (alone,) = Local(tiny, ROUNDED).generate(prompts[:1], **values)
+    assert Local(tiny, ROUNDED).generate(prompts[::-1], **values)[-1] == alone
+    (resumed,) = Local(tiny, ROUNDED).generate(prompts[:1], alone.tokens[:25], **values)
     assert (resumed.tokens, resumed.logprobs) == (alone.tokens[25:], alone.logprobs[25:])

@@ -93,7 +93,8 @@ def test_a_last_message_of_the_assistant_is_continued(claude, script):
     )
 
 
-def test_a_format(claude):
+def test_a_format(claude, script):
+    script.say('{"town": "Oslo"}')  # left to itself, the random model may begin to think, and never stop
     message = claude.messages.create(
         model="tiny", messages=HELLO, max_tokens=4000, output_config={"format": {"type": "json_schema", "schema": CITY}}
     )

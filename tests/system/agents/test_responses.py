@@ -84,6 +84,7 @@ def test_custom_tools_and_namespaces(client, script):
 
 
 def test_a_format_a_limit_and_logprobs(client, script):
+    script.say('{"town": "Oslo"}')  # left to itself, the random model may begin to think, and never stop
     answer_format = {"format": {"type": "json_schema", "name": "city", "schema": CITY}}
     assert client.responses.create(
         model="tiny", input="hi", text=answer_format, max_output_tokens=10**6

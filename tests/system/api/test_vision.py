@@ -32,7 +32,8 @@ def launch_seeing(launch):
 @pytest.mark.parametrize("name", ["internvl, large", "internlm2", "xcomposer"])
 def test_two_ranks_match_the_judge(launch_seeing, seeing, name):
     model = seeing(name)
-    server = launch_seeing({"shards.tensor_parallel": 2, "shards.max_step_tokens": 13}, model=model.folder)
+    settings = {"shards.tensor_parallel": 2, "shards.max_step_tokens": 13, **oracle.UNROUNDED}
+    server = launch_seeing(settings, model=model.folder)
     for images in ([picture(100, 45)], [picture(33, 90), picture(20, 20)]):
         result = server.client.generate(chat(*images), max_tokens=8, **GREEDY)
         judged_prompt = model.check(images, result.token_ids, result.logprobs)
@@ -91,7 +92,7 @@ def test_a_text_model_refuses_an_image(sdk):
 
 def test_an_answer_about_an_image_is_the_same_across_a_kill(launch_seeing, seeing):
     model = seeing("smolvlm")
-    server = launch_seeing(model=model.folder, fault=GATE)
+    server = launch_seeing(oracle.UNROUNDED, model=model.folder, fault=GATE)
     image = picture(100, 45)
     expected = server.client.generate(chat(image), max_tokens=12, **GREEDY)
     model.check([image], expected.token_ids, expected.logprobs)
@@ -156,7 +157,7 @@ def smolvlm_with_one_tile(tmp_path):
 def test_the_real_smolvlm_reads_a_word_as_transformers_does(launch_seeing, smolvlm_with_one_tile):
     folder = smolvlm_with_one_tile
     image = written_word()
-    server = launch_seeing(model=folder)
+    server = launch_seeing(oracle.UNROUNDED, model=folder)
     result = server.client.generate(chat(image, text=WHAT_WORD), max_tokens=12, **GREEDY)
     assert "harbour" in result.text.lower()
     assert Stream(server, [{"role": "user", "content": "Hi"}], max_tokens=2).result().finish_reason

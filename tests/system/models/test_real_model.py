@@ -65,7 +65,8 @@ def test_generate_and_chat(server):
 @pytest.mark.parametrize(
     "lengths", [[40, 3, 9, 17], pytest.param([300, *range(10, 25)], marks=pytest.mark.long)], ids=len
 )
-def test_concurrent_requests_match_transformers(server, smol, lengths):
+def test_concurrent_requests_match_transformers(launch, smol, lengths):
+    server = launch({"shards.threads": None, **oracle.UNROUNDED}, model=smol)
     oracle.assert_served(server, smol, oracle.text_prompts(smol, lengths), 8)
 
 

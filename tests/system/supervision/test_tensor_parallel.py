@@ -30,7 +30,7 @@ def listening_addresses(server):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_any_rank_count_gives_the_tokens_of_one(launch, tiny, real_model, ranks):
     """One rank matches transformers too, so these agree with it up to near-ties."""
-    settings = {"shards.tensor_parallel": ranks}
+    settings = {"shards.tensor_parallel": ranks, **oracle.UNROUNDED}
     prompts = [*oracle.random_prompts([300, 1]), [0, 1030, 515, 516, 1029]]
     oracle.assert_served(launch(settings), tiny, prompts, 20, LOGPROB_TOLERANCE)
     prompts = oracle.text_prompts(real_model, [40, 7])
