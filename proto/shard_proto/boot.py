@@ -7,6 +7,7 @@ import faulthandler
 import os
 import signal
 import sys
+import tempfile
 import threading
 from enum import IntEnum
 
@@ -42,6 +43,16 @@ def _ignore_stop_signal(number: int, _: object) -> None:
     os.write(2, f"{name} ignored: signal the launcher, or replace this one with SIGKILL\n".encode())
 
 
+def _tolerate_full_disks() -> None:
+    """`gettempdir` raises if it can write nowhere. dill calls it on import, and torch imports any dill it finds."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        tempfile.tempdir = os.environ.get("TMPDIR") or "/tmp"
+    else:
+        tempfile.tempdir = None  # whoever needs a folder looks again, since this one may be gone by then
+
+
 def _exit_status(stop: SystemExit) -> int:
     if stop.code is None:
         return 0
@@ -59,6 +70,7 @@ def main(entry: str) -> None:
     sys.meta_path.insert(0, _ImportWatcher(progress))
     for descriptor in (Descriptor.CONTROL, Descriptor.PROGRESS, Descriptor.STACKS):
         os.set_inheritable(descriptor, False)
+    _tolerate_full_disks()
 
     from shard_proto.child import SupervisorLink
 
