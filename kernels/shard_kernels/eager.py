@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any, assert_never
 
@@ -12,20 +12,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shard_kernels.experts.definition import Choices, Experts, Router, choose_experts
 from shard_kernels.interface import (
     Attention,
     AttentionOp,
     Backend,
     BackendSettings,
+    DeltaNet,
     EmbeddingOp,
+    ExpertsOp,
     Linear,
     LinearOp,
     Norm,
     NormOp,
+    RecurrentOp,
+    RouterOp,
     lazy_zeros,
 )
 from shard_kernels.packed.weight import PackedWeight, stack
 from shard_kernels.page_table import Spans
+from shard_kernels.recurrent.definition import PlainDeltaNet
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.torch_ops import ACTIVATIONS, TorchOps
 from shard_kernels.transfer import upload_array
@@ -39,15 +45,23 @@ class EagerMetadata:
         self.spans = spans
         self.positions, self.slots = upload_array(numpy.stack([spans.positions, spans.slots]), settings.device)
 
+    @cached_property
+    def rotary_positions(self) -> Tensor:
+        return upload_array(self.spans.rotary_positions, self.slots.device)
+
+    @cached_property
+    def last_keys(self) -> Tensor:
+        return upload_array(self.spans.last_keys, self.slots.device)
+
     def slots_of(self, seats: Tensor | int, positions: Tensor) -> Tensor:
         table = self.spans.table
         pages = table.device[seats, positions // table.page_size].long()
         return pages * table.page_size + positions % table.page_size
 
 
-def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
-    """Which key positions each query position may attend to."""
-    causal = keys <= queries
+def visible(queries: Tensor, keys: Tensor, window: int, last_keys: Tensor | None = None) -> Tensor:
+    """Which key positions each query position may attend to. By default it sees no further than itself."""
+    causal = keys <= (queries if last_keys is None else last_keys)
     return causal & (keys > queries - window) if window else causal
 
 
@@ -80,6 +94,41 @@ class EagerBackend(Backend):
         if isinstance(weight, PackedWeight):
             return self.ops.packed_embedding(weight, self.settings.dtype)
         return super().embedding(weight)
+
+    def head_linear(self, weights: Tensor) -> LinearOp:
+        placed = weights.to(self.settings.device, self.settings.dtype)
+
+        def run(x: Tensor) -> Tensor:
+            by_head = x.view(len(x), len(placed), -1).transpose(0, 1)
+            return torch.bmm(by_head, placed.mT).transpose(0, 1).reshape(len(x), -1)
+
+        return run
+
+    def router(self, spec: Router) -> RouterOp:
+        tensors: dict[str, Any] = {name: value for name, value in vars(spec).items() if isinstance(value, Tensor)}
+        placed = {name: tensor.to(self.settings.device, torch.float32) for name, tensor in tensors.items()}
+        return partial(choose_experts, replace(spec, **placed))
+
+    def experts(self, spec: Experts) -> ExpertsOp:
+        products = []
+        for each in spec.experts:
+            biases = [bias for bias in (each.gate_bias, each.up_bias) if bias is not None]
+            up = self.linear(Linear([each.gate, each.up], biases, spec.activation, gated=True))
+            down = self.linear(Linear([each.down], [] if each.down_bias is None else [each.down_bias]))
+            products.append((up, down))
+
+        def run(x: Tensor, choices: Choices) -> Tensor:
+            out = torch.zeros_like(x, dtype=torch.float32)
+            for expert in choices.experts.unique().tolist():
+                rows, places = (choices.experts == expert).nonzero(as_tuple=True)
+                up, down = products[expert]
+                out.index_add_(0, rows, down(up(x[rows])) * choices.weights[rows, places, None])
+            return out.to(x.dtype)
+
+        return run
+
+    def delta_net(self, spec: DeltaNet) -> RecurrentOp:
+        return PlainDeltaNet(spec, self.settings)
 
     def begin(self, spans: Spans) -> Any:
         return EagerMetadata(spans, self.settings)
@@ -130,21 +179,36 @@ def _side_by_side(products: Sequence[LinearOp], x: Tensor) -> Tensor:
 class EagerAttention(AttentionOp):
     """Keeps keys and values as [slot, kv_head, head_dim]. A subclass supplies the product."""
 
-    keys: Tensor
-    values: Tensor
-
     def __init__(self, backend: EagerBackend, spec: Attention) -> None:
-        if spec.query_norm and spec.key_norm:
-            query_norm = backend.place_norm(spec.query_norm)
-            key_norm = backend.place_norm(spec.key_norm)
-            spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
-        self.spec = spec
+        norms: dict[str, Any] = {
+            name: backend.place_norm(value) for name, value in vars(spec).items() if isinstance(value, Norm)
+        }
+        sinks = None if spec.sinks is None else spec.sinks.to(backend.settings.device, torch.float32)
+        self.spec = replace(spec, sinks=sinks, **norms)
         self.settings = backend.settings
+        self._backend = backend
         self._ops = backend.ops
+        self._cache: list[Tensor] = []  # keys and values; the layers that share them have the same list
+
+    @property
+    def keys(self) -> Tensor:
+        return self._cache[0]
+
+    @property
+    def values(self) -> Tensor:
+        """Of latent attention, this is a view of the keys."""
+        return self._cache[1]
 
     def allocate(self, pages: int) -> None:
-        shape = (2, pages * self.settings.page_size, self.spec.kv_heads, self.spec.head_dim)
-        self.keys, self.values = lazy_zeros(shape, self.settings.dtype, self.settings.device)
+        spec = self.spec
+        shape = (1 if spec.latent_dim else 2, pages * self.settings.page_size, spec.kv_heads, spec.head_dim)
+        memory = lazy_zeros(shape, self.settings.dtype, self.settings.device)
+        self._cache[:] = memory[0], memory[-1, :, :, -spec.value_dim :]
+
+    def share(self, spec: Attention) -> AttentionOp:
+        reader = type(self)(self._backend, spec)
+        reader._cache = self._cache
+        return reader
 
     def __call__(self, qkv: Tensor, metadata: Any) -> Tensor:
         queries = self._ops.rotate_and_cache(self.spec, qkv, self.keys, self.values, metadata)
@@ -152,4 +216,4 @@ class EagerAttention(AttentionOp):
 
     @abstractmethod
     def attend(self, queries: Tensor, step: Any) -> Tensor:
-        """From [tokens, heads, head_dim] to the same, over the cache."""
+        """From [tokens, heads, head_dim] to [tokens, heads, value_dim], over the cache."""

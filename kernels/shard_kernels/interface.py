@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shard_kernels.experts.definition import Choices, Experts, Router
 from shard_kernels.page_table import Spans
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import FloatWeight, Weight
@@ -49,7 +50,8 @@ class Norm:
 class Linear:
     """Up to three matrices of any forms, whose outputs stand side by side.
 
-    If it is gated there are two, and the result is activation(first) * second.
+    If it is gated there are two, and the result is activation(first) * second. The activation "clamped_swiglu" is
+    always gated, and works on both.
     """
 
     weights: Sequence[Weight]
@@ -68,13 +70,63 @@ class Attention:
     softcap: float = 0.0  # of the scores; 0 is none
     # float32 [position, cosines then sines]. So many of a head's first dimensions are rotated, one half with the other.
     rotary: Tensor | None = None
-    query_norm: Norm | None = None  # both or neither
+    # For each rotated pair, which of a row's three `Spans.rotary_positions` turns it. By default its position does.
+    rotary_axes: tuple[int, ...] = ()
+    # RMS norms of each head, with one eps, before any rotation. Where there are keys, the first two come together.
+    query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    sinks: Tensor | None = None  # [head]: one more score in the softmax, which has no value and is not scaled
+    sees_ahead: bool = False  # whether a row sees up to its entry in `Spans.last_keys`; its window stays where it is
+    latent_dim: int = 0  # if set, there are no values, and so many of a key's last dimensions serve as its value
+    queries_only: bool = False  # for `AttentionOp.share`
+
+    @property
+    def value_dim(self) -> int:
+        """Of a head's result."""
+        return self.latent_dim or self.head_dim
+
+    @property
+    def input_heads(self) -> tuple[int, int, int]:
+        """How many queries, keys and values of a token stand side by side in its input."""
+        keys = 0 if self.queries_only else self.kv_heads
+        return self.heads, keys, 0 if self.latent_dim else keys
 
     @property
     def qkv_width(self) -> int:
-        """The width of its input, in which a token's queries, keys and values stand side by side."""
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+        return sum(self.input_heads) * self.head_dim
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet, from its input projections to its output projection. recurrent/definition.py defines it."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: Tensor  # [channel, tap], the newest input's tap last
+    decay_rates: Tensor  # [value head], positive
+    step_biases: Tensor  # [value head]
+    norm: Norm  # of each value head's result
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """A token's queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_width
+
+    @property
+    def memory_elements(self) -> int:
+        return self.value_width * self.key_dim
+
+    @property
+    def state_elements(self) -> int:
+        """The memory, and the inputs that the convolution still needs."""
+        return self.memory_elements + (self.convolution.shape[1] - 1) * self.channels
 
 
 NormOp = Callable[[Tensor, Tensor | None], Tensor]
@@ -84,6 +136,11 @@ LinearOp = Callable[[Tensor], Tensor]
 
 EmbeddingOp = Callable[[Tensor], Tensor]
 """From int64 indices to those rows of a matrix, as a new tensor in the type of the arithmetic."""
+
+RouterOp = Callable[[Tensor], Choices]
+
+ExpertsOp = Callable[[Tensor, Choices], Tensor]
+"""For each row, the weighted sum of its chosen experts' results. It reads no other expert's weights."""
 
 
 class AttentionOp(ABC):
@@ -96,6 +153,34 @@ class AttentionOp(ABC):
     @abstractmethod
     def __call__(self, qkv: Tensor, metadata: Any) -> Tensor:
         """Caches the step's keys and values, and attends. It may overwrite `qkv`. `metadata` is from `begin`."""
+
+    def share(self, spec: Attention) -> "AttentionOp":
+        """For a later layer that has only queries, and reads whatever cache this one has. It allocates nothing."""
+        raise NotImplementedError
+
+
+class RecurrentOp(ABC):
+    """One layer's recurrence, with a state in each slot."""
+
+    states: Tensor  # float32 [slot, element]
+
+    def __init__(self, spec: DeltaNet, settings: BackendSettings) -> None:
+        self.spec = spec
+        self.settings = settings
+
+    def allocate(self, slots: int) -> None:
+        self.states = lazy_zeros((slots, self.spec.state_elements), torch.float32, self.settings.device)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self.states[target].copy_(self.states[source])
+
+    @abstractmethod
+    def __call__(self, qkv: Tensor, gates: Tensor, metadata: Any) -> Tensor:
+        """Advances each span's state, in its slot of `Spans.state_slots`, and gives [row, value_width].
+
+        A span that starts at position 0 starts from zeros, whatever its slot holds. Spans that only pad a batch share
+        a slot. `gates` has z [value_width], then b and a [value head]. It may overwrite both inputs.
+        """
 
 
 class Backend(ABC):
@@ -122,6 +207,19 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(self, spec: Attention) -> AttentionOp: ...
+
+    def head_linear(self, weights: Tensor) -> LinearOp:
+        """Floats [head, outputs, inputs]. From [row, head * inputs] to [row, head * outputs], each head by its own."""
+        raise NotImplementedError
+
+    def router(self, spec: Router) -> RouterOp:
+        raise NotImplementedError
+
+    def experts(self, spec: Experts) -> ExpertsOp:
+        raise NotImplementedError
+
+    def delta_net(self, spec: DeltaNet) -> RecurrentOp:
+        raise NotImplementedError
 
     @abstractmethod
     def begin(self, spans: Spans) -> Any:

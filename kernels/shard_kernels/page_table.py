@@ -3,6 +3,7 @@
 A running sequence has a *seat*, which is its row of the page table. A *slot* is one token's place in the cache.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -63,7 +64,17 @@ def entries_of(spans: Sequence[Span]) -> list[int]:
 class Spans:
     """For each sequence of a step, the consecutive tokens that it computes. A row is one such token."""
 
-    def __init__(self, table: PageTable, seats: ArrayLike, starts: ArrayLike, lengths: ArrayLike) -> None:
+    def __init__(
+        self,
+        table: PageTable,
+        seats: ArrayLike,
+        starts: ArrayLike,
+        lengths: ArrayLike,
+        *,
+        state_slots: ArrayLike | None = None,
+        rotary_positions: ArrayLike | None = None,
+        last_keys: ArrayLike | None = None,
+    ) -> None:
         self.table = table
         self.seats: Integers = numpy.array(seats, numpy.int64)
         self.starts: Integers = numpy.array(starts, numpy.int64)
@@ -72,6 +83,25 @@ class Spans:
         self.positions = self.starts  # of each row in its sequence
         if self.first_rows[-1] > len(self.starts):
             self.positions = self.starts.repeat(self.lengths) + count_within(self.lengths)
+        # Of each span, where its recurrent state is.
+        self.state_slots: Integers = self.seats if state_slots is None else numpy.array(state_slots, numpy.int64)
+        # Of each row, the last position that it sees where attention sees ahead. That lies in the row's own span, and
+        # never falls from one row to the next.
+        self.last_keys: Integers = self.positions if last_keys is None else numpy.array(last_keys, numpy.int64)
+        self._rotary_positions = rotary_positions
+
+    @property
+    def rotary_positions(self) -> Integers:
+        """[3, row]: time, and the row and the column in an image. None of them is past the row's position."""
+        if self._rotary_positions is None:
+            return numpy.array([self.positions] * 3)
+        return numpy.array(self._rotary_positions, numpy.int64).reshape(3, -1)
+
+    def in_table(self, table: PageTable) -> Self:
+        """The same spans, for the layers whose pages are in another table."""
+        spans = copy.copy(self)
+        spans.table = table
+        return spans
 
     @classmethod
     def of(cls, spans: Sequence[Span], page_size: int, device: torch.device) -> Self:

@@ -41,8 +41,11 @@ class _ReferenceAttention(EagerAttention):
     def _attend_sequence(self, queries: Tensor, step: EagerMetadata, index: int) -> Tensor:
         spec = self.spec
         start = int(step.spans.starts[index])
-        key_positions = torch.arange(start + len(queries), device=queries.device)
-        query_positions = key_positions[start:]
+        first_key = max(0, start + 1 - spec.window) if spec.window else 0  # earlier pages may have been given away
+        key_positions = torch.arange(first_key, start + len(queries), device=queries.device)
+        query_positions = key_positions[start - first_key :]
+        first_row = int(step.spans.first_rows[index])
+        last_keys = step.last_keys[first_row : first_row + len(queries), None] if spec.sees_ahead else None
         slots = step.slots_of(int(step.spans.seats[index]), key_positions)
         group = spec.heads // spec.kv_heads
         keys = self.keys[slots].float().repeat_interleave(group, dim=1)
@@ -51,6 +54,9 @@ class _ReferenceAttention(EagerAttention):
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
         if spec.softcap:
             scores = spec.softcap * torch.tanh(scores / spec.softcap)
-        allowed = visible(query_positions[:, None], key_positions, spec.window)
-        weights = scores.masked_fill(~allowed, -torch.inf).softmax(dim=-1)
+        allowed = visible(query_positions[:, None], key_positions, spec.window, last_keys)
+        scores = scores.masked_fill(~allowed, -torch.inf)
+        if spec.sinks is not None:
+            scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, len(queries), 1)], dim=-1)
+        weights = scores.softmax(dim=-1)[:, :, : len(keys)]
         return torch.einsum("hqk,khd->qhd", weights, values)

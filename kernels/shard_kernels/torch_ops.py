@@ -1,7 +1,7 @@
 """The operations around attention and the float product, in plain PyTorch. Triton has a fused version of most."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,7 +23,10 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
 }
+SWIGLU_LIMIT = 7.0
+SWIGLU_SLOPE = 1.702
 
 
 class TorchOps:
@@ -36,6 +39,9 @@ class TorchOps:
 
     def gate(self, activation: str | None, x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
+        if activation == "clamped_swiglu":
+            first = first.clamp(max=SWIGLU_LIMIT)
+            return first * (SWIGLU_SLOPE * first).sigmoid() * (second.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
         return ACTIVATIONS[activation](first) * second
 
     def narrow_product(self, weight: FloatWeight, x: Tensor) -> Tensor:
@@ -61,17 +67,34 @@ class TorchOps:
     ) -> Tensor:
         """Normalises and rotates the heads, caches keys and values, and returns the queries."""
         heads = qkv.view(len(qkv), -1, spec.head_dim)
-        queries, keys, values = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        if spec.query_norm and spec.key_norm:
+        queries, keys, values = heads.split_with_sizes(spec.input_heads, dim=1)
+        if spec.query_norm:
             queries = self.add_and_normalize(spec.query_norm, queries, None)
+        if spec.key_norm:
             keys = self.add_and_normalize(spec.key_norm, keys, None)
+        if spec.value_norm:
+            values = self.add_and_normalize(spec.value_norm, values, None)
         if spec.rotary is not None:
-            angles = spec.rotary.index_select(0, metadata.positions)[:, None]
+            angles = _angles(spec.rotary, spec.rotary_axes, metadata)[:, None]
             queries = _rotate(queries, angles)
             keys = _rotate(keys, angles)
-        key_cache[metadata.slots] = keys
-        value_cache[metadata.slots] = values
+        if not spec.queries_only:
+            key_cache[metadata.slots] = keys
+            if not spec.latent_dim:
+                value_cache[metadata.slots] = values
         return queries
+
+
+def _angles(rotary: Tensor, axes: tuple[int, ...], metadata: Any) -> Tensor:
+    if not axes:
+        return rotary.index_select(0, metadata.positions)
+    positions = metadata.rotary_positions[_axis_of_each_column(axes, rotary.device)]
+    return rotary.gather(0, positions.T.long())
+
+
+@cache
+def _axis_of_each_column(axes: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(axes * 2).to(device)
 
 
 def _product_by_slabs(x: Tensor, shape: torch.Size, floats_of: Callable[[slice], Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import matrices_of, whole_table
-from shard.architecture.vision_tensors import vision_slices
+from shard.architecture.vision.tensors import vision_slices
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.stored import StoredTensor
 from shard.formats.base import WeightFormat

@@ -1,13 +1,13 @@
 """The data that describes a model to the one decoder."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from shard.architecture.cache import KvCacheSpec
+from shard.architecture.cache import CacheSpec
 from shard.architecture.layers.attention import AttentionSpec
 from shard.architecture.layers.base import LayerSpec
 from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
+from shard.architecture.vision.spec import VisionSpec
 from shard.formats.declared import Quantization
 
 
@@ -21,50 +21,6 @@ class ModelNames:
     final_norm: str = "model.norm"
     head: str = "lm_head"
     transposed: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
-
-
-@dataclass(frozen=True)
-class VisionSpec:
-    """A transformer over the patches of a tile. Each square block of its outputs is projected to one embedding."""
-
-    kind: Literal["idefics3", "smolvlm", "internvl", "internvl_chat", "xcomposer"]
-    hidden_size: int
-    mlp_size: int
-    layers: int  # those that are run, which may be fewer than are stored
-    heads: int
-    image_size: int  # the side, in pixels, that its position table was made for
-    tile: int  # the side, in pixels, that it is given
-    patch_size: int
-    block: int  # patches along the side of a block
-    activation: str
-    norm_eps: float
-    rms_norm: bool = False
-    qk_norm: bool = False
-    qkv_bias: bool = True
-    final_norm: bool = False
-    by_columns: bool = False  # the order of a tile's embeddings
-    adapter_rank: int = 0  # of the LoRA terms that the decoder adds at image positions
-
-    @property
-    def patches_per_side(self) -> int:
-        return self.tile // self.patch_size
-
-    @property
-    def tokens_per_side(self) -> int:
-        return self.patches_per_side // self.block
-
-    @property
-    def has_class_token(self) -> bool:
-        return self.kind not in ("idefics3", "smolvlm")
-
-    @property
-    def is_internvl(self) -> bool:
-        return self.kind in ("internvl", "internvl_chat")
-
-    def positions(self, side: int) -> int:
-        """The length of the tower's sequence for an image of so many pixels a side."""
-        patches = (side // self.patch_size) ** 2
-        return patches + 1 if self.has_class_token else patches
 
 
 @dataclass(frozen=True)
@@ -83,6 +39,7 @@ class ModelSpec:
     float16_safe: bool = True  # False if its activations are known to overflow float16
     vision: VisionSpec | None = None
     via_transformers: bool = False  # then only the sizes here have a meaning, and only the planner reads them
+    keeps_own_cache: bool = False  # see `Model` in shard/models/model.py
 
     @property
     def max_ranks(self) -> int:
@@ -109,5 +66,5 @@ class ModelSpec:
     def adapter_rank(self) -> int:
         return self.vision.adapter_rank if self.vision else 0
 
-    def caches(self, share: RankShare) -> list[KvCacheSpec]:
+    def caches(self, share: RankShare) -> list[CacheSpec]:
         return [layer.mixer.cache(share) for layer in self.layers]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import expected_tensors
-from shard.architecture.vision_tensors import vision_slices
+from shard.architecture.vision.tensors import vision_slices
 from shard.checkpoint.renaming import Renames, unwrapped
 from shard.checkpoint.stored import StoredTensor
 

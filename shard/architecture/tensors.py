@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from shard.architecture.layers.base import LayerContext
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
-from shard.architecture.vision_tensors import vision_slices
+from shard.architecture.vision.tensors import vision_slices
 from shard.formats.base import ExpectedTensor, WeightFormat
 from shard.formats.floats import FLOATS
 from shard.formats.slices import MatrixSlice, ParameterTable, TensorSlice

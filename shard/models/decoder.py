@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shard.architecture.cache import CacheSize
 from shard.models.layers.binder import Binder
 from shard.models.layers.layer import ALL_REDUCES_PER_LAYER, Layer
 from shard.models.model import Model
@@ -37,9 +38,9 @@ class Decoder(Model):
         head = embedding if spec.tied else loader.matrix("head")
         self._head = backend.linear(Linear([head]))
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         for layer in self._layers:
-            layer.mixer.allocate(pages)
+            layer.mixer.allocate(size.pages)
 
     def forward(self, step: Step) -> Tensor | None:
         if self._spec.adapter_rank:

@@ -5,16 +5,25 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shard.architecture.cache import KvCacheSpec
+from shard.architecture.cache import CacheSize, CacheSpec
 from shard.models.step import Step
 
 
 class Model(ABC):
-    caches: Sequence[KvCacheSpec]  # what each layer keeps on this rank
+    caches: Sequence[CacheSpec]  # what its layers keep on this rank
+    # Whether it keeps each seat's cache itself, outside the pages. Then a sequence's tokens come in order, each once,
+    # from position 0 on: there are no drafts, and no prefix is reused. `caches` only says how much memory that takes.
+    keeps_own_cache = False
 
     @abstractmethod
-    def allocate(self, pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         """Replaces the cache with an empty one."""
+
+    def copy_state(self, source: int, target: int) -> None:  # noqa: B027
+        """From one slot to another, in every recurrent layer."""
+
+    def release(self, seat: int) -> None:  # noqa: B027
+        """Tells a model that keeps its own cache that this seat's sequence has left."""
 
     @abstractmethod
     def forward(self, step: Step) -> Tensor | None:

@@ -6,6 +6,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from shard.architecture.cache import CacheSize
 from shard.batch import Batch, pages_for
 from shard.load_model import LoadedModel
 from shard.models.step import Step
@@ -49,7 +50,7 @@ class Runner:
         self._progress = progress
 
     def allocate(self, pages: int) -> None:
-        self.model.allocate(pages + 1)
+        self.model.allocate(CacheSize(pages + 1, pages + 1, self.seats + 1))
         self.pages = pages
         self.page_table.fill(self.seats, pages)
 
@@ -72,7 +73,8 @@ class Runner:
         positions = upload_array(spans.positions, self._device)
         logit_rows = None if batch.needs_all_logits else upload(batch.logit_rows, torch.int64, self._device)
         images = self.tower.embed(batch.images, layer_done) if self.tower and batch.images else None
-        return self.model.forward(Step(tokens, positions, self.backend.begin(spans), logit_rows, images, layer_done))
+        step = Step(tokens, positions, self.backend.begin(spans), logit_rows, images, layer_done, spans=spans)
+        return self.model.forward(step)
 
     def _upload_tokens(self, batch: Batch, last_sampled: Tensor | None) -> Tensor:
         on_host = numpy.array(batch.tokens, numpy.int64)

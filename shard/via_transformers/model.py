@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shard.architecture.cache import KvCacheSpec
+from shard.architecture.cache import CacheSize, KvCacheSpec
 from shard.models.model import Model
 from shard.models.step import Step
 from shard_kernels.interface import Attention, AttentionOp, Backend
@@ -52,9 +52,9 @@ class TransformersModel(Model):
         # Transformers calls back into `_attend`, and not every model would pass an argument of ours on to it.
         self._pass: _ForwardPass
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         for layer in self._layers:
-            layer.op.allocate(pages)
+            layer.op.allocate(size.pages)
 
     def forward(self, step: Step) -> Tensor | None:
         self._pass = _ForwardPass(step)

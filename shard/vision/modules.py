@@ -1,6 +1,6 @@
 """One rank's part of a vision tower, built from transformers' modules.
 
-shard.architecture.vision_tensors lists its parameters, by the attribute names that they have here.
+shard.architecture.vision.tensors lists its parameters, by the attribute names that they have here.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from transformers.models.internvl import modeling_internvl as internvl
 from transformers.models.smolvlm import modeling_smolvlm as smolvlm
 
 from shard.architecture.sharding import RankShare
-from shard.architecture.spec import VisionSpec
+from shard.architecture.vision.spec import VisionSpec
 
 
 class _Classes(NamedTuple):

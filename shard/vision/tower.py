@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard.architecture.spec import VisionSpec
-from shard.architecture.vision_tensors import PREFIX, vision_slices
+from shard.architecture.vision.spec import VisionSpec
+from shard.architecture.vision.tensors import PREFIX, vision_slices
 from shard.batch import ImageRows
 from shard.models.layers.binder import Binder
 from shard.models.step import ImageEmbeddings

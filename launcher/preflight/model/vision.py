@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 from tokenizers import Tokenizer
 
 from launcher.preflight.extras import require_extra
-from shard.architecture.spec import VisionSpec
+from shard.architecture.vision.spec import VisionSpec
 from shard.checkpoint.config_json import ConfigJson, read_json
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.listing import PROCESSORS

@@ -6,8 +6,9 @@ from math import prod
 from shard.architecture.cache import cache_bytes_per_token
 from shard.architecture.catalog import Catalog
 from shard.architecture.sharding import RankShare, rank_shares
-from shard.architecture.spec import ModelSpec, VisionSpec
+from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import weight_bytes
+from shard.architecture.vision.spec import VisionSpec
 from shard.checkpoint.stored import FLOAT_TYPES, ITEM_SIZES
 
 # What a process takes on a GPU besides its tensors.

@@ -123,6 +123,8 @@ class Crop(_message.Message):
     HEIGHT_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
     IS_OVERVIEW_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     length: _builtins.int
     tiles: _builtins.int
@@ -134,6 +136,10 @@ class Crop(_message.Message):
     """RGB, row by row"""
     is_overview: _builtins.bool
     """it is a whole image, which the model itself scales to one tile"""
+    columns: _builtins.int
+    """If set, its embeddings are a grid of so many columns, row by row, and RoPE turns each by its row and its column."""
+    is_bidirectional: _builtins.bool
+    """its positions see each other, so no step may end among them"""
     def __init__(
         self,
         *,
@@ -145,10 +151,12 @@ class Crop(_message.Message):
         height: _builtins.int = ...,
         pixels: _builtins.bytes = ...,
         is_overview: _builtins.bool = ...,
+        columns: _builtins.int = ...,
+        is_bidirectional: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "is_overview", b"is_overview", "key", b"key", "length", b"length", "pixels", b"pixels", "position", b"position", "tiles", b"tiles", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "height", b"height", "is_bidirectional", b"is_bidirectional", "is_overview", b"is_overview", "key", b"key", "length", b"length", "pixels", b"pixels", "position", b"position", "tiles", b"tiles", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

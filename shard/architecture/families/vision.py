@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from shard.architecture.spec import VisionSpec
+from shard.architecture.vision.spec import VisionSpec
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
 

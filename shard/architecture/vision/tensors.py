@@ -4,7 +4,8 @@ Ranks divide the tower by whole layers. The first rank also has the embeddings, 
 """
 
 from shard.architecture.sharding import RankShare
-from shard.architecture.spec import ModelSpec, VisionSpec
+from shard.architecture.spec import ModelSpec
+from shard.architecture.vision.spec import VisionSpec
 from shard.formats.slices import TensorSlice
 
 PREFIX = "vision."  # sets these apart from the decoder's parameters

@@ -1,0 +1,1 @@
+"""What the vision tower of a model is made of."""
