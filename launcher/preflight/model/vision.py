@@ -7,7 +7,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 from tokenizers import Tokenizer
 
+from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.extras import require_extra
+from launcher.preflight.model.identify import IdentifiedModel
 from shard.architecture.vision.spec import VisionSpec
 from shard.checkpoint.config_json import ConfigJson, read_json
 from shard.checkpoint.errors import CheckpointError
@@ -50,6 +52,15 @@ class _ProcessorConfig(BaseModel):
     do_image_splitting: bool = True
     min_patches: PositiveInt = 1
     max_patches: PositiveInt = 12
+
+
+def settle_vision(
+    model: IdentifiedModel, tokenizer_file: str, interpreter: ChildInterpreter
+) -> tuple[VisionPlan | None, list[str]]:
+    """The plan for images, if the model has any use for them, and the notes for the start."""
+    if model.spec.vision:
+        return inspect_vision(model.folder, model.config, model.spec.vision, tokenizer_file), []
+    return None, []
 
 
 def inspect_vision(folder: Path, config: Mapping[str, Any], spec: VisionSpec, tokenizer_file: str) -> VisionPlan:

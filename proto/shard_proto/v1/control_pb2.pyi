@@ -381,6 +381,9 @@ class VisionPlan(_message.Message):
     MIN_TILES_FIELD_NUMBER: _builtins.int
     MAX_TILES_FIELD_NUMBER: _builtins.int
     THUMBNAIL_FIELD_NUMBER: _builtins.int
+    WEIGHT_ELEMENTS_FIELD_NUMBER: _builtins.int
+    WORKSPACE_ELEMENTS_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     tiling: _builtins.str
     """idefics, internvl or xcomposer"""
     tile: _builtins.int
@@ -397,6 +400,12 @@ class VisionPlan(_message.Message):
     min_tiles: _builtins.int
     max_tiles: _builtins.int
     thumbnail: _builtins.bool
+    weight_elements: _builtins.int
+    """Of a tower that is not part of the model's spec. Only rank 0 holds it. Both count numbers of the model's dtype."""
+    workspace_elements: _builtins.int
+    """its peak while it encodes the largest image"""
+    refusal: _builtins.str
+    """why the model serves only text, and what to do; then no other field is set"""
     @_builtins.property
     def mean(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -416,10 +425,13 @@ class VisionPlan(_message.Message):
         min_tiles: _builtins.int = ...,
         max_tiles: _builtins.int = ...,
         thumbnail: _builtins.bool = ...,
+        weight_elements: _builtins.int = ...,
+        workspace_elements: _builtins.int = ...,
+        refusal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["longest_edge", b"longest_edge", "max_tiles", b"max_tiles", "mean", b"mean", "min_tiles", b"min_tiles", "placeholder", b"placeholder", "resample", b"resample", "std", b"std", "thumbnail", b"thumbnail", "tile", b"tile", "tiling", b"tiling", "token", b"token", "tokens_per_side", b"tokens_per_side"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["longest_edge", b"longest_edge", "max_tiles", b"max_tiles", "mean", b"mean", "min_tiles", b"min_tiles", "placeholder", b"placeholder", "refusal", b"refusal", "resample", b"resample", "std", b"std", "thumbnail", b"thumbnail", "tile", b"tile", "tiling", b"tiling", "token", b"token", "tokens_per_side", b"tokens_per_side", "weight_elements", b"weight_elements", "workspace_elements", b"workspace_elements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
