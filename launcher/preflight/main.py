@@ -16,7 +16,7 @@ from launcher.preflight.model.identify import IdentifiedModel, identify_model
 from launcher.preflight.model.locate import commit_of, locate
 from launcher.preflight.model.request_defaults import settle_defaults
 from launcher.preflight.model.tokenizer.check import inspect_tokenizer
-from launcher.preflight.model.vision import inspect_vision
+from launcher.preflight.model.vision import settle_vision
 from launcher.preflight.plan import reload_room
 from launcher.preflight.plan.cluster import plan_cluster
 from launcher.preflight.plan.devices import choose_devices
@@ -122,7 +122,7 @@ class _PreflightRun:
         model_plan = self._inspect_model(model)
         catalog = model.find_catalog()
         model_plan.weights.extend(identify_files(catalog.files, self._progress.advance))
-        plan = make_plan(self._config, hardware, catalog, worker_gpus)
+        plan = make_plan(self._config, hardware, catalog, worker_gpus, model_plan.vision)
         plan.model.CopyFrom(model_plan)
         return plan
 
@@ -176,8 +176,9 @@ class _PreflightRun:
             source = model.gguf.path.name if model.gguf else "generation_config.json"
             defaults, self._notes = settle_defaults(model_config, model.generation_config, source)
             model_plan.requests.CopyFrom(defaults)
-            if model.spec.vision:
-                vision_plan = inspect_vision(model.folder, model.config, model.spec.vision, str(tokenizer_file))
+            vision_plan, vision_notes = settle_vision(model, str(tokenizer_file), self._interpreter)
+            self._notes += vision_notes
+            if vision_plan is not None:
                 model_plan.vision.CopyFrom(vision_plan)
         return model_plan
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from launcher.config import Config
 from launcher.errors import StartError
 from launcher.host.hardware import Hardware
-from launcher.preflight.plan.memory import Footprint, footprint
+from launcher.preflight.plan.memory import Footprint, Tower, footprint
 from launcher.preflight.plan.settings import given_or
 from shard.architecture.catalog import Catalog
 from shard.formats.base import PackedFormat
@@ -25,6 +25,7 @@ class PlanBuilder:
     catalog: Catalog  # with `model.quantize` applied
     # Until every replica has its cache, `plan.max_context` is the context that is wanted, not the one that fits.
     plan: Plan
+    tower: Tower
 
     @property
     def least_cache_tokens(self) -> int:
@@ -43,6 +44,7 @@ class PlanBuilder:
     def footprint(self, replica: ReplicaPlan) -> Footprint:
         return footprint(
             self.catalog,
+            self.tower,
             len(replica.devices),
             replica.weight_dtype,
             replica.compute_dtype,

@@ -11,11 +11,12 @@ from launcher.preflight.plan.cpu import plan_cpu
 from launcher.preflight.plan.devices import Devices, choose_devices
 from launcher.preflight.plan.format_notes import format_notes
 from launcher.preflight.plan.gpu import plan_gpus
+from launcher.preflight.plan.memory import Tower
 from launcher.preflight.plan.settings import given_or, impossible_settings
 from shard.architecture.catalog import Catalog
 from shard.architecture.spec import ModelSpec
 from shard_kernels.selection import supported_instruction_sets
-from shard_proto.v1.control_pb2 import Plan
+from shard_proto.v1.control_pb2 import Plan, VisionPlan
 
 
 class _StepDefaults(NamedTuple):
@@ -35,12 +36,16 @@ _MOST_THREADS_BESIDE_A_GPU = 4
 _TRUSTED_SHARE_OF_AN_ESTIMATE = 0.8
 
 
-def make_plan(config: Config, hardware: Hardware, catalog: Catalog, taken: Collection[str] = ()) -> Plan:
+def make_plan(
+    config: Config, hardware: Hardware, catalog: Catalog, taken: Collection[str] = (), vision: VisionPlan | None = None
+) -> Plan:
     """`taken` are the workers' GPUs. Raises StartError with every problem that it can tell apart."""
     devices = _check_settings_and_choose_devices(config, hardware, catalog.spec, taken)
     catalog = catalog.rounded(config.model.quantize)
     plan = _plan_without_replicas(config, hardware, catalog, devices)
-    builder = PlanBuilder(config, hardware, catalog, plan)
+    tower = Tower(vision.weight_elements, vision.workspace_elements) if vision else Tower()
+    plan.preload = _module_to_preload(catalog.spec, tower)
+    builder = PlanBuilder(config, hardware, catalog, plan, tower)
     if devices.gpus:
         plan_gpus(builder, devices.gpus)
     else:
@@ -82,7 +87,6 @@ def _plan_without_replicas(config: Config, hardware: Hardware, catalog: Catalog,
         gpu_memory_fraction=shards.gpu_memory_fraction,
         cuda_graphs=shards.cuda_graphs and not spec.via_transformers,
         draft_tokens=given_or(shards.speculate, defaults.draft_tokens),
-        preload=_module_to_preload(spec),
         notes=[*catalog.notes, *format_notes(catalog, config.model.quantize)],
         warnings=devices.warnings,
     )
@@ -97,11 +101,11 @@ def _instruction_sets(config: Config, hardware: Hardware) -> list[str]:
     return built or supported
 
 
-def _module_to_preload(spec: ModelSpec) -> str:
+def _module_to_preload(spec: ModelSpec, tower: Tower) -> str:
     """A spare imports this slow module while it waits."""
     if spec.via_transformers:
         return "shard.via_transformers.loading"
-    if spec.vision:
+    if spec.vision or tower.weight_elements:
         return "shard.vision.tower"
     return ""
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from shard.architecture.cache import cache_bytes_per_token
 from shard.architecture.catalog import Catalog
@@ -19,6 +20,13 @@ _CUDA_GRAPHS = 256 << 20
 _HIDDEN_STATE_COPIES = 6  # the residual, its norm, a part's result, and their temporaries
 _BYTES_PER_LOGIT = 26  # the logits, their log-probabilities, the penalties' counts, and the copies that graphs keep
 _DRAW_BYTES_PER_VOCABULARY_ENTRY = 32 * 60  # the plain sampler draws 32 rows at once, at some 60 bytes a logit
+
+
+class Tower(NamedTuple):
+    """A vision tower that is no part of the model's spec. Rank 0 holds it."""
+
+    weight_elements: int = 0
+    workspace_elements: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ def stored_dtype(catalog: Catalog) -> str:
 
 def footprint(
     catalog: Catalog,
+    tower: Tower,
     ranks: int,
     weight_dtype: str,
     compute_dtype: str,
@@ -66,6 +75,8 @@ def footprint(
 
     workspace = step_tokens * _activations_per_token(spec, widest) * compute_size
     workspace += spec.vocab_size * (batch_size * _BYTES_PER_LOGIT + _DRAW_BYTES_PER_VOCABULARY_ENTRY)
+    weights += tower.weight_elements * compute_size
+    workspace += tower.workspace_elements * compute_size
     if spec.vision:
         workspace += _tile_workspace(spec.vision, compute_size)
     if gpu:
