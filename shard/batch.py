@@ -30,6 +30,9 @@ class Batch(NamedTuple):
     new_pages: Sequence[int]  # what has changed in the page table since the last batch, as `PageTable.write` takes it
     logit_rows: Sequence[int]  # the rows whose logits are needed, each once, in the order in which they are returned
     images: Sequence[ImageRows] = ()
+    rotary_positions: Sequence[int] = ()  # [3, row], flattened; empty if each row's are its position
+    # What is to be done before the model runs. A batch may have nothing else, and so no rows.
+    released_seats: Sequence[int] = ()  # for `Model.release`
 
     @classmethod
     def of(
@@ -39,6 +42,10 @@ class Batch(NamedTuple):
         starts = [span.start for span in spans]
         lengths = [span.length for span in spans]
         return cls(tokens, range(len(spans)), starts, lengths, entries_of(spans), logit_rows, images)
+
+    @classmethod
+    def releasing(cls, seats: Sequence[int]) -> Self:
+        return cls((), (), (), (), (), (), released_seats=seats)
 
     @property
     def needs_all_logits(self) -> bool:

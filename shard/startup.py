@@ -51,12 +51,15 @@ def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_pa
     """`run` runs a batch on all ranks, and `runner` is rank 0's. Pacing makes steps on a CPU depend on time."""
     plan = assignment.plan
     prefix_cache_tokens = plan.replicas[assignment.replica].prefix_cache_tokens
-    cache = CacheManager(runner.pages, runner.backend.settings.page_size, prefix_cache_tokens)
+    keeps_own_cache = runner.model.keeps_own_cache
+    page_size = runner.backend.settings.page_size
+    cache = CacheManager(runner.pages, page_size, prefix_cache_tokens, is_in_model=keeps_own_cache)
     max_tiles = _IMAGE_TILES_PER_STEP[plan.device]
     pacer = Pacer() if is_paced and plan.device == "cpu" else None
     scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles, pacer)
     sampler = Sampler(runner.backend, runner.seats, most_drafted_tokens(plan.draft_tokens))
-    return Engine(scheduler, run, sampler, runner.reporter, MaskWorkers(plan.model), overlaps=_overlaps(plan))
+    overlaps = _overlaps(plan) and not keeps_own_cache
+    return Engine(scheduler, run, sampler, runner.reporter, MaskWorkers(plan.model), overlaps=overlaps)
 
 
 def _overlaps(plan: Plan) -> bool:
@@ -126,3 +129,4 @@ def _run_small_steps(runner: Runner) -> None:
     if runner.step_memory is not None:  # on a GPU, where a token is filled in on the device and sent to the other ranks
         runner.run(Batch.of([placeholder(0)], [Span(start=2, length=1, pages=[0])], logit_rows=[0]), sampled)
     runner.reporter.wait()
+    runner.model.release(0)

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy
+
 from shard.batch import Batch, ImageRows
 from shard.engine.cache_manager import CacheManager
 from shard.engine.chunk import Chunk
 from shard.engine.sequence import SequenceState
+from shard_kernels.page_table import count_within
 
 
 class ScoredTokens(NamedTuple):
@@ -44,14 +47,18 @@ def build_batch(chunks: Sequence[Chunk], cache: CacheManager) -> BatchLayout:
                 tokens.append(drafted)
 
     scored, scored_rows = _rows_to_score(placed)
+    starts = [chunk.start for chunk in chunks]
+    lengths = [chunk.length + len(chunk.draft) for chunk in chunks]
     batch = Batch(
         tokens,
         seats=[chunk.sequence.seat for chunk in chunks],
-        starts=[chunk.start for chunk in chunks],
-        lengths=[chunk.length + len(chunk.draft) for chunk in chunks],
+        starts=starts,
+        lengths=lengths,
         new_pages=cache.take_new_pages(),
         logit_rows=sampled_rows + scored_rows,
         images=_image_rows(placed),
+        rotary_positions=_rotary_positions(placed, starts, lengths),
+        released_seats=cache.take_released_seats(),
     )
     return BatchLayout(batch, sampled, scored)
 
@@ -78,3 +85,15 @@ def _image_rows(placed: Sequence[tuple[Chunk, int]]) -> list[ImageRows]:
             offset = positions.start - crop.position
             images.append(ImageRows(row, offset, len(positions), crop))
     return images
+
+
+def _rotary_positions(placed: Sequence[tuple[Chunk, int]], starts: list[int], lengths: list[int]) -> Sequence[int]:
+    with_grids = [(chunk, first_row) for chunk, first_row in placed if chunk.sequence.grids]
+    if not with_grids:
+        return ()
+    positions = numpy.repeat(starts, lengths) + count_within(numpy.array(lengths))
+    rotary = numpy.array([positions] * 3)
+    for chunk, first_row in with_grids:
+        chunk.sequence.grids.place(chunk.start, rotary[:, first_row : first_row + chunk.length + len(chunk.draft)])
+    flattened: list[int] = rotary.ravel().tolist()
+    return flattened

@@ -19,9 +19,13 @@ class _PageTable:
 
 
 class CacheManager:
-    def __init__(self, pages: int, page_size: int, prefix_cache_tokens: int = 0) -> None:
+    def __init__(self, pages: int, page_size: int, prefix_cache_tokens: int = 0, *, is_in_model: bool = False) -> None:
+        """If the cache `is_in_model`, as `Model.keeps_own_cache` says, its pages only measure its memory."""
+        self.can_roll_back = not is_in_model  # whether a token may be computed in place of one that has been
+        self.released_seats: list[int] = []  # of which such a model has yet to hear
+        self._is_in_model = is_in_model
         self._page_size = page_size
-        self._pool = PagePool(pages, max_idle=prefix_cache_tokens // page_size)
+        self._pool = PagePool(pages, max_idle=0 if is_in_model else prefix_cache_tokens // page_size)
         # A sequence is in here from `admit` to `release`, which is as long as the scheduler has it running.
         self._tables: dict[SequenceState, _PageTable] = {}
         # The hashes of a sequence's first pages. They outlast a refusal or a pre-emption, until `forget`.
@@ -87,6 +91,8 @@ class CacheManager:
             self._pool.release(table.pages)
             self._free_seats.append(sequence.seat)
             self._grown.pop(sequence, None)
+            if self._is_in_model:
+                self.released_seats.append(sequence.seat)
 
     def forget(self, sequence: SequenceState) -> None:
         """For a released sequence that will not be admitted again."""
@@ -100,6 +106,11 @@ class CacheManager:
                 entries += (sequence.seat, index, page)
         self._grown.clear()
         return entries
+
+    def take_released_seats(self) -> list[int]:
+        seats = self.released_seats
+        self.released_seats = []
+        return seats
 
     @property
     def _headroom(self) -> int:

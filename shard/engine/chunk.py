@@ -23,3 +23,11 @@ class Chunk:
             end = min(self.start + self.length, crop.position + crop.length)
             if start < end:
                 yield crop, range(start, end)
+
+    def cut_crop(self) -> Crop | None:
+        """The crop whose positions see each other, if the chunk ends inside one."""
+        end = self.start + self.length
+        for crop in self.sequence.crops:
+            if crop.is_bidirectional and crop.position < end < crop.position + crop.length:
+                return crop
+        return None

@@ -74,7 +74,7 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.sequences or self._in_flight)
+        return bool(self.sequences or self._in_flight or self.scheduler.cache.released_seats)
 
     def add(self, sequence: SequenceState) -> None:
         """Takes on a request, in place of any earlier attempt at it."""
@@ -140,6 +140,8 @@ class Engine:
             output.preemptions = schedule.preemptions
             output.reused_tokens = schedule.reused_tokens
             if not schedule.chunks:
+                if seats := self.scheduler.cache.take_released_seats():
+                    self._run(Batch.releasing(seats), None)
                 return None
             layout = build_batch(schedule.chunks, self.scheduler.cache)
         last_sampled = uncollected.tokens.on_device if uncollected and uncollected.tokens else None

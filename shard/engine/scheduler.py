@@ -44,7 +44,7 @@ class Scheduler:
         self._pacer = pacer
         self._max_running = min(max_batch_size, max_step_tokens)  # so that each can have a token in every step
         self._max_step_tokens = max_step_tokens
-        self._max_draft = max_draft
+        self._max_draft = max_draft if cache.can_roll_back else 0
         self._tile_budget = TileBudget(max_tiles)
         self._share = FairShare()
         # Every sequence is in one of these two, each of which is in order of arrival.
@@ -58,6 +58,7 @@ class Scheduler:
         self._chunks: dict[SequenceState, Chunk] = {}
         self._tokens_left = 0
         self._scored_rows_left = 0
+        self._is_overdrawn = False  # by a crop that cannot be cut
         self._reused_tokens = 0
 
     def __len__(self) -> int:
@@ -148,6 +149,7 @@ class Scheduler:
         self._chunks = {each: Chunk(each, each.cached, 1) for each in self.running if not each.sits_out}
         self._tokens_left = self._max_step_tokens - len(self._chunks)
         self._scored_rows_left = self._max_running  # memory is set aside for only two full batches of logits
+        self._is_overdrawn = False
         self._reused_tokens = 0
         self._was_cache_full = False
         self._tile_budget.begin_step(text_waits=any(not each.crops for each in self._by_request.values()))
@@ -213,11 +215,25 @@ class Scheduler:
         free_rows = max(1, length_before)
         if sequence.scoring:
             chunk.length = min(chunk.length, free_rows + self._scored_rows_left)
-        if sequence.crops:  # it ends before the first crop that the step has no time to encode, and may be empty
-            chunk.length = self._tile_budget.take(chunk)
+        if sequence.crops:
+            self._fit_to_crops(chunk)
         if sequence.scoring:
-            self._scored_rows_left -= max(0, chunk.length - free_rows)
-        self._tokens_left -= chunk.length - length_before
+            self._scored_rows_left = max(0, self._scored_rows_left - max(0, chunk.length - free_rows))
+        self._tokens_left = max(0, self._tokens_left - (chunk.length - length_before))
+
+    def _fit_to_crops(self, chunk: Chunk) -> None:
+        """Ends a chunk before the first crop that the step has no time to encode, or no room for. It may be empty.
+
+        A crop that cannot be cut may be longer than any step, so one that begins a chunk may overdraw the step.
+        """
+        allowed = chunk.length
+        if crop := chunk.cut_crop():
+            if crop.position <= chunk.start and not self._is_overdrawn:
+                chunk.length = crop.position + crop.length - chunk.start
+            else:
+                chunk.length = max(0, crop.position - chunk.start)
+        chunk.length = self._tile_budget.take(chunk)
+        self._is_overdrawn |= chunk.length > allowed
 
     def _add_drafts(self, chunks: list[Chunk]) -> None:
         """Spends what is left of the step on guesses at the next tokens of the sequences that are decoding."""

@@ -2,6 +2,7 @@
 
 from shard.engine.grammar import Constraint
 from shard.engine.ngram_draft import NgramDrafter
+from shard.engine.rotary import ImageGrids
 from shard.sampling.state import SamplingState
 from shard_proto.v1.engine_pb2 import Submit
 from shard_proto.v1.inference_pb2 import TokenLogprobs
@@ -22,6 +23,7 @@ class SequenceState:
         self.longest = self.prompt_length + self.sampling.max_tokens  # how many tokens it may come to have
         self.seat = 0  # its row in the tables on the device, while it runs
         self.crops = list(submit.crops)  # in order of position
+        self.grids = ImageGrids(self.crops)
         # How many of the tokens are in the cache, or will be once the launched step has run. It is 0 while the sequence
         # waits. Between steps it is less than all of them, since the next token comes from computing the last.
         self.cached = 0

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -79,11 +80,8 @@ class DecodeGraphs:
         rows = len(batch.seats)
         size = next(size for size in reversed(self._graphs) if size >= rows)
         graph = self._graphs[size]
-        padding = size - rows
-        seats = [*batch.seats, *[self._runner.seats] * padding]
-        starts = [*batch.starts, *[0] * padding]
         graph.tokens[:rows] = tokens
-        graph.attention_metadata.refill(Spans(self._runner.page_table, seats, starts, [1] * size))
+        graph.attention_metadata.refill(self._padded_spans(batch, size))
         graph.replay()
         self._runner.group.note_replay()
         return None if self._logits is None else self._logits[:rows]
@@ -103,6 +101,15 @@ class DecodeGraphs:
             if lost_a_peer or gpu_cause(error) == Cause.GPU_OOM:
                 raise
             raise Fault(Cause.GRAPH_FAILED, f"the CUDA graph for {size} rows: {summary_of(error)}") from error
+
+    def _padded_spans(self, batch: Batch, size: int) -> Spans:
+        padding = size - len(batch.seats)
+        seats = [*batch.seats, *[self._runner.seats] * padding]
+        starts = [*batch.starts, *[0] * padding]
+        rotary_positions = None
+        if batch.rotary_positions:
+            rotary_positions = numpy.pad(numpy.reshape(batch.rotary_positions, (3, -1)), [(0, 0), (0, padding)])
+        return Spans(self._runner.page_table, seats, starts, [1] * size, rotary_positions=rotary_positions)
 
     def _capture(self, size: int) -> _Graph:
         runner = self._runner

@@ -40,7 +40,7 @@ def warm_up(runner: Runner, assignment: Assignment, bytes_per_token: int) -> Ste
     memory = assignment.step_memory if is_restart else _measure(runner, assignment, free)
     room = free - memory.kept - memory.transient
 
-    if plan.cuda_graphs and isinstance(backend, PagedBackend):
+    if plan.cuda_graphs and isinstance(backend, PagedBackend) and not runner.model.keeps_own_cache:
         runner.graphs = DecodeGraphs(runner, backend, cuda_recorder())
         room -= _GRAPH_BYTES + _GRAPH_BYTES_PER_LOGIT * runner.seats * plan.model.vocab_size
     reserve = int(total * (1 - plan.gpu_memory_fraction))
@@ -103,6 +103,8 @@ def _run_worst_cases(runner: Runner, plan: Plan, cache_tokens: int) -> None:
     page_size = runner.backend.settings.page_size
 
     def span(end: int, length: int) -> Span:
+        if runner.model.keeps_own_cache:  # which cannot skip to a position
+            end = length
         return Span(end - length, length, [0] * pages_for(end, page_size))
 
     # One prompt has reached the end of the context, and others have just begun.
@@ -130,3 +132,5 @@ def _run_with_most_logits(runner: Runner, sampler: Sampler, spans: list[Span]) -
         costliest = SamplingRow(SamplingState(_COSTLIEST_SAMPLING, tokens=[0], prompt_length=1))
         sampler.sample(logits[:sampled_rows], [costliest] * sampled_rows)
     runner.reporter.wait()
+    for seat in range(len(spans)):
+        runner.model.release(seat)

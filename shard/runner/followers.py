@@ -22,6 +22,7 @@ from shard_proto.v1.engine_pb2 import BatchMessage, Crop
 
 log = logging.getLogger(__name__)
 
+_CROP_FIELDS = [field.name for field in Crop.DESCRIPTOR.fields if field.name != "pixels"]
 _IDLE_POLL_MS = int(IDLE_TICK * 1000)
 _BUSY_POLL_MS = 2
 _FIRST_CAPTURE_AFTER = 1.0  # seconds, in which the streams that waited for this replica get going again
@@ -116,9 +117,11 @@ def _to_message(batch: Batch, step: int) -> BatchMessage:
         lengths=batch.lengths,
         new_pages=batch.new_pages,
         logit_rows=batch.logit_rows,
+        rotary_positions=batch.rotary_positions,
+        released_seats=batch.released_seats,
     )
     for row, offset, length, crop in batch.images:
-        without_pixels = Crop(length=crop.length, tiles=crop.tiles, key=crop.key, is_overview=crop.is_overview)
+        without_pixels = Crop(**{name: getattr(crop, name) for name in _CROP_FIELDS})
         message.images.add(row=row, offset=offset, length=length, crop=without_pixels)
     return message
 
@@ -133,4 +136,6 @@ def _from_message(message: BatchMessage) -> Batch:
         new_pages=message.new_pages[:],
         logit_rows=message.logit_rows[:],
         images=images,
+        rotary_positions=message.rotary_positions[:],
+        released_seats=message.released_seats[:],
     )

@@ -12,7 +12,7 @@ from shard.load_model import LoadedModel
 from shard.models.step import Step
 from shard.parallel.group import RankGroup
 from shard.runner.progress import ProgressReporter
-from shard_kernels.page_table import PageTable, Spans
+from shard_kernels.page_table import Integers, PageTable, Spans, count_within
 from shard_kernels.transfer import upload, upload_array
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Plan, StepMemory
@@ -61,6 +61,10 @@ class Runner:
         """
         self._progress.step += 1
         self.page_table.write(batch.new_pages)
+        for seat in batch.released_seats:
+            self.model.release(seat)
+        if not batch.tokens:
+            return None
         tokens = self._upload_tokens(batch, last_sampled)
         if self.graphs and self.graphs.covers(batch):
             return self.graphs.replay(tokens, batch)
@@ -69,12 +73,22 @@ class Runner:
     def run_eagerly(self, tokens: Tensor, batch: Batch) -> Tensor | None:
         """Puts the rest of the batch on the device, runs its images through the vision tower, and runs the model."""
         layer_done = self.reporter.layer_done
-        spans = Spans(self.page_table, batch.seats, batch.starts, batch.lengths)
+        spans = self.spans_of(batch)
         positions = upload_array(spans.positions, self._device)
         logit_rows = None if batch.needs_all_logits else upload(batch.logit_rows, torch.int64, self._device)
         images = self.tower.embed(batch.images, layer_done) if self.tower and batch.images else None
         step = Step(tokens, positions, self.backend.begin(spans), logit_rows, images, layer_done, spans=spans)
         return self.model.forward(step)
+
+    def spans_of(self, batch: Batch) -> Spans:
+        return Spans(
+            self.page_table,
+            batch.seats,
+            batch.starts,
+            batch.lengths,
+            rotary_positions=batch.rotary_positions or None,
+            last_keys=_last_keys(batch),
+        )
 
     def _upload_tokens(self, batch: Batch, last_sampled: Tensor | None) -> Tensor:
         on_host = numpy.array(batch.tokens, numpy.int64)
@@ -88,3 +102,14 @@ class Runner:
             tokens.index_copy_(0, rows, last_sampled.index_select(0, sampled_rows).clamp_(min=0))
         self.group.broadcast(tokens, 0)
         return tokens
+
+
+def _last_keys(batch: Batch) -> Integers | None:
+    """The rows of a crop that see each other see up to the last of them, since no step ends inside such a crop."""
+    images = [image for image in batch.images if image.crop.is_bidirectional]
+    if not images:
+        return None
+    last_keys = numpy.repeat(batch.starts, batch.lengths) + count_within(numpy.array(batch.lengths))
+    for row, _, length, _ in images:
+        last_keys[row : row + length] = last_keys[row + length - 1]
+    return last_keys

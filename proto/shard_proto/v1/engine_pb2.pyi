@@ -407,6 +407,11 @@ class BatchMessage(_message.Message):
     LOGIT_ROWS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     CAPTURE_GRAPH_FIELD_NUMBER: _builtins.int
+    ROTARY_POSITIONS_FIELD_NUMBER: _builtins.int
+    RELEASED_SEATS_FIELD_NUMBER: _builtins.int
+    NEW_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    STATE_SLOTS_FIELD_NUMBER: _builtins.int
+    STATE_COPIES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """how many steps rank 0 has run before this one"""
     capture_graph: _builtins.bool
@@ -425,6 +430,16 @@ class BatchMessage(_message.Message):
     def logit_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchMessage.ImageRows]: ...
+    @_builtins.property
+    def rotary_positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def released_seats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def new_window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def state_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def state_copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -437,10 +452,15 @@ class BatchMessage(_message.Message):
         logit_rows: _abc.Iterable[_builtins.int] | None = ...,
         images: _abc.Iterable[Global___BatchMessage.ImageRows] | None = ...,
         capture_graph: _builtins.bool = ...,
+        rotary_positions: _abc.Iterable[_builtins.int] | None = ...,
+        released_seats: _abc.Iterable[_builtins.int] | None = ...,
+        new_window_pages: _abc.Iterable[_builtins.int] | None = ...,
+        state_slots: _abc.Iterable[_builtins.int] | None = ...,
+        state_copies: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture_graph", b"capture_graph", "images", b"images", "lengths", b"lengths", "logit_rows", b"logit_rows", "new_pages", b"new_pages", "seats", b"seats", "starts", b"starts", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture_graph", b"capture_graph", "images", b"images", "lengths", b"lengths", "logit_rows", b"logit_rows", "new_pages", b"new_pages", "new_window_pages", b"new_window_pages", "released_seats", b"released_seats", "rotary_positions", b"rotary_positions", "seats", b"seats", "starts", b"starts", "state_copies", b"state_copies", "state_slots", b"state_slots", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
