@@ -9,6 +9,7 @@ import torch
 from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
 from shard.architecture.gguf.catalog import is_gguf_description, read_gguf_catalog
+from shard.architecture.layers.mlp import MlpSpec
 from shard.architecture.sharding import RankShare
 from shard.architecture.tensors import matrices_of, parameter_table
 from shard.formats.base import PackedFormat
@@ -84,14 +85,14 @@ def _load_native(
 def _kernels_used(catalog: Catalog, share: RankShare) -> KernelsUsed:
     spec = catalog.spec
     attentions = []
-    for attention in spec.attentions:
+    for attention in (each for each in spec.attentions if each.reads_layer is None):
         rotary = make_rotary_table(attention.rope, 1) if attention.rope else None  # the self-test reads only its width
         kernel = attention_kernel(attention, share, rotary)
         if attention.names.query_norm:
             norm = Norm(torch.empty(0), None, spec.norm.eps, centered=False)  # the self-test draws its own weights
             kernel = replace(kernel, query_norm=norm, key_norm=norm)
         attentions.append(kernel)
-    activations = {layer.feed_forward.activation for layer in spec.layers}
+    activations = {part.activation for part in spec.parts if isinstance(part, MlpSpec)}
     return KernelsUsed(attentions, activations, _schemes_used(catalog, share))
 
 

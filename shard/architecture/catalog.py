@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import lcm
 from pathlib import Path
 from typing import Self
 
 from shard.architecture.module_formats import choose_formats, unexplained
 from shard.architecture.spec import ModelSpec
+from shard.architecture.stacked_experts import unstack_experts
 from shard.architecture.stored_names import StoredNames
-from shard.architecture.tensors import expected_tensors, matrices_of, whole_table
+from shard.architecture.tensors import expected_tensors, whole_table
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.listing import missing_indexed, missing_siblings, weight_sets
 from shard.checkpoint.mismatch import abridged, mismatches
@@ -45,7 +47,8 @@ class Catalog:
     @property
     def cut_unit(self) -> int:
         """Ranks that divide a matrix at multiples of this keep its groups whole."""
-        return lcm(*(each.scheme.group or 1 for each in self.formats.values() if isinstance(each, PackedFormat)))
+        distinct = {id(each): each for each in self.formats.values()}.values()  # hashing all would be slow
+        return lcm(*(each.scheme.group or 1 for each in distinct if isinstance(each, PackedFormat)))
 
     def rounded(self, quantize: str) -> Self:
         """With `model.quantize` applied to each matrix that is stored as floats.
@@ -57,11 +60,15 @@ class Catalog:
         names = self.spec.names
         of_layers, of_head = ROUNDINGS[quantize]
         formats = dict(self.formats)
-        for matrix in matrices_of(whole_table(self.spec)):
+        rounded = cache(RoundedFormat)
+        for key, matrix in whole_table(self.spec).items():
+            is_looked_up = key == "layer_inputs.table" or (key == "embedding" and not self.spec.tied)
+            if not isinstance(matrix, MatrixSlice) or matrix.as_floats or is_looked_up:
+                continue
             stored = self.format_of(matrix)
-            if isinstance(stored, FloatFormat) and (self.spec.tied or matrix.module != names.embedding):
+            if isinstance(stored, FloatFormat):
                 is_head = matrix.module in (names.head, names.embedding)
-                formats[matrix.module] = RoundedFormat(stored, of_head if is_head else of_layers)
+                formats[matrix.module] = rounded(stored, of_head if is_head else of_layers)
         return replace(self, formats=formats)
 
 
@@ -85,12 +92,14 @@ def find_catalog(read: Callable[[Sequence[Path]], Catalog], folder: Path, names:
 def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
     """The catalog's spec is untied if the files show that config.json is wrong to tie the head."""
     found = read_all(files)
+    for mixture in spec.mixtures[:1]:  # a model's mixtures are all of one shape
+        found = unstack_experts(found, mixture)
     names = StoredNames(spec, found)
     untied = replace(spec, tied=False)
     formats = choose_formats(untied, names.look_up)
     expected = expected_tensors(untied, formats)
     sources = {name: stored for name in expected if (stored := names.stored_name(name))}
-    unused = found.keys() - sources.values()
+    unused = {name for name in found.keys() - sources.values() if not names.is_known_to_be_unused(name)}
     notes = names.notes
 
     embedding = f"{spec.names.embedding}.weight"

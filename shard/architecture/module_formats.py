@@ -28,7 +28,8 @@ def choose_formats(spec: ModelSpec, look_up: Callable[[str], StoredTensor | None
     _refuse_quantised_tower(spec, look_up)
     matrices = {matrix.module: matrix for matrix in matrices_of(whole_table(spec))}
     formats = {name: choose_format(StoredModule(each, look_up), spec.quantization) for name, each in matrices.items()}
-    return {name: each for name, each in formats.items() if each != FLOATS}
+    distinct: dict[WeightFormat, WeightFormat] = {}  # equal formats become one object, which compares quickly
+    return {name: distinct.setdefault(each, each) for name, each in formats.items() if each != FLOATS}
 
 
 def unexplained(unused: Collection[str], found: Mapping[str, StoredTensor]) -> set[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shard.checkpoint.config_json import ConfigJson
@@ -14,6 +14,10 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, one for each pair of rotated dimensions
     magnitude: float  # multiplies the cosines and sines
     max_positions: int
+    # For each frequency, whether it turns by a token's time (0), or its row (1) or column (2) in an image.
+    axes: tuple[int, ...] = ()
+    # Whether a pair is half a head apart, even though only the first pairs turn. Otherwise all that turn come first.
+    spans_the_head: bool = False
 
 
 class _Scaled(NamedTuple):
@@ -31,6 +35,12 @@ def _unscaled(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scal
 
 def _linear(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
     factor = parameters.number("factor")
+    return _Scaled([frequency / factor for frequency in plain])
+
+
+def _proportional(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
+    """`read_rope` gives it the first frequencies of a whole head."""
+    factor = parameters.number("factor", 1)
     return _Scaled([frequency / factor for frequency in plain])
 
 
@@ -75,14 +85,21 @@ def _yarn(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
 
 
 def _yarn_magnitude(parameters: ConfigJson, factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     mscale = parameters.number("mscale", 0)
     mscale_all_dim = parameters.number("mscale_all_dim", 0)
     if mscale and mscale_all_dim:
-        return magnitude(mscale) / magnitude(mscale_all_dim)
-    return magnitude(1)
+        return _mscale(factor, mscale) / _mscale(factor, mscale_all_dim)
+    return _mscale(factor, 1)
+
+
+def _mscale(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def yarn_score_factor(config: ConfigJson, max_positions: int) -> float:
+    """By how much DeepSeek's YaRN multiplies attention's scores, in the dimensions that are not rotated too."""
+    parameters = rope_parameters(config, max_positions)
+    return _mscale(parameters.number("factor", 1), parameters.number("mscale_all_dim", 0)) ** 2
 
 
 def _longrope(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scaled:
@@ -101,7 +118,9 @@ def _longrope(parameters: ConfigJson, theta: float, plain: list[float]) -> _Scal
 
 _SCALINGS: dict[str, _Scaling] = {
     "default": _unscaled,
+    "mrope": _unscaled,
     "linear": _linear,
+    "proportional": _proportional,
     "dynamic": _unscaled,  # it differs only past max_position_embeddings, where no request goes
     "llama3": _llama3,
     "yarn": _yarn,
@@ -111,7 +130,7 @@ _SCALINGS: dict[str, _Scaling] = {
 
 
 def read_rope(config: ConfigJson, head_dim: int, max_positions: int) -> Rope:
-    parameters = _rope_parameters(config, max_positions)
+    parameters = rope_parameters(config, max_positions)
     kind = parameters.get("rope_type") or parameters.get("type", "default")
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise CheckpointError(f"RoPE type {kind!r} in config.json is not supported; these are: {', '.join(_SCALINGS)}")
@@ -127,12 +146,29 @@ def read_rope(config: ConfigJson, head_dim: int, max_positions: int) -> Rope:
         )
 
     scaling = _SCALINGS[kind]
-    plain = [theta ** (-index / rotated) for index in range(0, rotated, 2)]
+    spans_the_head = scaling is _proportional
+    span = head_dim if spans_the_head else rotated
+    plain = [theta ** (-index / span) for index in range(0, rotated, 2)]
     frequencies, magnitude = scaling(parameters, theta, plain)
-    return Rope(tuple(frequencies), magnitude, _max_positions(scaling, parameters, max_positions))
+    reach = _max_positions(scaling, parameters, max_positions)
+    return Rope(tuple(frequencies), magnitude, reach, spans_the_head=spans_the_head)
 
 
-def _rope_parameters(config: ConfigJson, max_positions: int) -> ConfigJson:
+def with_image_axes(rope: Rope, config: ConfigJson, default_sections: list[int], *, interleaved: bool) -> Rope:
+    """Qwen's multimodal RoPE shares the frequencies out among the three axes, in runs or in turn."""
+    sections = rope_parameters(config, rope.max_positions).get("mrope_section", default_sections)
+    pairs = len(rope.frequencies)
+    is_valid = isinstance(sections, list) and len(sections) == 3 and all(type(each) is int for each in sections)
+    if not is_valid or (not interleaved and sum(sections) != pairs):
+        raise CheckpointError(f"config.json has mrope_section = {sections}, but needs 3 numbers that add up to {pairs}")
+    if interleaved:
+        axes = [index % 3 if index // 3 < sections[index % 3] else 0 for index in range(pairs)]
+    else:
+        axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
+    return replace(rope, axes=tuple(axes))
+
+
+def rope_parameters(config: ConfigJson, max_positions: int) -> ConfigJson:
     """A nested RoPE key overrides one at the top of the config, and a missing length is the model's own."""
     nested = config.get("rope_scaling") or config.get("rope_parameters", {})
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):

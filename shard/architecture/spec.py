@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from shard.architecture.cache import CacheSpec
 from shard.architecture.layers.attention import AttentionSpec
-from shard.architecture.layers.base import LayerSpec
+from shard.architecture.layers.base import LayerSpec, PartSpec
+from shard.architecture.layers.latent_attention import LatentAttentionSpec
+from shard.architecture.layers.layer_inputs import LayerInputsSpec
+from shard.architecture.layers.mixture import MixtureSpec
 from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
 from shard.architecture.vision.spec import VisionSpec
@@ -21,6 +24,7 @@ class ModelNames:
     final_norm: str = "model.norm"
     head: str = "lm_head"
     transposed: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
+    unused: tuple[str, ...] = ()  # what the names start with of tensors that a checkpoint may have, and nothing needs
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,13 @@ class ModelSpec:
     names: ModelNames = ModelNames()
     quantization: Quantization | None = None  # of the checkpoint, by its config.json
     embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # of each part's result, before it is added to the hidden state
+    layer_inputs: LayerInputsSpec | None = None
+    logit_divisor: float = 1.0
     logit_softcap: float = 0.0  # 0 is none
     float16_safe: bool = True  # False if its activations are known to overflow float16
     vision: VisionSpec | None = None
+    has_other_parts: bool = False  # whether the checkpoint holds more than this, such as a tower that is not `vision`
     via_transformers: bool = False  # then only the sizes here have a meaning, and only the planner reads them
     keeps_own_cache: bool = False  # see `Model` in shard/models/model.py
 
@@ -47,24 +55,52 @@ class ModelSpec:
         return min(layer.mixer.max_ranks for layer in self.layers)
 
     @property
+    def parts(self) -> list[PartSpec]:
+        """The parts of its layers that differ from each other."""
+        layers = dict.fromkeys(self.layers)
+        parts = [part for layer in layers for part in (*layer.mixer.parts, *layer.feed_forward.parts)]
+        return list(dict.fromkeys(parts))
+
+    @property
     def attentions(self) -> list[AttentionSpec]:
-        """The attention mixers that differ from each other."""
-        mixers = dict.fromkeys(layer.mixer for layer in self.layers)
-        return [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
+        return [part for part in self.parts if isinstance(part, AttentionSpec)]
+
+    @property
+    def latent_attentions(self) -> list[LatentAttentionSpec]:
+        return [part for part in self.parts if isinstance(part, LatentAttentionSpec)]
+
+    @property
+    def mixtures(self) -> list[MixtureSpec]:
+        return [part for part in self.parts if isinstance(part, MixtureSpec)]
+
+    # What a back end must support:
 
     @property
     def head_dim(self) -> int:
-        """The largest head size that a back end must support."""
-        return max(attention.head_dim for attention in self.attentions)
+        """The largest, or 0 without any attention."""
+        sizes = [each.head_dim for each in self.attentions] + [each.cached_dim for each in self.latent_attentions]
+        return max(sizes, default=0)
 
     @property
     def attention_softcap(self) -> float:
-        """Not 0 if a back end must be able to cap attention scores."""
-        return max(attention.softcap for attention in self.attentions)
+        return max((attention.softcap for attention in self.attentions), default=0.0)
+
+    @property
+    def has_sinks(self) -> bool:
+        return any(attention.names.sinks for attention in self.attentions)
+
+    @property
+    def sees_ahead(self) -> bool:
+        return any(attention.sees_ahead for attention in self.attentions)
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return bool(self.latent_attentions)
 
     @property
     def adapter_rank(self) -> int:
         return self.vision.adapter_rank if self.vision else 0
 
     def caches(self, share: RankShare) -> list[CacheSpec]:
-        return [layer.mixer.cache(share) for layer in self.layers]
+        caches = [layer.mixer.cache(share) for layer in self.layers]
+        return [cache for cache in caches if cache]

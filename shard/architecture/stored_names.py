@@ -23,7 +23,15 @@ class StoredNames:
         body = [name for name in expected_tensors(replace(spec, tied=True), {}) if name not in of_the_tower]
         self._decoder = Renames(body, spec.names.head, found)
         # Beside a tower the decoder always stands under a prefix, which is not worth a note.
-        self.notes = [] if of_the_tower else self._decoder.notes
+        self.notes = [] if of_the_tower or spec.has_other_parts else self._decoder.notes
+        self._spec = spec
+
+    def is_known_to_be_unused(self, stored_name: str) -> bool:
+        """This one takes the name in the files."""
+        name = self._decoder.usual_name(stored_name)
+        if name is None:
+            return self._spec.has_other_parts or stored_name.startswith(self._spec.names.unused)
+        return name.startswith(self._spec.names.unused)
 
     def stored_name(self, name: str) -> str | None:
         if _module_of(name) in self._tower_modules:

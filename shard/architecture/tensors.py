@@ -1,5 +1,6 @@
 """The table of a model's parameters. It tells preflight what to expect, the planner how large, the loader where."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from shard.architecture.layers.base import LayerContext
@@ -8,24 +9,14 @@ from shard.architecture.spec import ModelSpec
 from shard.architecture.vision.tensors import vision_slices
 from shard.formats.base import ExpectedTensor, WeightFormat
 from shard.formats.floats import FLOATS
-from shard.formats.slices import MatrixSlice, ParameterTable, TensorSlice
+from shard.formats.slices import MatrixSlice, ParameterTable, TensorSlice, within
 
 
 def parameter_table(spec: ModelSpec, share: RankShare) -> ParameterTable:
     """One rank's parameters, by names such as "3.mixer.query". The embedding comes first. A tied head has none."""
-    names = spec.names
-    width = spec.hidden_size
-
-    table: ParameterTable = {"embedding": _vocabulary_matrix(names.embedding, spec, share)}
-    if names.positions:
-        count = spec.max_positions
-        table["positions"] = TensorSlice(f"{names.positions}.weight", (count, width), (range(count),), range(width))
+    table = _outer_parameters(spec, share)
     for index in range(len(spec.layers)):
-        table |= {f"{index}.{key}": entry for key, entry in _layer_parameters(spec, index, share).items()}
-    table |= spec.norm.parameters("final_norm", names.final_norm, width)
-    if not spec.tied:
-        table["head"] = _vocabulary_matrix(names.head, spec, share)
-    table.update(vision_slices(spec, share))
+        table |= within(str(index), _layer_parameters(spec, index, share))
     return table
 
 
@@ -53,15 +44,56 @@ def expected_tensors(spec: ModelSpec, formats: Mapping[str, WeightFormat]) -> di
 
 def weight_bytes(spec: ModelSpec, share: RankShare, formats: Mapping[str, WeightFormat], float_size: int) -> int:
     """The memory of one rank's weights, on a device that keeps a float weight in `float_size` bytes."""
-    total = 0
-    for entry in parameter_table(spec, share).values():
-        if isinstance(entry, TensorSlice):
-            total += entry.elements * float_size
-            continue
-        total += formats.get(entry.module, FLOATS).loaded_bytes(entry, float_size)
-        if bias := entry.bias:
-            total += bias.elements * float_size
-    return total
+    return WeightSizes(spec, formats).on_rank(share, float_size)
+
+
+class WeightSizes:
+    """A mixture has tens of thousands of matrices, so layers that are alike are counted only once."""
+
+    def __init__(self, spec: ModelSpec, formats: Mapping[str, WeightFormat]) -> None:
+        self._spec = spec
+        self._formats = formats
+        start, end = spec.names.layer.split("{}")
+        by_layer: dict[str, dict[str, WeightFormat]] = {}
+        for module, weight_format in formats.items():
+            number, _, rest = module.removeprefix(start).partition(end)
+            by_layer.setdefault(number, {})[rest] = weight_format
+        kinds = [(layer, by_layer.get(str(index))) for index, layer in enumerate(spec.layers)]
+        self._layer_counts = Counter(map(kinds.index, kinds))  # by the first layer of each kind
+
+    def on_rank(self, share: RankShare, float_size: int) -> int:
+        total = self._bytes_of(_outer_parameters(self._spec, share), float_size)
+        for index, count in self._layer_counts.items():
+            total += count * self._bytes_of(_layer_parameters(self._spec, index, share), float_size)
+        return total
+
+    def _bytes_of(self, table: ParameterTable, float_size: int) -> int:
+        total = 0
+        for entry in table.values():
+            if isinstance(entry, TensorSlice):
+                total += entry.elements * float_size
+                continue
+            weight_format = FLOATS if entry.as_floats else self._formats.get(entry.module, FLOATS)
+            total += weight_format.loaded_bytes(entry, float_size)
+            if bias := entry.bias:
+                total += bias.elements * float_size
+        return total
+
+
+def _outer_parameters(spec: ModelSpec, share: RankShare) -> ParameterTable:
+    names = spec.names
+    width = spec.hidden_size
+    table: ParameterTable = {"embedding": _vocabulary_matrix(names.embedding, spec, share)}
+    if names.positions:
+        count = spec.max_positions
+        table["positions"] = TensorSlice(f"{names.positions}.weight", (count, width), (range(count),), range(width))
+    if spec.layer_inputs:
+        table |= within("layer_inputs", spec.layer_inputs.model_parameters(len(spec.layers), width, spec.norm, share))
+    table |= spec.norm.parameters("final_norm", names.final_norm, width)
+    if not spec.tied:
+        table["head"] = _vocabulary_matrix(names.head, spec, share)
+    table.update(vision_slices(spec, share))
+    return table
 
 
 def _vocabulary_matrix(module: str, spec: ModelSpec, share: RankShare) -> MatrixSlice:
@@ -73,6 +105,8 @@ def _vocabulary_matrix(module: str, spec: ModelSpec, share: RankShare) -> Matrix
 def _layer_parameters(spec: ModelSpec, index: int, share: RankShare) -> ParameterTable:
     context = LayerContext(spec.names.layer.format(index), spec.hidden_size, spec.norm, share, spec.names.transposed)
     table = spec.layers[index].parameters(context)
+    if spec.layer_inputs:
+        table |= within("input", spec.layer_inputs.layer_parameters(context.prefix, spec.hidden_size, spec.norm))
     if spec.adapter_rank:
         for key, entry in list(table.items()):
             if isinstance(entry, MatrixSlice):

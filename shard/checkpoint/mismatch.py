@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_PLACEHOLDER = "\0"  # stands for the layer number, and is in no tensor's name
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+_PLACEHOLDER = "\0"  # stands for such a number, and is in no tensor's name
 
 
 def mismatches(
@@ -54,14 +55,18 @@ def _describe_missing(names: Sequence[str], unused: Collection[str]) -> list[str
 
 
 def abridged(names: Sequence[str]) -> list[str]:
-    """Writes a tensor that recurs in several layers once, as in layers.{0-3,7}.mlp."""
-    layers_by_pattern: dict[str, list[int]] = {}
+    """Writes a tensor that recurs in several layers or experts once, as in layers.{0-3,7}.mlp."""
+    return _merge(_merge(names, _EXPERT_NUMBER), _LAYER_NUMBER)
+
+
+def _merge(names: Sequence[str], number_pattern: re.Pattern[str]) -> list[str]:
+    numbers_by_pattern: dict[str, list[int]] = {}
     for name in names:
-        pattern = _LAYER_NUMBER.sub(_PLACEHOLDER, name, count=1)
-        layers = layers_by_pattern.setdefault(pattern, [])
-        if number := _LAYER_NUMBER.search(name):
-            layers.append(int(number[0]))
-    return [pattern.replace(_PLACEHOLDER, _as_ranges(layers)) for pattern, layers in layers_by_pattern.items()]
+        pattern = number_pattern.sub(_PLACEHOLDER, name, count=1)
+        numbers = numbers_by_pattern.setdefault(pattern, [])
+        if number := number_pattern.search(name):
+            numbers.append(int(number[0]))
+    return [pattern.replace(_PLACEHOLDER, _as_ranges(numbers)) for pattern, numbers in numbers_by_pattern.items()]
 
 
 def _as_ranges(numbers: Collection[int]) -> str:

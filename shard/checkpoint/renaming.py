@@ -46,6 +46,11 @@ class Renames:
                 return self._stored_names[candidate]
         return None
 
+    def usual_name(self, stored_name: str) -> str | None:
+        """The opposite, for a tensor of the base model. It is None for any other."""
+        name = _WRAPPERS.sub("", stored_name)
+        return self._expected_prefix + name.removeprefix(self._prefix) if name.startswith(self._prefix) else None
+
 
 def _find_prefix(names: Collection[str], stems: Collection[str], expected_prefix: str) -> str:
     """The prefix under which most of the model's tensors stand."""

@@ -47,6 +47,11 @@ class MatrixSlice:
     has_bias: bool = False
     transposed: bool = False
     fused: FusedPart = _ALONE
+    as_floats: bool = False  # whether it is decoded while it loads, if it is quantised, and is never rounded
+
+    @classmethod
+    def whole(cls, module: str, outputs: int, inputs: int) -> Self:
+        return cls(module, outputs, inputs, (range(outputs),), range(inputs))
 
     @property
     def row_count(self) -> int:
@@ -70,3 +75,8 @@ def mark_fused(matrices: dict[str, MatrixSlice]) -> dict[str, MatrixSlice]:
 
 ParameterTable = dict[str, TensorSlice | MatrixSlice]
 """By our own name for each parameter, which is the same in every family."""
+
+
+def within(name: str, table: ParameterTable) -> ParameterTable:
+    """The parameters of a part, by their names in what holds that part."""
+    return {f"{name}.{key}": entry for key, entry in table.items()}

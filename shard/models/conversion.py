@@ -42,6 +42,15 @@ class Conversion:
 
         return pack(read, self.matrix.row_count, shifted(self.matrix.columns, -decoded.start))
 
+    def to_decoded(self, weight_format: PackedFormat) -> Tensor:
+        """The quantised weights as float32, which holds them exactly."""
+        packed = self.to_packed(weight_format)
+        columns = packed.decode_panels(slice(None))[: packed.outputs]
+        if packed.order is not None:
+            in_order = columns.new_empty(packed.outputs, packed.inputs + 1)
+            columns = in_order.index_copy_(1, packed.order.long(), columns)
+        return columns[:, : packed.inputs].contiguous()
+
     def _round(self, weight_format: RoundedFormat) -> PackedWeight:
         slabs = self._float_slabs(weight_format.source)
         whole = stack([round_matrix(floats, weight_format.target, self.device) for floats in slabs])

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from shard.architecture.cache import CacheSize
+from shard.models.embedding import Embedding
 from shard.models.layers.binder import Binder
 from shard.models.layers.layer import ALL_REDUCES_PER_LAYER, Layer
+from shard.models.layers.layer_inputs import LayerInputs
 from shard.models.model import Model
 from shard.models.step import Step
 from shard.parallel.group import RankGroup
@@ -26,34 +28,44 @@ class Decoder(Model):
 
         # Each rank embeds and scores its own part of the vocabulary.
         vocabularies = [replace(share, rank=rank).features(spec.vocab_size) for rank in range(share.ranks)]
-        self._first_own_token = vocabularies[share.rank].start
-        self._own_token_count = len(vocabularies[share.rank])
         self._logit_widths = [len(vocabulary) for vocabulary in vocabularies]
 
         embedding = loader.matrix("embedding")
-        self._embedding = backend.embedding(embedding)
+        self._embedding = Embedding(embedding, spec.vocab_size, binder, group)
         self._positions = loader.tensor("positions") if spec.names.positions else None
-        self._layers = [Layer(layer, binder.within(str(index)), group) for index, layer in enumerate(spec.layers)]
-        self._final_norm = backend.norm(binder.norm("final_norm"))
+        self._layer_inputs = None
+        if spec.layer_inputs:
+            self._layer_inputs = LayerInputs(spec.layer_inputs, binder.within("layer_inputs"), group)
+        self._layers = [Layer(index, binder, group) for index in range(len(spec.layers))]
+        self._final_norm = binder.norm_op("final_norm")
         head = embedding if spec.tied else loader.matrix("head")
         self._head = backend.linear(Linear([head]))
 
     def allocate(self, size: CacheSize) -> None:
         for layer in self._layers:
-            layer.mixer.allocate(size.pages)
+            layer.mixer.allocate(size)
+
+    def copy_state(self, source: int, target: int) -> None:
+        for layer in self._layers:
+            layer.mixer.copy_state(source, target)
 
     def forward(self, step: Step) -> Tensor | None:
         if self._spec.adapter_rank:
             step = _with_adapters_at_images(step)
         *earlier_layers, last_layer = self._layers
-        all_reduces = 1 + ALL_REDUCES_PER_LAYER * len(earlier_layers)  # the first is the embedding's
+        embeddings = 2 if self._layer_inputs else 1
+        all_reduces = embeddings + ALL_REDUCES_PER_LAYER * len(earlier_layers)
 
         residual = self._embed(step)
+        if self._layer_inputs:
+            step = replace(step, layer_inputs=self._layer_inputs(residual, step))
         delta = None
-        for layer in earlier_layers:
+        for index, layer in enumerate(earlier_layers):
             mixed = layer.mix(residual, delta, step)
             del delta  # it is in the residual now, and would add to the peak of memory
             delta = layer.finish(residual, mixed, step)
+            if step.images and index < len(step.images.additions):
+                residual.index_add_(0, step.images.rows, step.images.additions[index])
         mixed = last_layer.mix(residual, delta, step)
         del delta
 
@@ -65,15 +77,14 @@ class Decoder(Model):
                 return None
             residual = residual[rows]
             mixed = mixed[rows]
-            if step.adapter_mask is not None:
-                step = replace(step, adapter_mask=step.adapter_mask[rows])
+            step = step.of_rows(rows)
 
         delta = last_layer.finish(residual, mixed, step)
         self._group.check_all_reduce_count(all_reduces + ALL_REDUCES_PER_LAYER)
         return self._logits(self._final_norm(residual, delta))
 
     def _embed(self, step: Step) -> Tensor:
-        x = self._look_up(step.tokens)
+        x = self._embedding(step.tokens)
         if self._spec.embedding_scale != 1:
             x *= self._spec.embedding_scale
         if self._positions is not None:
@@ -82,23 +93,16 @@ class Decoder(Model):
             x.index_copy_(0, step.images.rows, step.images.embeddings)
         return x
 
-    def _look_up(self, tokens: Tensor) -> Tensor:
-        if self._group.size == 1:
-            return self._embedding(tokens)
-        # Each rank gives the rows of its own tokens, and zeros for the others.
-        local = tokens - self._first_own_token
-        clamped = local.clamp(0, self._own_token_count - 1)
-        x = self._embedding(clamped)
-        on_other_rank = clamped != local
-        return self._group.all_reduce(x.masked_fill_(on_other_rank[:, None], 0))
-
     def _logits(self, hidden: Tensor) -> Tensor | None:
         logits = self._group.gather_columns(self._head(hidden), self._logit_widths)
         if logits is None:  # only rank 0 gets them
             return None
+        logits = logits.float()
+        if self._spec.logit_divisor != 1:
+            logits /= self._spec.logit_divisor
         if cap := self._spec.logit_softcap:
-            return (logits.float() / cap).tanh_().mul_(cap)
-        return logits.float()
+            return (logits / cap).tanh_().mul_(cap)
+        return logits
 
 
 def _with_adapters_at_images(step: Step) -> Step:

@@ -64,11 +64,20 @@ class Loader:
         if weight_format == FLOATS:
             name, shape, _ = FLOATS.stored_tensors(matrix)["weight"]
             return FloatWeight(self._read(TensorSlice(name, shape, matrix.rows, matrix.columns, matrix.transposed)))
+        if isinstance(weight_format, PackedFormat) and matrix.as_floats:
+            with self._converting(matrix) as conversion:
+                return FloatWeight(conversion.to_decoded(weight_format))
         if isinstance(weight_format, PackedFormat):
             return self._packed(key, weight_format)
         assert isinstance(weight_format, FloatFormat)
         with self._converting(matrix) as conversion:
             return FloatWeight(self._backend.place(conversion.to_floats(weight_format)))
+
+    def floats(self, key: str) -> Tensor:
+        """A matrix that is `as_floats`."""
+        weight = self.matrix(key)
+        assert isinstance(weight, FloatWeight)
+        return weight.values
 
     def bias(self, key: str) -> Tensor | None:
         """The bias of the matrix of this name, if it has one."""

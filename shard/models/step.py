@@ -1,7 +1,7 @@
 """One step's inputs on the device. Every part of a model gets this object, and keeps no state of a step itself."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +14,8 @@ class ImageEmbeddings(NamedTuple):
 
     rows: Tensor
     embeddings: Tensor
-    additions: Sequence[Tensor] = ()  # entry n is added to those rows after layer n
+    # Entry n is added to those rows after layer n. After the last layer it could reach no token of text, so it is not.
+    additions: Sequence[Tensor] = ()
 
 
 def _unwatched() -> None:
@@ -33,9 +34,18 @@ class Step:
     layer_done: Callable[[], None] = _unwatched  # reports progress to the supervisor
     # Booleans [rows, 1]: where LoRA terms are added, if anywhere. It always has as many rows as the hidden state.
     adapter_mask: Tensor | None = None
+    layer_inputs: Tensor | None = None  # [row, layer, size], for Gemma 4; it too has the rows of the hidden state
     # For the layers with a window, if their pages are in a table of their own.
     window_metadata: Any = None
     spans: Spans | None = None  # on the host, so a step that a CUDA graph replays has none
+
+    def of_rows(self, rows: Tensor) -> "Step":
+        """For the parts that work on each row alone, once the hidden state has only these rows left."""
+        if self.adapter_mask is None and self.layer_inputs is None:
+            return self
+        adapter_mask = None if self.adapter_mask is None else self.adapter_mask[rows]
+        layer_inputs = None if self.layer_inputs is None else self.layer_inputs[rows]
+        return replace(self, adapter_mask=adapter_mask, layer_inputs=layer_inputs)
 
     def metadata_for(self, window: int) -> Any:
         return self.window_metadata if window and self.window_metadata is not None else self.attention_metadata

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shard.architecture.families import gemma, gpt2, llama, qwen
+from shard.architecture.families import deepseek, gemma, gpt2, gpt_oss, granite, llama, qwen
+from shard.architecture.families.multimodal import MULTIMODAL_FAMILIES, language_config
 from shard.architecture.families.vision import VISION_FAMILIES, read_vision
 from shard.architecture.spec import ModelSpec
 from shard.checkpoint.config_json import ConfigJson
@@ -17,37 +18,57 @@ from shard.checkpoint.errors import CheckpointError
 from shard.formats.methods import read_quantization
 
 FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
-    "llama": llama.llama,
-    "mistral": llama.mistral,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
+    "codeshell": gpt2.codeshell,
+    "deepseek_v3": deepseek.deepseek_v3,
     "gemma2": gemma.gemma2,
-    "phi3": llama.phi3,
-    "starcoder2": llama.starcoder2,
-    "internlm2": llama.internlm2,
+    "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4_unified,
+    "glm4_moe": deepseek.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt2.gpt2,
     "gpt_bigcode": gpt2.gpt_bigcode,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
+    "granitemoe": granite.granitemoe,
+    "granitemoehybrid": granite.granitemoehybrid,
+    "internlm2": llama.internlm2,
     "kclgpt": gpt2.codeshell,
-    "codeshell": gpt2.codeshell,
+    "kimi_k2": deepseek.deepseek_v3,
+    "llama": llama.llama,
+    "ministral3": llama.ministral3,
+    "mistral": llama.mistral,
+    "phi3": llama.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen2_5_vl_text": qwen.qwen2_5_vl,
+    "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen.qwen3_5_moe,
+    "qwen3_5_text": qwen.qwen3_5,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe,
+    "qwen3_vl_text": qwen.qwen3_vl,
+    "starcoder2": llama.starcoder2,
 }
 
 
 def is_native(values: Mapping[str, Any]) -> bool:
     """Whether our own decoder runs the model of this config.json. Raises if transformers could not either."""
-    model_type = values.get("model_type")
-    if not isinstance(model_type, str):
+    if not isinstance(values.get("model_type"), str):
         raise CheckpointError("config.json has no model_type, so it was not written by transformers")
+    config = language_config(ConfigJson(values))
+    model_type = str(config.get("model_type"))
+    if model_type == "granitemoehybrid":
+        return not granite.has_mamba_layers(config)
     return model_type in FAMILIES or model_type in VISION_FAMILIES
 
 
 def read_spec(values: Mapping[str, Any]) -> ModelSpec:
     quantization = read_quantization(values)
-    vision, text_config = read_vision(ConfigJson(values))
+    vision, text_config = read_vision(language_config(ConfigJson(values)))
     family = text_config.choice("model_type", "", {name: name for name in FAMILIES})
     spec = replace(FAMILIES[family](text_config), quantization=quantization)
-    for attention in spec.attentions:
-        if attention.heads % attention.kv_heads:
-            raise CheckpointError(
-                f"config.json has {attention.heads} heads, which {attention.kv_heads} KV heads do not divide"
-            )
+    for part in spec.parts:
+        part.check()
+    if values["model_type"] in MULTIMODAL_FAMILIES:
+        return replace(spec, family=values["model_type"], has_other_parts=True)
     return replace(spec, family=vision.kind, vision=vision) if vision else spec

@@ -10,12 +10,23 @@ from shard.architecture.families.common import (
     read_windows,
     with_defaults,
 )
-from shard.architecture.layers.attention import AttentionNames
+from shard.architecture.layers.attention import AttentionNames, QueryScaling
 from shard.architecture.layers.base import LayerNormNames
 from shard.architecture.layers.mlp import MlpNames
 from shard.architecture.layers.norm import NormSpec
+from shard.architecture.rope import rope_parameters
 from shard.architecture.spec import ModelNames, ModelSpec
 from shard.checkpoint.config_json import ConfigJson
+
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 
 
 def llama(config: ConfigJson) -> ModelSpec:
@@ -30,6 +41,22 @@ def mistral(config: ConfigJson) -> ModelSpec:
     config = with_defaults(config, max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
     attention = read_attention(config)
     return read_model(config, attention, read_mlp(config), windows=read_windows(config, lambda _: True))
+
+
+def ministral3(config: ConfigJson) -> ModelSpec:
+    """Ministral 3 and Devstral 2."""
+    config = with_defaults(
+        config,
+        max_position_embeddings=262144,
+        rms_norm_eps=1e-5,
+        num_key_value_heads=8,
+        head_dim=128,
+        rope_parameters=_MINISTRAL3_ROPE,
+    )
+    rope = rope_parameters(config, config.count("max_position_embeddings"))
+    scaling = QueryScaling(rope.number("llama_4_scaling_beta", 0), rope.count("original_max_position_embeddings"))
+    attention = replace(read_attention(config), window=read_window(config))
+    return read_model(config, replace(attention, query_scaling=scaling if scaling.beta else None), read_mlp(config))
 
 
 def phi3(config: ConfigJson) -> ModelSpec:

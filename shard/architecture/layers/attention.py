@@ -7,7 +7,8 @@ from shard.architecture.cache import KvCacheSpec
 from shard.architecture.layers.base import LayerContext, MixerSpec
 from shard.architecture.rope import Rope
 from shard.architecture.sharding import RankShare, divide, scaled, shifted
-from shard.formats.slices import ParameterTable, mark_fused
+from shard.checkpoint.errors import CheckpointError
+from shard.formats.slices import ParameterTable, TensorSlice, mark_fused
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,21 @@ class AttentionNames:
 
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
-    value: str = "self_attn.v_proj"
+    value: str = "self_attn.v_proj"  # without one, a value is its key before the norm and RoPE
     fused_qkv: str = ""  # one matrix in place of those three
     # Its rows: all queries, all keys, then all values; or each KV head's queries, key and value in turn.
     fused_order: Literal["stacked", "by_kv_head"] = "stacked"
     output: str = "self_attn.o_proj"
     query_norm: str = ""
     key_norm: str = ""
+    sinks: str = ""  # a tensor with a score for each head, which takes a share of the softmax and has no value
+
+
+class QueryScaling(NamedTuple):
+    """A query is multiplied by 1 + beta * ln(1 + floor(position / period))."""
+
+    beta: float
+    period: int
 
 
 class RankHeads(NamedTuple):
@@ -52,14 +61,27 @@ class AttentionSpec(MixerSpec):
     qkv_bias: bool = False
     output_bias: bool = False
     names: AttentionNames = AttentionNames()
+    normalizes_values: bool = False  # with an RMS norm that has no weight
+    has_output_gate: bool = False  # then each head's query is followed by a gate, whose sigmoid multiplies the result
+    query_scaling: QueryScaling | None = None
+    sees_ahead: bool = False  # whether the tokens of an image see each other
+    reads_layer: int | None = None  # if set, it has only queries, and attends to the cache of that earlier layer
 
     @property
     def max_ranks(self) -> int:
         return self.heads
 
     @property
+    def max_positions(self) -> int | None:
+        return self.rope.max_positions if self.rope else None
+
+    @property
     def queries_per_kv_head(self) -> int:
         return self.heads // self.kv_heads
+
+    def check(self) -> None:
+        if self.heads % self.kv_heads:
+            raise CheckpointError(f"config.json has {self.heads} heads, which {self.kv_heads} KV heads do not divide")
 
     def heads_of(self, share: RankShare) -> RankHeads:
         if share.ranks <= self.kv_heads:
@@ -86,14 +108,18 @@ class AttentionSpec(MixerSpec):
             rows = [scaled(each, self.head_dim) for each in stored.own]
             outputs = stored.total * self.head_dim
             projections[key] = context.input_projection(stored.module, outputs, rows, bias=self.qkv_bias)
-        table.update(mark_fused(projections))
+        table.update(mark_fused(projections) if names.fused_qkv else projections)
+        if names.sinks:
+            table["sinks"] = TensorSlice(context.prefix + names.sinks, (self.heads,), (heads.query,))
         columns = scaled(heads.query, self.head_dim)
         inputs = self.heads * self.head_dim
         table["output"] = context.output_projection(names.output, inputs, columns, bias=self.output_bias)
         return table
 
-    def cache(self, share: RankShare) -> KvCacheSpec:
-        return KvCacheSpec(len(self.heads_of(share).kv), self.head_dim)
+    def cache(self, share: RankShare) -> KvCacheSpec | None:
+        if self.reads_layer is not None:
+            return None
+        return KvCacheSpec(len(self.heads_of(share).kv), self.head_dim, self.window)
 
     def activations_per_token(self, share: RankShare) -> int:
         return 4 * len(self.heads_of(share).query) * self.head_dim  # queries, keys, values and the result
@@ -101,14 +127,22 @@ class AttentionSpec(MixerSpec):
     def _locate(self, heads: RankHeads) -> dict[str, _StoredHeads]:
         names = self.names
         if not names.fused_qkv:
-            return {
-                "query": _StoredHeads(names.query, self.heads, [heads.query]),
-                "key": _StoredHeads(names.key, self.kv_heads, [heads.kv]),
-                "value": _StoredHeads(names.value, self.kv_heads, [heads.kv]),
-            }
+            return self._in_own_modules(heads)
         places = self._stacked(heads) if names.fused_order == "stacked" else self._by_kv_head(heads)
         total = self.heads + 2 * self.kv_heads
         return {key: _StoredHeads(names.fused_qkv, total, own) for key, own in places.items()}
+
+    def _in_own_modules(self, heads: RankHeads) -> dict[str, _StoredHeads]:
+        names = self.names
+        places = {"query": _StoredHeads(names.query, self.heads, [heads.query])}
+        if self.has_output_gate:
+            for offset, key in enumerate(("query", "output_gate")):
+                own = [range(2 * head + offset, 2 * head + offset + 1) for head in heads.query]
+                places[key] = _StoredHeads(names.query, 2 * self.heads, own)
+        for key, module in (("key", names.key), ("value", names.value)):
+            if module:
+                places[key] = _StoredHeads(module, self.kv_heads, [heads.kv])
+        return places
 
     def _stacked(self, heads: RankHeads) -> dict[str, list[range]]:
         return {

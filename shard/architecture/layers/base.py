@@ -1,12 +1,12 @@
 """A layer, and what each kind of its two parts must say about itself."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shard.architecture.cache import KvCacheSpec
+from shard.architecture.cache import CacheSpec
 from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
-from shard.formats.slices import MatrixSlice, ParameterTable
+from shard.formats.slices import MatrixSlice, ParameterTable, TensorSlice, within
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,21 @@ class LayerContext:
         has_bias = bias and self.share.is_first
         return MatrixSlice(self.prefix + module, len(rows), inputs, (rows,), columns, has_bias, self.transposed)
 
+    def whole_matrix(self, module: str, outputs: int, inputs: int, *, bias: bool = False) -> MatrixSlice:
+        """Every rank computes all of it."""
+        return replace(MatrixSlice.whole(self.prefix + module, outputs, inputs), has_bias=bias)
+
 
 class PartSpec(ABC):
     """A subclass is a frozen dataclass. Each rank computes a term of the part's result, and the terms are summed."""
+
+    @property
+    def parts(self) -> tuple["PartSpec", ...]:
+        """Itself, and any parts that it is made of."""
+        return (self,)
+
+    def check(self) -> None:  # noqa: B027
+        """Raises a CheckpointError if the sizes that config.json gave do not fit together."""
 
     @abstractmethod
     def parameters(self, context: LayerContext) -> ParameterTable:
@@ -51,14 +63,18 @@ class MixerSpec(PartSpec):
     def max_ranks(self) -> int:
         """Among how many ranks it can be divided."""
 
+    @property
+    def max_positions(self) -> int | None:
+        """How far its encoding of positions reaches, if it has one."""
+        return None
+
     @abstractmethod
-    def cache(self, share: RankShare) -> KvCacheSpec: ...
+    def cache(self, share: RankShare) -> CacheSpec | None:
+        """None if it reads another layer's."""
 
 
 class FeedForwardSpec(PartSpec):
     """The part that works on each token alone."""
-
-    activation: str  # the self-test runs the back end's products with it
 
 
 @dataclass(frozen=True)
@@ -77,16 +93,19 @@ class LayerSpec:
 
     mixer: MixerSpec
     feed_forward: FeedForwardSpec
-    norms: LayerNormNames
+    norms: LayerNormNames = LayerNormNames()
+    scalar: str = ""  # the tensor by which the hidden state is multiplied last, if there is one
 
     def parameters(self, context: LayerContext) -> ParameterTable:
         table: ParameterTable = {}
         for key, module in vars(self.norms).items():
             if module:
                 table |= context.norm.parameters(key, context.prefix + module, context.hidden_size)
-        for name, part in (("mixer", self.mixer), ("feed_forward", self.feed_forward)):
-            table |= {f"{name}.{key}": entry for key, entry in part.parameters(context).items()}
+        table |= within("mixer", self.mixer.parameters(context))
+        table |= within("feed_forward", self.feed_forward.parameters(context))
+        if self.scalar:
+            table["scalar"] = TensorSlice.whole(context.prefix + self.scalar, 1)
         return table
 
     def activations_per_token(self, share: RankShare) -> int:
-        return self.mixer.activations_per_token(share) + self.feed_forward.activations_per_token(share)
+        return sum(part.activations_per_token(share) for part in (self.mixer, self.feed_forward))

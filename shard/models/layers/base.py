@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from shard.architecture.cache import CacheSize
 from shard.models.layers.binder import Projection
 from shard.models.step import Step
 
@@ -14,8 +15,11 @@ class Mixer(ABC):
     output: Projection
 
     @abstractmethod
-    def allocate(self, pages: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         """Replaces the cache with an empty one."""
+
+    def copy_state(self, source: int, target: int) -> None:  # noqa: B027
+        """From one slot to another, if it is recurrent."""
 
     @abstractmethod
     def mix(self, x: Tensor, step: Step) -> Tensor:
@@ -30,3 +34,7 @@ class FeedForward(ABC):
         It may be captured in a CUDA graph, so it must not read a tensor's values on the host. A product's result is
         overwritten by the next product of the same shape: use it or copy it before that.
         """
+
+    def finish(self, summed: Tensor) -> Tensor:
+        """Whatever has to wait until the ranks' terms have been summed."""
+        return summed

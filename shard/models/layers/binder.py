@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from shard.architecture.layers.norm import NormSpec
 from shard.architecture.rope import Rope
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
-from shard.models.adapters import AdaptedProjection, Lora
+from shard.models.layers.adapters import AdaptedProjection, Lora
 from shard.models.loader import Loader
 from shard.models.step import Step
-from shard_kernels.interface import Backend, Linear, Norm
+from shard_kernels.interface import AttentionOp, Backend, Linear, Norm, NormOp
 
 Projection = Callable[[Tensor, Step], Tensor]
 """A linear layer. It takes the step because adapters apply to some of its rows."""
@@ -27,16 +28,24 @@ class Binder:
     max_context: int
     prefix: str = ""  # of the keys in the parameter table
     _rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # shared by all binders of a model
+    attention_ops: list[AttentionOp] = field(default_factory=list)  # likewise, those of the layers so far
 
     def within(self, name: str) -> "Binder":
         """For one layer, or one part of it, whose keys then need no prefix."""
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def norm(self, key: str) -> Norm:
-        kind = self.spec.norm
+    def tensor(self, key: str) -> Tensor:
+        return self.loader.tensor(self.prefix + key)
+
+    def norm(self, key: str, kind: NormSpec | None = None) -> Norm:
+        """By default it is of the kind that the model has throughout."""
+        kind = kind or self.spec.norm
         weight = self.loader.tensor(f"{self.prefix}{key}.weight").float() + kind.weight_offset
         bias = self.loader.tensor(f"{self.prefix}{key}.bias") if kind.centered else None
         return Norm(weight, bias, kind.eps, kind.centered)
+
+    def norm_op(self, key: str, kind: NormSpec | None = None) -> NormOp:
+        return self.backend.norm(self.norm(key, kind))
 
     def projection(self, *keys: str, activation: str | None = None, gated: bool = False) -> Projection:
         """The matrices of these keys as one product. `Linear` says what several of them, and `gated`, mean."""
