@@ -29,6 +29,14 @@ class PagedMetadata:
         self._tables: dict[Derivation, Tensor | None] = {}
         self.positions, self.slots = self.derive_always(_positions_and_slots)
 
+    @property
+    def rotary_positions(self) -> Tensor:
+        return self.derive_always(_rotary_positions)
+
+    @property
+    def last_keys(self) -> Tensor:
+        return self.derive_always(_last_keys)
+
     def derive(self, derivation: Derivation) -> Tensor | None:
         """The table is worked out once for all layers, and again at each `refill`."""
         if derivation not in self._tables:
@@ -56,6 +64,14 @@ class PagedMetadata:
 
 def _positions_and_slots(spans: Spans) -> NDArray[Any]:
     return numpy.array([spans.positions, spans.slots])
+
+
+def _rotary_positions(spans: Spans) -> NDArray[Any]:
+    return spans.rotary_positions
+
+
+def _last_keys(spans: Spans) -> NDArray[Any]:
+    return spans.last_keys
 
 
 class PagedBackend(EagerBackend):

@@ -10,6 +10,7 @@ Three things keep SDPA right and on its fused kernels:
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +23,19 @@ from shard_kernels.transfer import upload
 
 _MAX_GATHERED_KEYS = 1 << 16  # cached tokens that are copied out for one call
 _MAX_QUERIES = 256  # tokens of one sequence in one call, which bounds the mask
+_MAX_FOLDED_QUERIES = 4096  # and the same for its tokens times the heads that share a KV head
 _FEW_KEYS = 256  # padding up to this many keys costs less than another call
 _MASK_ALIGNMENT = 16  # the memory-efficient kernel wants the rows of a mask aligned
-_SOFTCAP_CHUNK_KEYS = 1024
+_CHUNK_KEYS = 1024
+_LOWEST_SCORE = -1e30  # unlike minus infinity, it keeps a fully masked chunk finite
+
+
+class _Pattern(NamedTuple):
+    """All that a layer's calls depend on, apart from the step."""
+
+    window: int
+    sees_ahead: bool
+    max_queries: int
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,11 @@ class _QueryBlock:
     start: int  # the position of its first token
     length: int
     first_key: int  # the earliest position that any of its tokens can see
+    last_key: int  # and the latest
 
     @property
     def key_count(self) -> int:
-        return self.start + self.length - self.first_key
+        return self.last_key + 1 - self.first_key
 
 
 @dataclass(frozen=True)
@@ -63,38 +75,40 @@ class _SdpaCall:
 class _SdpaMetadata(EagerMetadata):
     def __init__(self, spans: Spans, settings: BackendSettings) -> None:
         super().__init__(spans, settings)
-        self._calls_by_window: dict[int, list[_SdpaCall]] = {}
+        self._calls: dict[_Pattern, list[_SdpaCall]] = {}
 
-    def calls(self, window: int) -> list[_SdpaCall]:
-        """They are worked out once for all layers with that sliding window, where 0 is none."""
-        if window not in self._calls_by_window:
-            buckets = _buckets(self._blocks(window))
-            self._calls_by_window[window] = [self._call(bucket, window) for bucket in buckets]
-        return self._calls_by_window[window]
+    def calls(self, pattern: _Pattern) -> list[_SdpaCall]:
+        """They are worked out once for all layers with that pattern."""
+        if pattern not in self._calls:
+            self._calls[pattern] = [self._call(bucket, pattern) for bucket in _buckets(self._blocks(pattern))]
+        return self._calls[pattern]
 
-    def _blocks(self, window: int) -> Iterator[_QueryBlock]:
+    def _blocks(self, pattern: _Pattern) -> Iterator[_QueryBlock]:
         spans = self.spans
+        last_keys = spans.last_keys if pattern.sees_ahead else spans.positions
         columns = (spans.seats, spans.first_rows[:-1], spans.starts, spans.lengths)
         for seat, first_row, span_start, span_length in zip(*(column.tolist() for column in columns), strict=True):
-            for offset in range(0, span_length, _MAX_QUERIES):
+            for offset in range(0, span_length, pattern.max_queries):
                 start = span_start + offset
-                length = min(_MAX_QUERIES, span_length - offset)
-                first_key = max(0, start + 1 - window) if window else 0
-                yield _QueryBlock(seat, first_row + offset, start, length, first_key)
+                length = min(pattern.max_queries, span_length - offset)
+                first_key = max(0, start + 1 - pattern.window) if pattern.window else 0
+                last_key = int(last_keys[first_row + offset + length - 1])
+                yield _QueryBlock(seat, first_row + offset, start, length, first_key, last_key)
 
-    def _call(self, bucket: list[_QueryBlock], window: int) -> _SdpaCall:
-        numbers = [[block.seat, block.first_row, block.start, block.first_key] for block in bucket]
+    def _call(self, bucket: list[_QueryBlock], pattern: _Pattern) -> _SdpaCall:
+        numbers = [[block.seat, block.first_row, block.start, block.first_key, block.last_key] for block in bucket]
         table = upload(numbers, torch.int64, self.slots.device)
-        seats, first_rows, starts, first_keys = table[:, :, None].unbind(1)
+        seats, first_rows, starts, first_keys, last_keys = table[:, :, None].unbind(1)
         longest = bucket[0]
         padded_key_count = ceil(longest.key_count / _MASK_ALIGNMENT) * _MASK_ALIGNMENT
         query_offsets = torch.arange(longest.length, device=table.device)
         query_positions = starts + query_offsets
         key_positions = first_keys + torch.arange(padded_key_count, device=table.device)
-        allowed = visible(query_positions[:, :, None], key_positions[:, None], window)
-        last_positions = query_positions[:, -1:]
-        slots = self.slots_of(seats, key_positions.minimum(last_positions))  # padding repeats the last key
-        return _SdpaCall(first_rows + query_offsets, slots, allowed)
+        rows = first_rows + query_offsets
+        last_visible = self.last_keys[rows][:, :, None] if pattern.sees_ahead else None
+        allowed = visible(query_positions[:, :, None], key_positions[:, None], pattern.window, last_visible)
+        slots = self.slots_of(seats, key_positions.minimum(last_keys))  # padding repeats the last key
+        return _SdpaCall(rows, slots, allowed)
 
 
 def _buckets(blocks: Iterable[_QueryBlock]) -> Iterator[list[_QueryBlock]]:
@@ -128,17 +142,19 @@ class _SdpaAttention(EagerAttention):
     def attend(self, queries: Tensor, step: _SdpaMetadata) -> Tensor:
         spec = self.spec
         queries_per_kv_head = spec.heads // spec.kv_heads
-        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
-        for call in step.calls(spec.window):
+        max_queries = min(_MAX_QUERIES, ceil(_MAX_FOLDED_QUERIES / queries_per_kv_head))
+        out = queries.new_empty(len(queries), spec.heads, spec.value_dim)
+        for call in step.calls(_Pattern(spec.window, spec.sees_ahead, max_queries)):
             mask = call.mask(queries_per_kv_head, queries.dtype)
             folded = _swap_queries_and_heads(queries[call.rows], queries_per_kv_head)
             keys = self.keys[call.slots].transpose(1, 2)
-            values = self.values[call.slots].transpose(1, 2)
-            if spec.softcap:
-                result = _softcapped_attention(folded, keys, values, mask, spec)
+            # The fused kernels want values as wide as keys, so a latent's result is cut to size afterwards.
+            values = keys if spec.latent_dim else self.values[call.slots].transpose(1, 2)
+            if spec.softcap or spec.sinks is not None:
+                result = _attend_by_chunks(folded, keys, values, mask, spec)
             else:
                 result = scaled_dot_product_attention(folded, keys, values, mask, scale=spec.scale)
-            out[call.rows] = _swap_queries_and_heads(result, queries_per_kv_head)
+            out[call.rows] = _swap_queries_and_heads(result[..., -spec.value_dim :], queries_per_kv_head)
         return out
 
 
@@ -151,17 +167,21 @@ def _swap_queries_and_heads(x: Tensor, queries_per_kv_head: int) -> Tensor:
     return torch.unflatten(x, 2, (-1, queries_per_kv_head)).transpose(1, 2).flatten(2, 3)
 
 
-def _softcapped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: Attention) -> Tensor:
-    """SDPA cannot cap scores. This takes the keys a chunk at a time, with an online softmax."""
-    scaled = queries.float() * (spec.scale / spec.softcap)
+def _attend_by_chunks(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: Attention) -> Tensor:
+    """SDPA can neither cap scores nor add a sink. This takes the keys a chunk at a time, with an online softmax."""
+    scaled = queries.float() * (spec.scale / (spec.softcap or 1))
     weighted_values = torch.zeros_like(scaled)
-    weight_sum = torch.zeros_like(scaled[..., :1])
-    # No capped score is lower than this, and unlike minus infinity it keeps a fully masked chunk finite.
-    running_max = torch.full_like(weight_sum, -spec.softcap)
-    for start in range(0, keys.shape[2], _SOFTCAP_CHUNK_KEYS):
-        chunk = slice(start, start + _SOFTCAP_CHUNK_KEYS)
+    if spec.sinks is None:
+        weight_sum = torch.zeros_like(scaled[..., :1])
+        running_max = torch.full_like(weight_sum, _LOWEST_SCORE)
+    else:
+        weight_sum = torch.ones_like(scaled[..., :1])
+        running_max = spec.sinks.view(spec.kv_heads, -1, 1).repeat(1, queries.shape[2] * spec.kv_heads // spec.heads, 1)
+    for start in range(0, keys.shape[2], _CHUNK_KEYS):
+        chunk = slice(start, start + _CHUNK_KEYS)
         scores = scaled @ keys[:, :, chunk].float().mT
-        scores.tanh_().mul_(spec.softcap)
+        if spec.softcap:
+            scores.tanh_().mul_(spec.softcap)
         scores.add_(mask[..., chunk])
         new_max = running_max.maximum(scores.amax(dim=-1, keepdim=True))
         weights = scores.sub_(new_max).exp_()

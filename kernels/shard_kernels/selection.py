@@ -14,8 +14,11 @@ class Target:
     cpu_builds: Collection[str] = ()  # instruction sets that are both built and supported
     capability: tuple[int, int] = (0, 0)
     dtype: str = "float32"
-    head_dim: int = 64
+    head_dim: int = 64  # the largest; of latent attention, that of a cached key
     softcap: bool = False
+    sinks: bool = False
+    latent: bool = False
+    sees_ahead: bool = False
     torch_version: tuple[int, ...] = (0, 0)
     triton_problem: str | None = None
 
@@ -51,13 +54,28 @@ def _sixteen_bits(target: Target) -> str | None:
     return None if target.dtype != "float32" else "needs float16 or bfloat16, found float32"
 
 
-def _head_size(target: Target) -> str | None:
-    fits = target.head_dim <= 256 and target.head_dim % 8 == 0
-    return None if fits else f"needs a head size that is a multiple of 8 and at most 256, found {target.head_dim}"
+def _head_size(target: Target, largest: int) -> str | None:
+    if target.head_dim <= largest and target.head_dim % 8 == 0:
+        return None
+    return f"needs a head size that is a multiple of 8 and at most {largest}, found {target.head_dim}"
 
 
-def _no_softcap(target: Target) -> str | None:
-    return "cannot cap attention scores, as this model does" if target.softcap else None
+def _triton_head_size(target: Target) -> str | None:
+    return _head_size(target, 576 if target.latent else 512)
+
+
+def _flash_attention(target: Target) -> str | None:
+    if target.latent:
+        return "cannot read values from the keys, as this model's latent attention does"
+    if problem := _head_size(target, 256):
+        return problem
+    if target.softcap:
+        return "cannot cap attention scores, as this model does"
+    if target.sinks:
+        return "cannot add attention sinks, as this model does"
+    if target.sees_ahead:
+        return "cannot let an image's tokens see each other, as this model does"
+    return None
 
 
 def _paged_varlen(target: Target) -> str | None:
@@ -69,7 +87,7 @@ def _triton(target: Target) -> str | None:
     return target.triton_problem
 
 
-_MODERN_GPU = (_device("cuda"), _ampere, _sixteen_bits, _head_size)
+_MODERN_GPU = (_device("cuda"), _ampere, _sixteen_bits)
 
 FUSED_OPS = "shard_kernels.triton.fused:FusedOps"  # by name, since Triton may not be installed
 
@@ -77,9 +95,11 @@ FUSED_OPS = "shard_kernels.triton.fused:FusedOps"  # by name, since Triton may n
 # launcher/config/schema.py.
 # FlashAttention 2 comes second because it needs torch 2.13, and pages so large that a small card holds few requests.
 BACKENDS = {
-    "triton": BackendEntry("shard_kernels.triton.backend:TritonBackend", 16, (*_MODERN_GPU, _triton), is_paged=True),
+    "triton": BackendEntry(
+        "shard_kernels.triton.backend:TritonBackend", 16, (*_MODERN_GPU, _triton_head_size, _triton), is_paged=True
+    ),
     "flash": BackendEntry(
-        "shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _no_softcap, _paged_varlen), is_paged=True
+        "shard_kernels.flash:FlashBackend", 256, (*_MODERN_GPU, _flash_attention, _paged_varlen), is_paged=True
     ),
     "cpu": BackendEntry("shard_kernels.cpu.backend:CpuBackend", 16, (_device("cpu"), _cpu_kernels_built)),
     "sdpa": BackendEntry("shard_kernels.sdpa:SdpaBackend", 16),

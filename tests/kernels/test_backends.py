@@ -76,7 +76,7 @@ def test_every_float16_weight_widens_exactly(name):
 def test_the_self_test_catches_a_wrong_kernel(monkeypatch):
     used = self_test.KernelsUsed([Attention(4, 2, 16, 0.25)], ["silu"])
     self_test.self_test("sdpa", EXACT, used)
-    monkeypatch.setattr("shard_kernels.sdpa.visible", lambda queries, keys, window: queries + 1 >= keys)
+    monkeypatch.setattr("shard_kernels.sdpa.visible", lambda queries, keys, *_: queries + 1 >= keys)
     with pytest.raises(self_test.SelfTestError, match="sdpa computes prefill attention wrongly"):
         self_test.self_test("sdpa", EXACT, used)
 

@@ -25,7 +25,7 @@ ATTENTION_CASES = {
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 
-def _pair(backend):
+def reference_and_random(backend):
     torch.manual_seed(0)
     settings = backend.settings
     reference = ReferenceBackend(replace(settings, dtype=torch.float32, weight_dtype=torch.float32))
@@ -36,7 +36,7 @@ def begin(backend, spans):
     return backend.begin(Spans.of(spans, backend.settings.page_size, backend.settings.device))
 
 
-def _assert_close(result, expected, tolerance=None):
+def assert_close(result, expected, tolerance=None):
     scale = tolerance or _TOLERANCE[result.dtype]
     torch.testing.assert_close(
         result.float(), expected, atol=scale * max(1, float(expected.abs().max()) / 4), rtol=scale
@@ -44,7 +44,7 @@ def _assert_close(result, expected, tolerance=None):
 
 
 def check_linear(backend, stored, shapes=((1, 576, 64), (2, 37, 5), (7, 2100, 33), (131, 72, 70))):
-    reference, random = _pair(backend)
+    reference, random = reference_and_random(backend)
     for rows, inputs, outputs in shapes:
         # Cut out of wider matrices, as a rank's share is.
         first, second, third = ((random(outputs, inputs + 11) / inputs**0.5).to(stored)[:, 3:-8] for _ in range(3))
@@ -56,12 +56,12 @@ def check_linear(backend, stored, shapes=((1, 576, 64), (2, 37, 5), (7, 2100, 33
         specs.append(Linear([FloatWeight(first), FloatWeight(second)], (), "gelu_tanh", gated=True))
         specs.append(Linear([FloatWeight(first), FloatWeight(second)], biases[:2], "silu", gated=True))
         for spec in specs:
-            _assert_close(backend.linear(spec)(x), reference.linear(spec)(x.float()))
+            assert_close(backend.linear(spec)(x), reference.linear(spec)(x.float()))
 
 
 def check_packed(backend, name, row_counts=(1, 2, 7, 17, 131)):
     """Whole, cut between and inside groups, with scattered groups, and beside matrices of other forms."""
-    reference, random = _pair(backend)
+    reference, random = reference_and_random(backend)
     generator = torch.Generator().manual_seed(0)
     matrix = random_quantised(SCHEMES[name], 70, 832, generator)
     weights = [pack_whole(matrix, columns) for columns in (range(832), range(48, 130), range(21, 400))]
@@ -76,11 +76,11 @@ def check_packed(backend, name, row_counts=(1, 2, 7, 17, 131)):
         product = backend.linear(spec)
         for rows in row_counts:
             x = _exact_in_8_bits(random(rows, spec.weights[0].inputs)) / 8
-            _assert_close(product(x), reference.linear(spec)(x.float()))
+            assert_close(product(x), reference.linear(spec)(x.float()))
 
     indices = torch.tensor([69, 0, 33], device=backend.settings.device)
     for weight in (each.to(backend.settings.device) for each in weights[:2]):
-        _assert_close(backend.embedding(weight)(indices), weight.decode_rows(indices))
+        assert_close(backend.embedding(weight)(indices), weight.decode_rows(indices))
 
 
 def _exact_in_8_bits(x):
@@ -89,18 +89,18 @@ def _exact_in_8_bits(x):
 
 
 def check_norm(backend):
-    reference, random = _pair(backend)
+    reference, random = reference_and_random(backend)
     for rows, width, centered in ((1, 576, False), (11, 37, True), (3, 100, False)):
         spec = Norm(random(width), random(width) if centered else None, 1e-5, centered)
         for delta in (None, random(rows, width)):
             x = random(rows, width) + 2
             exact = x.to(torch.float32, copy=True)
-            _assert_close(backend.norm(spec)(x, delta), reference.norm(spec)(exact, delta))
-            _assert_close(x, exact)
+            assert_close(backend.norm(spec)(x, delta), reference.norm(spec)(exact, delta))
+            assert_close(x, exact)
 
 
 def check_attention(backend, case, long=1100, tolerance=None):
-    reference, random = _pair(backend)
+    reference, random = reference_and_random(backend)
     options = dict(ATTENTION_CASES[case])
     dim = options["head_dim"]
     if rotated := options.pop("rotated", dim):
@@ -123,11 +123,11 @@ def check_attention(backend, case, long=1100, tolerance=None):
         cached = [span.start + span.length for span in spans]
         qkv = random(sum(lengths), spec.qkv_width)
         result, expected = (op(qkv.to(owner.settings.dtype, copy=True), begin(owner, spans)) for owner, op in ops)
-        _assert_close(result, expected, tolerance)
+        assert_close(result, expected, tolerance)
 
 
 def check_stale_nan(backend):
-    _, random = _pair(backend)
+    _, random = reference_and_random(backend)
     op = backend.attention(Attention(2, 1, 16, 0.25))
     op.allocate(2)
     op(random(16, 64) * torch.nan, begin(backend, [Span(0, 16, [0])]))
