@@ -71,14 +71,15 @@ def _load_native(
     share = RankShare(assignment.rank, group.size, catalog.cut_unit)
     _self_test(assignment, backend.settings, _kernels_used(catalog, share))
 
-    if spec.vision:
+    takes_images = spec.vision is not None or plan.model.vision.HasField("whole")
+    if takes_images:
         progress.enter(Phase.IMPORTING)
-        from shard.vision.tower import Tower  # importing transformers takes seconds
+        from shard.vision.tower import load_tower  # importing transformers takes seconds
 
     loader = Loader(catalog, share, files, backend, open_store(assignment, progress), progress)
     progress.enter(Phase.LOADING, loader.total_bytes)
     binder = Binder(spec, share, loader, backend, plan.max_context)
-    tower = Tower(spec.vision, plan.model.vision, binder, group) if spec.vision else None
+    tower = load_tower(plan.model, binder, files, group) if takes_images else None
     return LoadedModel(backend, Decoder(binder, group), tower)
 
 

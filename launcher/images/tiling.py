@@ -6,6 +6,8 @@ from math import ceil
 
 from PIL import Image
 
+from launcher.images.decode import ImageError
+from shard.architecture.vision.sizing import ShapeError, crop_of_size, target_size
 from shard_proto.v1.control_pb2 import VisionPlan
 from shard_proto.v1.engine_pb2 import Crop
 
@@ -18,6 +20,8 @@ _XCOMPOSER_TILES_AMONG_SEVERAL = 6
 
 def cut(image: Image.Image, plan: VisionPlan, *, among_several: bool) -> PromptParts:
     """`among_several` says that the prompt has other images too."""
+    if plan.HasField("whole"):
+        return _keep_whole(image, plan)
     match plan.tiling:
         case "idefics":
             return _cut_idefics(image, plan)
@@ -44,6 +48,22 @@ def _crop(image: Image.Image, *, length: int, tiles: int = 1, is_overview: bool 
         pixels=pixels,
         is_overview=is_overview,
     )
+
+
+def _keep_whole(image: Image.Image, plan: VisionPlan) -> PromptParts:
+    """Only resizes it. The rest of the processor's work is done in the shard, since floats take four times the room."""
+    whole = plan.whole
+    try:
+        size = target_size(whole, image.width, image.height)
+    except ShapeError as error:
+        raise ImageError(f"has {image.width} x {image.height} pixels: {error}") from None
+    shape = crop_of_size(whole, size)
+    crop = _crop(image.resize(size, plan.resample), length=shape.length, tiles=shape.tiles)
+    crop.columns = size.width // whole.token_side if whole.is_grid else 0
+    crop.is_bidirectional = whole.is_bidirectional
+    yield whole.opening
+    yield crop
+    yield whole.closing
 
 
 def _tile(image: Image.Image, plan: VisionPlan, row: int, column: int) -> Crop:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,4 +42,4 @@ def identify_model(
         spec = described.spec
         read = described.read_catalog
     generation_config = read_json(folder / "generation_config.json", required=False)
-    return IdentifiedModel(folder, config, spec, partial(find_catalog, read, folder, names), generation_config)
+    return IdentifiedModel(folder, config, spec, cache(partial(find_catalog, read, folder, names)), generation_config)

@@ -10,10 +10,11 @@ from tokenizers import Tokenizer
 from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.extras import require_extra
 from launcher.preflight.model.identify import IdentifiedModel
+from launcher.preflight.model.whole_tower import has_whole_tower, settle_whole_tower
 from shard.architecture.vision.spec import VisionSpec
-from shard.checkpoint.config_json import ConfigJson, read_json
+from shard.architecture.vision.whole import read_processor_settings
+from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.listing import PROCESSORS
 from shard_proto.v1.control_pb2 import VisionPlan
 
 # Pillow's numbers for its resampling filters.
@@ -60,6 +61,8 @@ def settle_vision(
     """The plan for images, if the model has any use for them, and the notes for the start."""
     if model.spec.vision:
         return inspect_vision(model.folder, model.config, model.spec.vision, tokenizer_file), []
+    if has_whole_tower(model):
+        return settle_whole_tower(model, tokenizer_file, interpreter)
     return None, []
 
 
@@ -92,13 +95,7 @@ def _marker_ids(markers: tuple[str, ...], tokenizer_file: str, spec: VisionSpec)
 
 
 def _read_processor_config(folder: Path) -> _ProcessorConfig:
-    """It is a section of processor_config.json, or else the whole of preprocessor_config.json."""
-    own_file, combined_file = PROCESSORS
-    path = folder / combined_file
-    values = read_json(path, required=False).get("image_processor")
-    if not values:
-        path = folder / own_file
-        values = read_json(path)
+    path, values = read_processor_settings(folder)
     try:
         return _ProcessorConfig.model_validate(values)
     except ValidationError as error:

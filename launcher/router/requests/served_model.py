@@ -41,7 +41,7 @@ class ServedModel:
 
     @property
     def takes_images(self) -> bool:
-        return self.plan.model.HasField("vision")
+        return self.plan.model.HasField("vision") and not self.plan.model.vision.refusal
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, *self.names, *_ANY_MODEL):
@@ -135,10 +135,12 @@ class ServedModel:
     ) -> Encoded:
         chat = self._with_template_kwargs(chat)
         try:
-            if self._image_prompts:
+            if self._image_prompts and self._image_prompts.handles(chat):
                 return self._image_prompts.encode(chat, limits, fetched)
             if chat.images:
-                raise invalid("messages", f"hold an image, but {self.name} reads only text")
+                refusal = self.plan.model.vision.refusal
+                why = f", because {refusal}" if refusal else ""
+                raise invalid("messages", f"hold an image, but {self.name} reads only text{why}")
             text = self.codec.render(chat.messages, chat.tools, options=chat.options)
         except ChatError as error:
             raise invalid("messages", str(error)) from None

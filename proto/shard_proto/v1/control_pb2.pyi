@@ -384,6 +384,7 @@ class VisionPlan(_message.Message):
     WEIGHT_ELEMENTS_FIELD_NUMBER: _builtins.int
     WORKSPACE_ELEMENTS_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
     tiling: _builtins.str
     """idefics, internvl or xcomposer"""
     tile: _builtins.int
@@ -410,6 +411,10 @@ class VisionPlan(_message.Message):
     def mean(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def std(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def whole(self) -> Global___WholeImages:
+        """if set, an image is not tiled, and fields 1 to 3 and 6 to 12 but `resample` are not used"""
+
     def __init__(
         self,
         *,
@@ -428,14 +433,81 @@ class VisionPlan(_message.Message):
         weight_elements: _builtins.int = ...,
         workspace_elements: _builtins.int = ...,
         refusal: _builtins.str = ...,
+        whole: Global___WholeImages | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["whole", b"whole"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["longest_edge", b"longest_edge", "max_tiles", b"max_tiles", "mean", b"mean", "min_tiles", b"min_tiles", "placeholder", b"placeholder", "refusal", b"refusal", "resample", b"resample", "std", b"std", "thumbnail", b"thumbnail", "tile", b"tile", "tiling", b"tiling", "token", b"token", "tokens_per_side", b"tokens_per_side", "weight_elements", b"weight_elements", "workspace_elements", b"workspace_elements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["longest_edge", b"longest_edge", "max_tiles", b"max_tiles", "mean", b"mean", "min_tiles", b"min_tiles", "placeholder", b"placeholder", "refusal", b"refusal", "resample", b"resample", "std", b"std", "thumbnail", b"thumbnail", "tile", b"tile", "tiling", b"tiling", "token", b"token", "tokens_per_side", b"tokens_per_side", "weight_elements", b"weight_elements", "whole", b"whole", "workspace_elements", b"workspace_elements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VisionPlan: _TypeAlias = VisionPlan  # noqa: Y015
+
+@_typing.final
+class WholeImages(_message.Message):
+    """For a tower that is taken whole from transformers. An image is one crop, with a token for each square of its pixels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZING_FIELD_NUMBER: _builtins.int
+    TOKEN_SIDE_FIELD_NUMBER: _builtins.int
+    PATCHES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    MIN_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    LONGEST_EDGE_FIELD_NUMBER: _builtins.int
+    OPENING_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    ROW_END_FIELD_NUMBER: _builtins.int
+    IS_GRID_FIELD_NUMBER: _builtins.int
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    ADDITIONS_FIELD_NUMBER: _builtins.int
+    PROCESSOR_JSON_FIELD_NUMBER: _builtins.int
+    sizing: _builtins.str
+    """the rule for an image's size: area, budget, edge or fixed"""
+    token_side: _builtins.int
+    """in pixels"""
+    patches_per_token: _builtins.int
+    min_pixels: _builtins.int
+    max_pixels: _builtins.int
+    longest_edge: _builtins.int
+    opening: _builtins.str
+    """the text before an image's tokens"""
+    closing: _builtins.str
+    row_end: _builtins.int
+    """a token that stands between two rows"""
+    is_grid: _builtins.bool
+    """RoPE turns each token by its row and its column"""
+    is_bidirectional: _builtins.bool
+    additions: _builtins.int
+    """after so many of the decoder's layers, the tower adds to an image's rows"""
+    processor_json: _builtins.str
+    """the settings of transformers' image processor"""
+    def __init__(
+        self,
+        *,
+        sizing: _builtins.str = ...,
+        token_side: _builtins.int = ...,
+        patches_per_token: _builtins.int = ...,
+        min_pixels: _builtins.int = ...,
+        max_pixels: _builtins.int = ...,
+        longest_edge: _builtins.int = ...,
+        opening: _builtins.str = ...,
+        closing: _builtins.str = ...,
+        row_end: _builtins.int | None = ...,
+        is_grid: _builtins.bool = ...,
+        is_bidirectional: _builtins.bool = ...,
+        additions: _builtins.int = ...,
+        processor_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_row_end", b"_row_end", "row_end", b"row_end"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_row_end", b"_row_end", "additions", b"additions", "closing", b"closing", "is_bidirectional", b"is_bidirectional", "is_grid", b"is_grid", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "opening", b"opening", "patches_per_token", b"patches_per_token", "processor_json", b"processor_json", "row_end", b"row_end", "sizing", b"sizing", "token_side", b"token_side"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__row_end: _TypeAlias = _typing.Literal["row_end"]  # noqa: Y015
+    _WhichOneofArgType__row_end: _TypeAlias = _typing.Literal["_row_end", b"_row_end"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__row_end) -> _WhichOneofReturnType__row_end | None: ...
+
+Global___WholeImages: _TypeAlias = WholeImages  # noqa: Y015
 
 @_typing.final
 class FileIdentity(_message.Message):
