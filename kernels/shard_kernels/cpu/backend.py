@@ -1,23 +1,30 @@
 """Binds operations to the C++ kernels. A token's result is bit-identical in any batch and with any thread count."""
 
-from ctypes import Structure, addressof, c_uint64
+from collections.abc import Sequence
+from ctypes import addressof
 
 import numpy
 import torch
 from torch import Tensor
 
 from shard_kernels.cpu import native
+from shard_kernels.cpu.binding import Binding
+from shard_kernels.cpu.mixers import CpuAttention, CpuDeltaNet, CpuMetadata
+from shard_kernels.experts.definition import Choices, Experts, Router
 from shard_kernels.interface import (
     Attention,
     AttentionOp,
     Backend,
     BackendSettings,
+    DeltaNet,
     EmbeddingOp,
+    ExpertsOp,
     Linear,
     LinearOp,
     Norm,
     NormOp,
-    lazy_zeros,
+    RecurrentOp,
+    RouterOp,
 )
 from shard_kernels.packed.scheme import SCALE_SIZES
 from shard_kernels.packed.weight import PackedWeight
@@ -28,61 +35,11 @@ from shard_kernels.weights import FloatWeight, Weight
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C++ enum
 
 
-class _OutputBuffer:
-    """A result that all layers share, since allocating one costs as much as a small kernel."""
-
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self.resize(0)
-
-    def resize(self, rows: int) -> None:
-        self.rows = rows
-        self.tensor = torch.empty(rows, self._width, dtype=torch.float32)
-        self.address = self.tensor.data_ptr()
-
-
 class CpuBackend(Backend):
     def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
-        self.library = native.load(settings.cpu_isa)
-        # Everything that native code has a pointer to. Each operation refers to the back end, which keeps it alive.
-        self._kept_alive: list[object] = []
-        self._buffers: dict[tuple[str, int], _OutputBuffer] = {}
-        self._unwatched_progress = c_uint64()
-        progress = settings.progress_address or addressof(self._unwatched_progress)
-        self.thread_pool = self.keep_structure(native.ThreadPool(torch.get_num_threads(), progress))
-
-    def buffer(self, kind: str, width: int) -> _OutputBuffer:
-        """Operations of one kind share a buffer, so one's result must never be the input of another."""
-        if (kind, width) not in self._buffers:
-            self._buffers[kind, width] = _OutputBuffer(width)
-        return self._buffers[kind, width]
-
-    def keep_structure(self, structure: Structure) -> int:
-        """Returns the address of the structure, which is valid while the back end lives."""
-        self._kept_alive.append(structure)
-        return addressof(structure)
-
-    def keep_floats(self, tensor: Tensor | None) -> int | None:
-        """The address of a small tensor as float32, which is valid while the back end lives."""
-        if tensor is None:
-            return None
-        floats = tensor.float().contiguous()
-        self._kept_alive.append(floats)
-        return floats.data_ptr()
-
-    def keep_norm(self, spec: Norm | None) -> int | None:
-        if spec is None:
-            return None
-        norm = native.Norm(
-            thread_pool=self.thread_pool,
-            weight=self.keep_floats(spec.weight),
-            bias=self.keep_floats(spec.bias),
-            width=len(spec.weight),
-            centered=spec.centered,
-            eps=spec.eps,
-        )
-        return self.keep_structure(norm)
+        self._binding = Binding(settings)
+        self.library = self._binding.library
 
     def place(self, weight: Tensor) -> Tensor:
         """The kernels read a mapped file in place, if its type is theirs and each row is contiguous."""
@@ -91,8 +48,8 @@ class CpuBackend(Backend):
         return weight if weight.stride(1) == 1 else weight.contiguous()
 
     def norm(self, spec: Norm) -> NormOp:
-        norm = self.keep_norm(spec)
-        out = self.buffer("norm", len(spec.weight))
+        norm = self._binding.keep_norm(spec)
+        out = self._binding.buffer("norm", len(spec.weight))
 
         def run(x: Tensor, delta: Tensor | None) -> Tensor:
             rows = x.shape[0]
@@ -105,8 +62,8 @@ class CpuBackend(Backend):
 
     def linear(self, spec: Linear) -> LinearOp:
         described = self._describe(spec)
-        linear = self.keep_structure(described)
-        out = self.buffer(spec.activation or "linear", described.outputs)
+        linear = self._binding.keep_structure(described)
+        out = self._binding.buffer(spec.activation or "linear", described.outputs)
 
         def run(x: Tensor) -> Tensor:
             rows = x.shape[0]
@@ -120,7 +77,7 @@ class CpuBackend(Backend):
     def embedding(self, weight: Weight) -> EmbeddingOp:
         if isinstance(weight, FloatWeight):
             return super().embedding(weight)
-        linear = self.keep_structure(self._describe(Linear([weight])))
+        linear = self._binding.keep_structure(self._describe(Linear([weight])))
 
         def run(indices: Tensor) -> Tensor:
             # The kernel would read outside the matrix.
@@ -134,14 +91,100 @@ class CpuBackend(Backend):
         return run
 
     def attention(self, spec: Attention) -> AttentionOp:
-        return _CpuAttention(self, spec)
+        return CpuAttention(self._binding, spec)
 
-    def begin(self, spans: Spans) -> "_CpuMetadata":
-        return _CpuMetadata(spans)
+    def head_linear(self, weights: Tensor) -> LinearOp:
+        heads, outputs, _ = weights.shape
+        described = native.HeadLinear(
+            thread_pool=self._binding.thread_pool,
+            heads=self._keep_linears([Linear([FloatWeight(head)]) for head in weights]),
+            head_count=heads,
+        )
+        head_linear = self._binding.keep_structure(described)
+        out = self._binding.buffer("head_linear", heads * outputs)
+
+        def run(x: Tensor) -> Tensor:
+            x = x.contiguous()
+            rows = x.shape[0]
+            if out.rows != rows:
+                out.resize(rows)
+            self.library.sk_head_linear(head_linear, x.data_ptr(), out.address, rows)
+            return out.tensor
+
+        return run
+
+    def router(self, spec: Router) -> RouterOp:
+        _check_router(spec)
+        logits = self._describe(Linear([FloatWeight(spec.weight)], [] if spec.bias is None else [spec.bias]))
+        logits.rounds_inputs = False  # a small error in a logit may change the choice
+        described = native.Router(
+            logits=self._binding.keep_structure(logits),
+            choice_bias=self._binding.keep_floats(spec.choice_bias),
+            scales=self._binding.keep_floats(spec.scales),
+            top_k=spec.top_k,
+            is_softmax=spec.scoring == "softmax",
+            groups=spec.groups,
+            top_groups=spec.top_groups,
+            renormalizes=spec.renormalizes,
+        )
+        router = self._binding.keep_structure(described)
+        experts = self._binding.buffer("chosen experts", spec.top_k, torch.int32)
+        weights = self._binding.buffer("weights of experts", spec.top_k)
+
+        def run(x: Tensor) -> Choices:
+            x = x.contiguous()
+            rows = x.shape[0]
+            if experts.rows != rows:
+                experts.resize(rows)
+                weights.resize(rows)
+            self.library.sk_route(router, x.data_ptr(), experts.address, weights.address, rows)
+            return Choices(experts.tensor, weights.tensor)
+
+        return run
+
+    def experts(self, spec: Experts) -> ExpertsOp:
+        ups = []
+        downs = []
+        for each in spec.experts:
+            biases = [bias for bias in (each.gate_bias, each.up_bias) if bias is not None]
+            ups.append(Linear([each.gate, each.up], biases, spec.activation, gated=True))
+            downs.append(Linear([each.down], [] if each.down_bias is None else [each.down_bias]))
+        count = len(spec.experts)
+        described = native.Experts(
+            thread_pool=self._binding.thread_pool,
+            ups=self._keep_linears(ups),
+            downs=self._keep_linears(downs),
+            count=count,
+            top_k=spec.top_k,
+        )
+        mixture = self._binding.keep_structure(described)
+        out = self._binding.buffer("experts", spec.experts[0].down.outputs)
+
+        def run(x: Tensor, choices: Choices) -> Tensor:
+            x = x.contiguous()
+            experts = choices.experts.contiguous()
+            weights = choices.weights.contiguous()
+            rows = x.shape[0]
+            if out.rows != rows:
+                out.resize(rows)
+            addresses = (x.data_ptr(), experts.data_ptr(), weights.data_ptr(), out.address)
+            if not self.library.sk_experts(mixture, *addresses, rows):
+                raise IndexError(f"a mixture of {count} experts was asked for an expert outside it")
+            return out.tensor
+
+        return run
+
+    def delta_net(self, spec: DeltaNet) -> RecurrentOp:
+        return CpuDeltaNet(self._binding, spec)
+
+    def begin(self, spans: Spans) -> CpuMetadata:
+        return CpuMetadata(spans)
 
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         rows, vocab_size = logits.shape
-        described = native.Sampling(thread_pool=self.thread_pool, rows=request.rows.ctypes.data, vocab_size=vocab_size)
+        described = native.Sampling(
+            thread_pool=self._binding.thread_pool, rows=request.rows.ctypes.data, vocab_size=vocab_size
+        )
         if request.counts is not None:
             described.counts = request.counts.data_ptr()
         if request.masks is not None:
@@ -155,10 +198,16 @@ class CpuBackend(Backend):
         self.library.sk_choose_tokens(addressof(described), logits.data_ptr(), tokens.data_ptr(), rows)
         return tokens
 
+    def _keep_linears(self, specs: Sequence[Linear]) -> int:
+        """The address of an array of their descriptions."""
+        array = (native.Linear * len(specs))(*map(self._describe, specs))
+        self._binding.keep(array)
+        return addressof(array)
+
     def _describe(self, spec: Linear) -> native.Linear:
         row_counts = [weight.outputs for weight in spec.weights]
         described = native.Linear(
-            thread_pool=self.thread_pool,
+            thread_pool=self._binding.thread_pool,
             part_count=len(spec.weights),
             inputs=spec.weights[0].inputs,
             outputs=row_counts[0] if spec.gated else sum(row_counts),
@@ -171,12 +220,12 @@ class CpuBackend(Backend):
         return described
 
     def _matrix(self, weight: Weight, bias: Tensor | None) -> native.Matrix:
-        matrix = native.Matrix(bias=self.keep_floats(bias), rows=weight.outputs)
+        matrix = native.Matrix(bias=self._binding.keep_floats(bias), rows=weight.outputs)
         if isinstance(weight, PackedWeight):
             matrix.packed = self._keep_packed(weight)
             return matrix
         values = self.place(weight.values)
-        self._kept_alive.append(values)
+        self._binding.keep(values)
         matrix.data = values.data_ptr()
         matrix.type = _WEIGHT_TYPES.index(values.dtype)
         matrix.stride = values.stride(0)
@@ -184,7 +233,7 @@ class CpuBackend(Backend):
 
     def _keep_packed(self, weight: PackedWeight) -> int:
         scheme = weight.scheme
-        self._kept_alive.append(weight)
+        self._binding.keep(weight)
         packed = native.Packed(
             width=weight.width,
             bits=scheme.bits,
@@ -196,52 +245,13 @@ class CpuBackend(Backend):
             table=scheme.table,
             **{name: tensor.data_ptr() for name, tensor in weight.tensors.items()},
         )
-        return self.keep_structure(packed)
+        return self._binding.keep_structure(packed)
 
 
-class _CpuMetadata:
-    """A step's attention metadata. It owns the arrays that its structure points to."""
-
-    def __init__(self, spans: Spans) -> None:
-        self._table = spans.table.host
-        first_entries = spans.seats * spans.table.width
-        columns = [spans.first_rows[:-1], spans.lengths, spans.starts, first_entries]  # as Span in src/kv_cache.h
-        self._spans = numpy.array(columns, numpy.int32).T.copy()
-        self.rows = int(spans.first_rows[-1])
-        self._structure = native.Step(
-            spans=self._spans.ctypes.data, pages=self._table.ctypes.data, span_count=len(spans)
-        )
-        self.address = addressof(self._structure)
-
-
-class _CpuAttention(AttentionOp):
-    def __init__(self, backend: CpuBackend, spec: Attention) -> None:
-        self._backend = backend
-        self._out = backend.buffer("attention", spec.heads * spec.head_dim)
-        self._structure = native.Attention(
-            thread_pool=backend.thread_pool,
-            query_norm=backend.keep_norm(spec.query_norm),
-            key_norm=backend.keep_norm(spec.key_norm),
-            rotary=backend.keep_floats(spec.rotary),
-            rotary_dim=0 if spec.rotary is None else spec.rotary.shape[1],
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            head_dim=spec.head_dim,
-            window=spec.window,
-            rounds=backend.settings.rounds_activations,
-            scale=spec.scale,
-            softcap=spec.softcap,
-        )
-        self._address = addressof(self._structure)
-
-    def allocate(self, pages: int) -> None:
-        shape = (pages, self._backend.library.sk_page_words(self._address))
-        self._cache = lazy_zeros(shape, torch.float32, torch.device("cpu"))
-        self._structure.cache = self._cache.data_ptr()
-
-    def __call__(self, qkv: Tensor, metadata: _CpuMetadata) -> Tensor:
-        out = self._out
-        if out.rows != metadata.rows:
-            out.resize(metadata.rows)
-        self._backend.library.sk_attention(self._address, metadata.address, qkv.data_ptr(), out.address)
-        return out.tensor
+def _check_router(spec: Router) -> None:
+    """With any of these faults, the kernel would read outside its scores."""
+    count = len(spec.weight)
+    if not 1 <= spec.top_k <= count:
+        raise ValueError(f"a router cannot choose {spec.top_k} of {count} experts")
+    if spec.top_groups < spec.groups and (count % spec.groups or count < 2 * spec.groups):
+        raise ValueError(f"{count} experts do not form {spec.groups} equal groups of at least two")

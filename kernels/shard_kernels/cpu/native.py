@@ -2,7 +2,7 @@
 
 import ctypes
 from contextlib import suppress
-from ctypes import Structure, c_char_p, c_double, c_int, c_int8, c_int64, c_void_p
+from ctypes import Structure, c_bool, c_char_p, c_double, c_int, c_int8, c_int64, c_void_p
 from pathlib import Path
 
 from shard_kernels.cpu.isa import INSTRUCTION_SETS, read_installed, source_hash
@@ -10,7 +10,7 @@ from shard_kernels.cpu.isa import INSTRUCTION_SETS, read_installed, source_hash
 # The tokens in a page of the KV cache. It must equal kPage in src/kv_cache.h.
 PAGE = 16
 # In the order of the enum Activation in src/activation.h.
-ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu")
+ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_swiglu")
 
 
 class ThreadPool(Structure):
@@ -76,18 +76,71 @@ class Linear(Structure):
     )
 
 
+class HeadLinear(Structure):
+    _fields_ = (
+        ("thread_pool", c_void_p),
+        ("heads", c_void_p),
+        ("head_count", c_int64),
+    )
+
+
+class Router(Structure):
+    _fields_ = (
+        ("logits", c_void_p),
+        ("choice_bias", c_void_p),
+        ("scales", c_void_p),
+        ("top_k", c_int64),
+        ("is_softmax", c_int64),
+        ("groups", c_int64),
+        ("top_groups", c_int64),
+        ("renormalizes", c_int64),
+    )
+
+
+class Experts(Structure):
+    _fields_ = (
+        ("thread_pool", c_void_p),
+        ("ups", c_void_p),
+        ("downs", c_void_p),
+        ("count", c_int64),
+        ("top_k", c_int64),
+    )
+
+
+class DeltaNet(Structure):
+    _fields_ = (
+        ("thread_pool", c_void_p),
+        ("states", c_void_p),
+        ("convolution", c_void_p),
+        ("decay_rates", c_void_p),
+        ("step_biases", c_void_p),
+        ("norm", c_void_p),
+        ("key_heads", c_int64),
+        ("value_heads", c_int64),
+        ("key_dim", c_int64),
+        ("value_dim", c_int64),
+        ("taps", c_int64),
+    )
+
+
 class Attention(Structure):
     _fields_ = (
         ("thread_pool", c_void_p),
         ("cache", c_void_p),
         ("query_norm", c_void_p),
         ("key_norm", c_void_p),
+        ("value_norm", c_void_p),
+        ("sinks", c_void_p),
         ("rotary", c_void_p),
+        ("rotary_axes", c_void_p),
         ("rotary_dim", c_int64),
         ("heads", c_int64),
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
+        ("latent_dim", c_int64),
         ("window", c_int64),
+        ("sees_ahead", c_int64),
+        ("queries_only", c_int64),
         ("rounds", c_int64),
         ("scale", c_double),
         ("softcap", c_double),
@@ -99,6 +152,10 @@ class Step(Structure):
         ("spans", c_void_p),
         ("pages", c_void_p),
         ("span_count", c_int64),
+        ("rows", c_int64),
+        ("rotary_positions", c_void_p),
+        ("last_keys", c_void_p),
+        ("state_slots", c_void_p),
     )
 
 
@@ -116,11 +173,15 @@ class Sampling(Structure):
     )
 
 
-# The kernels that src/library.cpp exports. None of them returns a value.
+# The kernels that src/library.cpp exports. Only sk_experts returns a value.
 _ARGUMENT_TYPES = {
     "sk_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, delta, out, rows
     "sk_linear": (c_void_p, c_void_p, c_void_p, c_int),  # op, x, out, rows
     "sk_look_up": (c_void_p, c_void_p, c_void_p, c_int),  # op, indices, out, rows
+    "sk_head_linear": (c_void_p, c_void_p, c_void_p, c_int),  # op, x, out, rows
+    "sk_route": (c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, experts, weights, rows
+    "sk_experts": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, experts, weights, out, rows
+    "sk_delta_net": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),  # op, step, qkv, gates, out
     "sk_attention": (c_void_p, c_void_p, c_void_p, c_void_p),  # op, step, qkv, out
     "sk_choose_tokens": (c_void_p, c_void_p, c_void_p, c_int),  # op, logits, tokens, rows
 }
@@ -141,6 +202,7 @@ def load(isa: str) -> ctypes.CDLL:
         kernel = getattr(library, name)
         kernel.argtypes = argument_types
         kernel.restype = None
+    library.sk_experts.restype = c_bool
     return library
 
 

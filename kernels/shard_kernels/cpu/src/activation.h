@@ -4,7 +4,7 @@
 #include "simd.h"
 
 // In the order of ACTIVATIONS in native.py.
-enum Activation : int64_t { kNone, kSilu, kGeluTanh, kGelu, kRelu };
+enum Activation : int64_t { kNone, kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kClampedSwiglu };
 
 // e^x to about one unit in the last place, as 2^n * e^r, where n is the integer nearest to x / ln 2.
 // It is exactly 0 below -87, which attention's masking relies on. NaN stays NaN.
@@ -68,7 +68,23 @@ INLINE Vec activate(Vec x, int64_t activation) {
       return gelu_erf(x);
     case kRelu:
       return x < 0.0f ? Vec{} : x;
+    case kSigmoid:
+      return sigmoid(x);
     default:
       return x;
   }
+}
+
+// The constants are those of torch_ops.py. The comparisons leave a NaN as it is.
+INLINE Vec clamped_swiglu(Vec first, Vec second) {
+  constexpr float kLimit = 7.0f;
+  constexpr float kSlope = 1.702f;
+  first = first > kLimit ? splat(kLimit) : first;
+  second = second > kLimit ? splat(kLimit) : second;
+  second = second < -kLimit ? splat(-kLimit) : second;
+  return first * sigmoid(kSlope * first) * (second + 1.0f);
+}
+
+INLINE Vec gate(Vec first, Vec second, int64_t activation) {
+  return activation == kClampedSwiglu ? clamped_swiglu(first, second) : activate(first, activation) * second;
 }

@@ -1,4 +1,4 @@
-// Causal attention over the paged KV cache.
+// Attention over the paged KV cache. No page is read that lies wholly before the windows of a span's queries.
 //
 // The queries that share a KV head are numbered token by token, and within a token head by head. The work is cut up so:
 //   task   up to kTaskQueries consecutive queries of one span, for which the keys and values come from memory once.
@@ -45,20 +45,41 @@ INLINE void accumulate(Vec (&sums)[R][kTileLines * kLineVecs], const float* fact
   }
 }
 
-// The part of a block that a tile reads: from the start of a page to the position of its last query at most.
+// The part of a block that a tile reads: from the start of a page to the last position that it sees at most.
 struct Context {
   const float* head;  // the KV head's part of page 0
   int64_t page_words;
+  int64_t values_at;  // 0 for latents
   int64_t scales_at;
+  int64_t value_scales_at;
   const int32_t* pages;  // from the first that is read
   int64_t tokens;
   int64_t last_page;  // of those that the task reads, counted from the first here; it may lie in a later block
+  const float* latents;  // from latents_as_values(), for the same pages; or null
+  int64_t latent_words;  // of each page
 
   int64_t page_count() const { return ceil_div(tokens, kPage); }
 
   // An index past the end gives the last page again. Results from that are masked.
   const float* page(int64_t index) const { return head + pages[std::min(index, last_page)] * page_words; }
+
+  const float* values(int64_t index) const {
+    return latents ? latents + index * latent_words : page(index) + values_at;
+  }
 };
+
+// What all contexts of a KV head have in common.
+template <class Form>
+INLINE Context context_of_head(const Attention& op, int64_t kv_head) {
+  Context context{};
+  context.head = op.cache + kv_head * op.head_words<Form>();
+  context.page_words = op.kv_heads * op.head_words<Form>();
+  context.values_at = op.latent_dim ? 0 : op.values_at<Form>();
+  context.scales_at = op.scales_at<Form>();
+  context.value_scales_at = context.scales_at + (op.latent_dim ? 0 : kPage);
+  context.latent_words = op.value_words<Form>();
+  return context;
+}
 
 INLINE void prefetch_scales(const float* scales) {
   prefetch_to_l2(scales);
@@ -80,7 +101,7 @@ NO_INLINE void score_keys(const Context& context, int64_t dim, const float* quer
     const float* values[kTileLines];
     UNROLL for (int place = 0; place < kTileLines; place++) {
       keys[place] = context.page(index + place);
-      values[place] = keys[place] + words * kPage;
+      values[place] = keys[place] + context.values_at;
     }
     Vec sums[R][kTileLines * kLineVecs] = {};
     accumulate<Form>(sums, queries, query_step, keys, values, words);
@@ -106,7 +127,7 @@ NO_INLINE void sum_values(const Context& context, int64_t dim, const float* weig
     Vec sums[R][kTileLines * kLineVecs] = {};
     if (!Form::kIsScaled) load_tile(sums, totals + line * kPage, total_step);
     for (int64_t index = 0; index < pages; index++) {
-      const float* page_values = context.page(index) + kPageLines * dim;
+      const float* page_values = context.values(index);
       const float* next_block = context.page(index + pages);
       if (Form::kIsScaled) prefetch_scales(next_block + context.scales_at);
       const float* values[kTileLines];
@@ -136,6 +157,12 @@ NO_INLINE void sum_values(const Context& context, int64_t dim, const float* weig
 struct RunningSoftmax {
   Vec maximum = splat(-FLT_MAX);  // in every lane; it is finite, so that masked scores give weights of zero
   Vec divisor{};
+
+  // Starts with one score that has no value.
+  INLINE void start_with(float sink) {
+    maximum = splat(std::max(sink, -FLT_MAX));
+    divisor[0] = 1;
+  }
 
   // Turns scores[0, length) into weights, which are exactly zero outside [first, last].
   // Returns by how much the sums of the earlier blocks must be multiplied. `length` is a whole number of pages.
@@ -169,7 +196,7 @@ struct RunningSoftmax {
 // The scale of each value of the context, and zeros up to the end of its last page.
 INLINE void gather_value_scales(const Context& context, float* scales) {
   for (int64_t index = 0; index < context.page_count(); index++) {
-    std::copy_n(context.page(index) + context.scales_at + kPage, kPage, scales + index * kPage);
+    std::copy_n(context.page(index) + context.value_scales_at, kPage, scales + index * kPage);
   }
   std::fill(scales + context.tokens, scales + context.page_count() * kPage, 0.0f);
 }
@@ -202,6 +229,7 @@ template <class Form>
 void attend(const Attention& op, const Step& step, const QueryTask& task, const float* qkv, float* out) {
   const Span& span = *task.span;
   const int64_t dim = op.head_dim;
+  const int64_t value_dim = op.value_dim();
   const int64_t count = task.query_count;
   const int64_t group_size = op.group_size();
 
@@ -212,13 +240,16 @@ void attend(const Attention& op, const Step& step, const QueryTask& task, const 
     tokens[q] = (task.first_query + q) / group_size;
     heads[q] = task.kv_head * group_size + (task.first_query + q) % group_size;
   }
-  auto newest = [&](int64_t q) { return span.first_position + tokens[q]; };
-  auto oldest = [&](int64_t q) { return op.window ? std::max<int64_t>(0, newest(q) + 1 - op.window) : 0; };
+  auto position = [&](int64_t q) { return span.first_position + tokens[q]; };
+  auto newest = [&](int64_t q) { return op.sees_ahead ? step.last_keys[span.first_row + tokens[q]] : position(q); };
+  auto oldest = [&](int64_t q) { return op.window ? std::max<int64_t>(0, position(q) + 1 - op.window) : 0; };
 
   static thread_local Scratch scratch;
   const int64_t stride = ceil_div(dim, kTileWidth) * kTileWidth;
-  float* queries = scratch.take<float>(2 * count * stride);  // [count][stride], like the totals
-  float* totals = queries + count * stride;
+  const int64_t latent_words = op.latent_dim ? op.value_words<Form>() : 0;
+  float* queries = scratch.take<float>(2 * count * stride + kKeyBlock / kPage * latent_words);
+  float* totals = queries + count * stride;  // [count][stride], like the queries
+  float* latents = totals + count * stride;  // the block's, as values
   std::fill_n(totals, count * stride, 0.0f);
   float query_scales[kTaskQueries];
   for (int64_t q = 0; q < count; q++) {
@@ -228,20 +259,33 @@ void attend(const Attention& op, const Step& step, const QueryTask& task, const 
   }
 
   RunningSoftmax softmaxes[kTaskQueries];
+  if (op.sinks) {
+    for (int64_t q = 0; q < count; q++) softmaxes[q].start_with(op.sinks[heads[q]]);
+  }
   alignas(kCacheLineBytes) float scores[kQueryRows * kScoreStride];
   alignas(kCacheLineBytes) float value_scales[kKeyBlock];
   float weight_scales[kQueryRows];
-  const int64_t head_words = op.head_words<Form>();
+  const int32_t* pages = step.pages + span.first_page;
   const int64_t last_page = newest(count - 1) / kPage;
+  Context context = context_of_head<Form>(op, task.kv_head);
   for (int64_t block = oldest(0) / kKeyBlock * kKeyBlock; block <= newest(count - 1); block += kKeyBlock) {
+    auto latents_of = [&](int64_t page) { return latents + (page - block / kPage) * latent_words; };
+    if (op.latent_dim) {
+      const int64_t end_page = std::min((block + kKeyBlock) / kPage, last_page + 1);
+      for (int64_t page = std::max(block, oldest(0)) / kPage; page < end_page; page++) {
+        latents_as_values<Form>(op, context.head + pages[page] * context.page_words, latents_of(page));
+      }
+    }
     for (int64_t first = 0; first < count; first += kQueryRows) {
       const int64_t rows = std::min<int64_t>(kQueryRows, count - first);
       const int64_t first_page = std::max(block, oldest(first)) / kPage;
       const int64_t start = first_page * kPage;
       const int64_t end = std::min(block + kKeyBlock, newest(first + rows - 1) + 1);
       if (start >= end) continue;
-      const Context context{op.cache + task.kv_head * head_words, op.kv_heads * head_words, op.scales_at<Form>(),
-                            step.pages + span.first_page + first_page, end - start, last_page - first_page};
+      context.pages = pages + first_page;
+      context.tokens = end - start;
+      context.last_page = last_page - first_page;
+      if (op.latent_dim) context.latents = latents_of(first_page);
       const int64_t length = context.page_count() * kPage;
 
       with_constant<kQueryRows>(rows, [&](auto height) {
@@ -257,26 +301,34 @@ void attend(const Attention& op, const Step& step, const QueryTask& task, const 
         }
       }
       with_constant<kQueryRows>(rows, [&](auto height) {
-        sum_values<Form, height()>(context, dim, scores, weight_scales, totals + first * stride, stride);
+        sum_values<Form, height()>(context, value_dim, scores, weight_scales, totals + first * stride, stride);
       });
     }
   }
 
   for (int64_t q = 0; q < count; q++) {
-    float* result = out + ((span.first_row + tokens[q]) * op.heads + heads[q]) * dim;
+    float* result = out + ((span.first_row + tokens[q]) * op.heads + heads[q]) * value_dim;
     const float inverse = 1.0f / sum_lanes(softmaxes[q].divisor);
-    for (int64_t d = 0; d < dim; d++) result[d] = totals[q * stride + d] * inverse;
+    for (int64_t d = 0; d < value_dim; d++) result[d] = totals[q * stride + d] * inverse;
   }
 }
 
+// All queries of latent attention share a KV head, so full tasks would leave threads idle in a small step.
+INLINE int64_t queries_per_task(const Attention& op, const Step& step) {
+  if (!op.latent_dim) return kTaskQueries;
+  const int64_t tiles = ceil_div(step.rows * op.heads, op.thread_pool->threads * kQueryRows);
+  return std::clamp<int64_t>(tiles * kQueryRows, kQueryRows, kTaskQueries);
+}
+
 INLINE std::vector<QueryTask> cut_into_tasks(const Attention& op, const Step& step) {
+  const int64_t task_queries = queries_per_task(op, step);
   const int64_t group_size = op.group_size();
   std::vector<QueryTask> tasks;
   for (const Span* span = step.spans; span < step.spans + step.span_count; span++) {
     const int64_t span_queries = span->length * group_size;
     for (int64_t kv_head = 0; kv_head < op.kv_heads; kv_head++) {
-      for (int64_t first_query = 0; first_query < span_queries; first_query += kTaskQueries) {
-        const int64_t query_count = std::min<int64_t>(kTaskQueries, span_queries - first_query);
+      for (int64_t first_query = 0; first_query < span_queries; first_query += task_queries) {
+        const int64_t query_count = std::min(task_queries, span_queries - first_query);
         tasks.push_back({span, kv_head, first_query, query_count});
       }
     }
@@ -305,7 +357,7 @@ void attention_in_form(const Attention& op, const Step& step, float* qkv, float*
   op.thread_pool->parallel_for(task_count, Runs::kSingle, run_task);
 }
 
-// qkv is [rows][row_width], and is changed in place. out is [rows][heads][head_dim].
+// qkv is [rows][row_width], and is changed in place. out is [rows][heads][value_dim].
 inline void attention(const Attention& op, const Step& step, float* qkv, float* out) {
   with_form(op, [&](auto form) { attention_in_form<decltype(form)>(op, step, qkv, out); });
 }

@@ -6,8 +6,12 @@
 // Every kernel is batch-invariant: a token's result has the same bits in any batch and with any number of threads.
 // That is what makes a resumed stream exact. Each header states the order of summation that it must keep.
 #include "attention.h"
+#include "delta_net.h"
+#include "experts.h"
+#include "grouped_linear.h"
 #include "linear.h"
 #include "norm.h"
+#include "router.h"
 #include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -25,6 +29,23 @@ EXPORT void sk_linear(const Linear* op, const float* x, float* out, int rows) {
 
 EXPORT void sk_look_up(const Linear* op, const int64_t* indices, float* out, int rows) {
   look_up(*op, indices, out, rows);
+}
+
+EXPORT void sk_head_linear(const HeadLinear* op, const float* x, float* out, int rows) {
+  head_linear(*op, x, out, rows);
+}
+
+EXPORT void sk_route(const Router* op, const float* x, int32_t* experts, float* weights, int rows) {
+  route(*op, x, experts, weights, rows);
+}
+
+EXPORT bool sk_experts(const Experts* op, const float* x, const int32_t* experts, const float* weights, float* out,
+                       int rows) {
+  return mix_experts(*op, x, experts, weights, out, rows);
+}
+
+EXPORT void sk_delta_net(const DeltaNet* op, const Step* step, const float* qkv, const float* gates, float* out) {
+  delta_net(*op, *step, qkv, gates, out);
 }
 
 EXPORT int64_t sk_page_words(const Attention* op) { return page_words(*op); }

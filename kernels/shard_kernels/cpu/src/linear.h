@@ -11,7 +11,7 @@
 
 struct Product {
   // Gives all rows of x in the form that `multiply` reads.
-  const void* (*prepare)(const Linear& op, const Matrix& matrix, const float* x, int64_t rows, Scratch& scratch);
+  const void* (*prepare)(const ThreadPool& thread_pool, const Matrix& matrix, const Inputs& x, Scratch& scratch);
   // Adds x W^T to sums[task.rows][kTaskColumns].
   void (*multiply)(const Task& task, float* sums);
   bool takes_any_columns = false;  // otherwise a task's must be adjacent
@@ -78,7 +78,7 @@ INLINE Columns choose_columns(const Matrix& matrix, int64_t group, bool interlea
 }
 
 // Computes one group of columns for the task's band. Groups are numbered through all the parts in turn.
-inline void run_task(const Linear& op, const Part* parts, int64_t group, Task task, float* out) {
+inline void run_task(const Linear& op, const Part* parts, int64_t group, Task task, float* out, int64_t out_stride) {
   const Part* part = parts;
   while (group >= column_groups(*part->matrix)) {
     group -= column_groups(*part->matrix);
@@ -97,15 +97,14 @@ inline void run_task(const Linear& op, const Part* parts, int64_t group, Task ta
 
   if (op.activation != kNone) {
     for (int64_t at = 0; at < task.rows * kTaskColumns; at += kLanes) {
-      Vec value = activate(load(sums + at), op.activation);
-      if (op.gated) value *= load(second_sums + at);
-      store(sums + at, value);
+      const Vec value = load(sums + at);
+      store(sums + at, op.gated ? gate(value, load(second_sums + at), op.activation) : activate(value, op.activation));
     }
   }
 
-  out += task.first_row * op.outputs;
+  out += task.first_row * out_stride;
   const bool is_contiguous = !interleaved && columns.first + kTaskColumns <= part_columns;
-  for (int64_t row = 0; row < task.rows; row++, out += op.outputs) {
+  for (int64_t row = 0; row < task.rows; row++, out += out_stride) {
     const float* row_sums = sums + row * kTaskColumns;
     if (is_contiguous) {
       UNROLL for (int n = 0; n < kTaskColumns; n += kLanes) store(out + columns.first + n, load(row_sums + n));
@@ -117,32 +116,64 @@ inline void run_task(const Linear& op, const Part* parts, int64_t group, Task ta
   }
 }
 
+// One layer's product with at least one row. Once it is prepared, its tasks may run in any order, on any threads.
+class Multiplication {
+ public:
+  Multiplication(const Linear& op, Inputs x, float* out, int64_t out_stride)
+      : op_(&op), x_(x), out_(out), out_stride_(out_stride) {
+    for (int64_t i = 0; i < op.part_count; i++) {
+      parts_[i] = {&op.parts[i], choose_product(op, op.parts[i], x.rows), nullptr};
+    }
+
+    // The two parts of a gated product share their columns, and one task computes both.
+    const int64_t parts_side_by_side = op.gated ? 1 : op.part_count;
+    for (int64_t i = 0; i < parts_side_by_side; i++) groups_ += column_groups(op.parts[i]);
+
+    // The rows are cut into the fewest bands that fit a task. They are about equal, and rounded up to whole tiles.
+    bands_ = ceil_div(x.rows, kTaskRows);
+    band_rows_ = ceil_div(ceil_div(x.rows, bands_), kBandUnit) * kBandUnit;
+  }
+
+  int64_t rows() const { return x_.rows; }
+  int64_t task_count() const { return bands_ * groups_; }
+
+  // Brings x into the form that each part reads, in a scratch for each. It takes over what it can from the part
+  // before, and so from an `earlier` multiplication, if one is given and has the same single row.
+  void prepare(const ThreadPool& thread_pool, Scratch* scratches, const Multiplication* earlier = nullptr) {
+    const bool has_same_row = earlier && x_.rows == 1 && earlier->x_.rows == 1 && x_[0] == earlier->x_[0];
+    const Part* before = has_same_row ? &earlier->parts_[0] : nullptr;
+    for (int64_t i = 0; i < op_->part_count; i++) {
+      Part& part = parts_[i];
+      const bool is_shared = before && take_the_same_inputs(part, *before);
+      part.x = is_shared ? before->x : part.product.prepare(thread_pool, *part.matrix, x_, scratches[i]);
+      before = &part;
+    }
+  }
+
+  void run(int64_t index) const {
+    Task task{};
+    task.inputs = x_.width;
+    task.all_rows = x_.rows;
+    task.first_row = index / groups_ * band_rows_;
+    task.rows = std::min(band_rows_, x_.rows - task.first_row);
+    run_task(*op_, parts_, index % groups_, task, out_, out_stride_);
+  }
+
+ private:
+  const Linear* op_;
+  Inputs x_;
+  float* out_;
+  int64_t out_stride_;
+  Part parts_[kMaxParts];
+  int64_t groups_ = 0;
+  int64_t bands_;
+  int64_t band_rows_;
+};
+
 inline void linear(const Linear& op, const float* x, float* out, int64_t rows) {
   if (rows == 0) return;
   static thread_local Scratch scratches[kMaxParts];
-  Part parts[kMaxParts];
-  for (int64_t i = 0; i < op.part_count; i++) {
-    Part& part = parts[i];
-    part = {&op.parts[i], choose_product(op, op.parts[i], rows), nullptr};
-    const bool is_shared = i > 0 && take_the_same_inputs(part, parts[i - 1]);
-    part.x = is_shared ? parts[i - 1].x : part.product.prepare(op, *part.matrix, x, rows, scratches[i]);
-  }
-
-  // The two parts of a gated product share their columns, and one task computes both.
-  const int64_t parts_side_by_side = op.gated ? 1 : op.part_count;
-  int64_t groups = 0;
-  for (int64_t i = 0; i < parts_side_by_side; i++) groups += column_groups(op.parts[i]);
-
-  // The rows are cut into the fewest bands that fit a task. They are about equal, and rounded up to whole tiles.
-  const int64_t bands = ceil_div(rows, kTaskRows);
-  const int64_t band_rows = ceil_div(ceil_div(rows, bands), kBandUnit) * kBandUnit;
-
-  op.thread_pool->parallel_for(bands * groups, Runs::kShrinking, [&](int64_t index) {
-    Task task{};
-    task.inputs = op.inputs;
-    task.all_rows = rows;
-    task.first_row = index / groups * band_rows;
-    task.rows = std::min(band_rows, rows - task.first_row);
-    run_task(op, parts, index % groups, task, out);
-  });
+  Multiplication product(op, {x, rows, op.inputs, op.inputs}, out, op.outputs);
+  product.prepare(*op.thread_pool, scratches);
+  op.thread_pool->parallel_for(product.task_count(), Runs::kShrinking, [&](int64_t index) { product.run(index); });
 }

@@ -258,17 +258,17 @@ struct Alternating {
   }
 };
 
-// Transposes each square that N vectors and N neighbouring lanes make.
-template <int N, int kDistance = N / 2>
+// Transposes each square that N vectors and N neighbouring elements make. An element is kWidth lanes.
+template <int N, int kWidth = 1, int kDistance = N / 2>
 INLINE void transpose_squares(Vec (&rows)[N]) {
   UNROLL for (int i = 0; i < N; i++) {
     if (i & kDistance) continue;
     const Vec upper = rows[i];
     const Vec lower = rows[i | kDistance];
-    rows[i] = pick_lanes<Alternating<kDistance, false>>(upper, lower);
-    rows[i | kDistance] = pick_lanes<Alternating<kDistance, true>>(upper, lower);
+    rows[i] = pick_lanes<Alternating<kDistance * kWidth, false>>(upper, lower);
+    rows[i | kDistance] = pick_lanes<Alternating<kDistance * kWidth, true>>(upper, lower);
   }
-  if constexpr (kDistance > 1) transpose_squares<N, kDistance / 2>(rows);
+  if constexpr (kDistance > 1) transpose_squares<N, kWidth, kDistance / 2>(rows);
 }
 
 // Puts the same 32 bits into every lane, whatever they mean.
@@ -296,6 +296,12 @@ INLINE Vec load_padded(const T* from, int64_t count) {
   T padded[kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
   return load(padded);
+}
+
+// Stores no more than the first `count` lanes.
+INLINE void store_up_to(float* to, Vec value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  std::memcpy(to, &value, count * sizeof(float));
 }
 
 // Each of these asks for the cache line at an address, to be read soon. A prefetch never faults, at any address.

@@ -30,17 +30,17 @@ inline bool may_use_tiles() {
 INLINE void order_memory() { asm volatile("" ::: "memory"); }
 
 // x as [tile of rows][tile of inputs][kAmxWords]. Rows past the last keep old values, whose sums are never read.
-inline const void* rounded_tiles(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
-  const int64_t input_tiles = ceil_div(op.inputs, kAmxInputs);
-  const int64_t row_tiles = ceil_div(rows, kAmxLines);
+inline const void* rounded_tiles(const ThreadPool& thread_pool, const Matrix&, const Inputs& x, Scratch& scratch) {
+  const int64_t input_tiles = ceil_div(x.width, kAmxInputs);
+  const int64_t row_tiles = ceil_div(x.rows, kAmxLines);
   uint32_t* tiles = scratch.take<uint32_t>(row_tiles * input_tiles * kAmxWords);
-  op.thread_pool->parallel_for(row_tiles, Runs::kShrinking, [&](int64_t row_tile) {
+  thread_pool.parallel_for(row_tiles, Runs::kShrinking, [&](int64_t row_tile) {
     const int64_t first_row = row_tile * kAmxLines;
-    for (int64_t k = 0; k < op.inputs; k += kAmxInputs) {
+    for (int64_t k = 0; k < x.width; k += kAmxInputs) {
       uint32_t* tile = tiles + (row_tile * input_tiles + k / kAmxInputs) * kAmxWords;
-      for (int64_t row = 0; row < std::min<int64_t>(kAmxLines, rows - first_row); row++) {
+      for (int64_t row = 0; row < std::min<int64_t>(kAmxLines, x.rows - first_row); row++) {
         uint32_t pairs[kAmxLines];
-        round_to_bf16(x + (first_row + row) * op.inputs + k, std::min<int64_t>(kAmxInputs, op.inputs - k), pairs);
+        round_to_bf16(x[first_row + row] + k, std::min<int64_t>(kAmxInputs, x.width - k), pairs);
         for (int pair = 0; pair < kAmxLines; pair++) tile[pair * kAmxLines + row] = pairs[pair];
       }
     }

@@ -94,13 +94,13 @@ INLINE int64_t vectors_by_row(int64_t inputs) {
 
 // x as [rows][vectors], in the form that the arithmetic A takes.
 template <class A>
-const void* inputs_by_row(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
-  const int64_t stride = vectors_by_row<A>(op.inputs);
-  Vec* const vectors = scratch.take<Vec>(rows * stride);
-  for_each_row(op, rows, [&](int64_t row) {
-    for (int64_t i = 0; i < count_vectors<A>(op.inputs); i++) {
-      vectors[row * stride + i] = input_vector<A>(x + row * op.inputs, op.inputs, i);
-    }
+const void* inputs_by_row(const ThreadPool& thread_pool, const Matrix&, const Inputs& x, Scratch& scratch) {
+  const int64_t stride = vectors_by_row<A>(x.width);
+  Vec* const vectors = scratch.take<Vec>(x.rows * stride);
+  for_each_row(thread_pool, x.rows, [&](int64_t row) {
+    const float* inputs = x[row];
+    const int64_t width = x.width;
+    for (int64_t i = 0; i < count_vectors<A>(width); i++) vectors[row * stride + i] = input_vector<A>(inputs, width, i);
   });
   return vectors;
 }

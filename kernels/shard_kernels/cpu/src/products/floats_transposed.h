@@ -13,13 +13,15 @@ constexpr int kWideRows = 2 * kTileRows;
 
 // x as [block][lane][row][vector of the block], in the form that the arithmetic A takes. Each block has full room.
 template <class A>
-const void* inputs_by_lane(const Linear& op, const Matrix&, const float* x, int64_t rows, Scratch& scratch) {
-  const int64_t vectors = count_vectors<A>(op.inputs);
+const void* inputs_by_lane(const ThreadPool& thread_pool, const Matrix&, const Inputs& x, Scratch& scratch) {
+  const int64_t rows = x.rows;
+  const int64_t vectors = count_vectors<A>(x.width);
   float* const words = scratch.take<float>(ceil_div(vectors, kBlockVecs<A>) * kLanes * rows * kBlockVecs<A>);
-  for_each_row(op, rows, [&](int64_t row) {
+  for_each_row(thread_pool, rows, [&](int64_t row) {
+    const float* inputs = x[row];
     for (int64_t first = 0; first < vectors; first += kLanes) {
       Vec square[kLanes];
-      UNROLL for (int i = 0; i < kLanes; i++) square[i] = input_vector<A>(x + row * op.inputs, op.inputs, first + i);
+      UNROLL for (int i = 0; i < kLanes; i++) square[i] = input_vector<A>(inputs, x.width, first + i);
       transpose_squares(square);
       float* out = words + (first / kBlockVecs<A> * kLanes * rows + row) * kBlockVecs<A> + first % kBlockVecs<A>;
       UNROLL for (int lane = 0; lane < kLanes; lane++) store(out + lane * rows * kBlockVecs<A>, square[lane]);

@@ -53,6 +53,19 @@ struct Linear {
   int64_t rounds_inputs;  // whether x may be rounded to what the dot-product instructions take
 };
 
+// The rows of x that a product takes, before it has prepared them.
+struct Inputs {
+  const float* data;
+  int64_t rows;
+  int64_t width;
+  int64_t stride;                  // from one row of the data to the next
+  const int32_t* picks = nullptr;  // which rows of the data they are; by default the first ones
+
+  const float* operator[](int64_t row) const { return data + (picks ? picks[row] : row) * stride; }
+
+  bool is_contiguous() const { return !picks && stride == width; }
+};
+
 constexpr int kTaskColumns = 32;  // also PANEL in packed/scheme.py
 constexpr int kStreams = 4;       // rows of W that the product with a few rows of x reads side by side
 constexpr int kTaskRows = 240;
@@ -107,12 +120,12 @@ struct RowTiles {
 // The number of tasks that stand side by side to cover a matrix.
 INLINE int64_t column_groups(const Matrix& matrix) { return ceil_div(matrix.rows, kTaskColumns); }
 
-// Calls prepare(row) for each row of x. A few are not worth waking the other threads.
-template <class Prepare>
-INLINE void for_each_row(const Linear& op, int64_t rows, const Prepare& prepare) {
+// Calls body(row) for each row. A few are not worth waking the other threads.
+template <class Body>
+INLINE void for_each_row(const ThreadPool& thread_pool, int64_t rows, const Body& body) {
   constexpr int kMinParallelRows = 8;
-  if (rows >= kMinParallelRows) return op.thread_pool->parallel_for(rows, Runs::kShrinking, prepare);
-  for (int64_t row = 0; row < rows; row++) prepare(row);
+  if (rows >= kMinParallelRows) return thread_pool.parallel_for(rows, Runs::kShrinking, body);
+  for (int64_t row = 0; row < rows; row++) body(row);
 }
 
 // What helps one maker's cores to prefetch hinders the other's. All others are treated like Intel's.

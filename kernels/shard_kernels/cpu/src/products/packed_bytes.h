@@ -48,29 +48,29 @@ INLINE void round_stretch(const float* x, int32_t bias, RoundedStretch<kStretch>
 }
 
 template <int kStretch>
-const void* round_rows(const Linear& op, const Packed& matrix, const float* x, int64_t rows, Scratch& scratch) {
+const void* round_rows(const ThreadPool& thread_pool, const Packed& matrix, const Inputs& x, Scratch& scratch) {
   const int64_t stretches = matrix.width / kStretch;
-  const int64_t padded_rows = ceil_div(rows, kPackedTileRows) * kPackedTileRows;
+  const int64_t padded_rows = ceil_div(x.rows, kPackedTileRows) * kPackedTileRows;
   auto* rounded = scratch.take<RoundedStretch<kStretch>>(padded_rows * stretches);
   const int32_t bias = byte_form(matrix).bias;
-  for_each_row(op, rows, [&](int64_t row) {
-    const float* inputs = x + row * op.inputs;
+  for_each_row(thread_pool, x.rows, [&](int64_t row) {
+    const float* inputs = x[row];
     const int64_t in_tile = row % kPackedTileRows;
     auto* out = rounded + (row - in_tile) * stretches + in_tile;
     for (int64_t k = 0; k < matrix.width; k += kStretch, out += kPackedTileRows) {
       float arranged[kStretch];
-      const bool is_in_place = !matrix.order && k + kStretch <= op.inputs;
-      if (!is_in_place) arrange(matrix, inputs, op.inputs, k, kStretch, arranged);
+      const bool is_in_place = !matrix.order && k + kStretch <= x.width;
+      if (!is_in_place) arrange(matrix, inputs, x.width, k, kStretch, arranged);
       round_stretch(is_in_place ? inputs + k : arranged, bias, *out);
     }
   });
   return rounded;
 }
 
-inline const void* rounded_bytes(const Linear& op, const Matrix& matrix, const float* x, int64_t rows,
+inline const void* rounded_bytes(const ThreadPool& thread_pool, const Matrix& matrix, const Inputs& x,
                                  Scratch& scratch) {
   const auto round = stretch_inputs(*matrix.packed) == kRun ? round_rows<kRun> : round_rows<kRun / 2>;
-  return round(op, *matrix.packed, x, rows, scratch);
+  return round(thread_pool, *matrix.packed, x, scratch);
 }
 
 // Some consecutive runs of a panel.

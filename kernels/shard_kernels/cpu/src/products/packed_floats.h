@@ -111,13 +111,13 @@ INLINE void arrange(const Packed& matrix, const float* row, int64_t inputs, int6
 }
 
 // x as [rows][width], in the packed order.
-inline const void* arranged_floats(const Linear& op, const Matrix& part, const float* x, int64_t rows,
+inline const void* arranged_floats(const ThreadPool& thread_pool, const Matrix& part, const Inputs& x,
                                    Scratch& scratch) {
   const Packed& matrix = *part.packed;
-  if (!needs_arranging(matrix, op.inputs)) return x;
-  float* arranged = scratch.take<float>(rows * matrix.width);
-  for_each_row(op, rows, [&](int64_t row) {
-    arrange(matrix, x + row * op.inputs, op.inputs, 0, matrix.width, arranged + row * matrix.width);
+  if (x.is_contiguous() && !needs_arranging(matrix, x.width)) return x.data;
+  float* arranged = scratch.take<float>(x.rows * matrix.width);
+  for_each_row(thread_pool, x.rows, [&](int64_t row) {
+    arrange(matrix, x[row], x.width, 0, matrix.width, arranged + row * matrix.width);
   });
   return arranged;
 }
@@ -125,7 +125,7 @@ inline const void* arranged_floats(const Linear& op, const Matrix& part, const f
 // out[rows][inputs] = the rows of the layer's one packed matrix, whose inputs are in order, at these indices.
 inline void look_up(const Linear& op, const int64_t* indices, float* out, int64_t rows) {
   const Packed& matrix = *op.parts[0].packed;
-  for_each_row(op, rows, [&](int64_t row) {
+  for_each_row(*op.thread_pool, rows, [&](int64_t row) {
     const int64_t index = indices[row];
     const float row_scale = matrix.row_scales ? matrix.row_scales[index] : 1.0f;
     for_each_decoded_chunk(matrix, index / kTaskColumns, [&](int64_t k, int64_t inputs, const float* weights) {
