@@ -15,7 +15,7 @@ endif
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
 TORCH := $(VENV)/.torch-$(TORCH_BUILD)
 
-.PHONY: run test test-long test-clients test-corpora test-gpu test-cluster lint soak proto constraints clean
+.PHONY: run test test-long test-clients test-corpora test-configs test-gpu test-cluster lint soak proto constraints clean
 
 run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
@@ -37,6 +37,10 @@ test-clients: $(VENV)/.installed-dev
 
 test-corpora: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.corpora
+
+test-configs: $(VENV)/.installed-dev
+	$(if $(CONFIGS),,$(error Name a folder of configs: make test-configs CONFIGS=folder))
+	$(BIN)/python -m tests.shrunk "$(CONFIGS)" $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.gpu

@@ -132,8 +132,8 @@ def auto_round(writer, packing):
     return Writer(settings | {"quant_method": "auto-round", "packing_format": packing}, writer.pack)
 
 
-def compressed(layout, **arguments):
-    """`arguments` are those of compressed-tensors' weights."""
+def compressed(layout, scales_in=torch.float32, **arguments):
+    """`arguments` are those of compressed-tensors' weights. Scales in float are stored as `scales_in`."""
 
     def pack(weight):
         from compressed_tensors.compressors import BaseCompressor
@@ -150,6 +150,9 @@ def compressed(layout, **arguments):
         if args.strategy == "tensor":
             scale = scale.flatten()
             zero = zero.flatten()
+        has_float_scales = args.strategy != "tensor_group" and not layout.startswith("mx")
+        if has_float_scales:
+            scale = scale.to(scales_in).float()
         codec = BaseCompressor.get_value_from_registry(layout)
         tensors = codec.compress(state | {"weight_scale": scale, "weight_zero_point": zero}, scheme)
         if args.strategy == "tensor_group":  # `decompress` would round to bfloat16
@@ -158,6 +161,8 @@ def compressed(layout, **arguments):
             twin = dequantize(values, scales, args=args, global_scale=state["weight_global_scale"])
         else:
             twin = codec.decompress(tensors, scheme)["weight"].float()
+        if has_float_scales:
+            tensors["weight_scale"] = tensors["weight_scale"].to(scales_in)
         return {f".{name}": tensor for name, tensor in tensors.items()}, twin
 
     groups = {"group_0": {"targets": ["Linear"], "weights": arguments}}
@@ -190,15 +195,16 @@ def _with_act_order(writer):
     return Writer(writer.settings, pack)
 
 
-def _with_exponents(writer):
+def _with_exponents(writer, dtype=torch.float8_e8m0fnu):
     """Block scales as ue8m0: each is rounded to a power of two."""
+    rows, columns = writer.settings["weight_block_size"]
 
     def pack(weight):
         tensors, twin = writer.pack(weight)
         scales = tensors[".weight_scale_inv"]
         exponents = scales.log2().round()
-        ratios = (exponents.exp2() / scales).repeat_interleave(128, 0).repeat_interleave(128, 1)
-        stored = {".weight_scale_inv": exponents.exp2().to(torch.float8_e8m0fnu)}
+        ratios = (exponents.exp2() / scales).repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+        stored = {".weight_scale_inv": exponents.exp2().to(dtype)}
         return tensors | stored, twin * ratios[: weight.shape[0], : weight.shape[1]]
 
     return Writer(writer.settings | {"scale_fmt": "ue8m0"}, pack)
@@ -229,6 +235,31 @@ def _as_mx_blocks(tensors):
     return {"_blocks": tensors[".weight_packed"].unflatten(1, (-1, 16)), "_scales": tensors[".weight_scale"]}
 
 
+def _as_deepseek_v4(tensors):
+    if ".weight_packed" in tensors:
+        scales = tensors[".weight_scale"].view(torch.float8_e8m0fnu)
+        return {".weight": tensors[".weight_packed"].view(torch.int8), ".scale": scales}
+    return {".weight": tensors[".weight"], ".scale": tensors[".weight_scale_inv"]}
+
+
+def fp8_by_block(block, powers_of_two=False):
+    """DeepSeek V3.2 stores its powers of two as float32."""
+    writer = fp8("block", block_structure=block)
+    writer = relabelled(writer, _as_blocks_of_fp8, quant_method="fp8", weight_block_size=block)
+    return _with_exponents(writer, torch.float32) if powers_of_two else writer
+
+
+def fp8_by_tensor(activation_scheme):
+    """As Mistral stores it."""
+
+    def change(tensors):
+        static = {".activation_scale": torch.tensor(0.02, dtype=torch.bfloat16)}
+        return _as_inverse(tensors) | (static if activation_scheme == "static" else {})
+
+    writer = fp8("tensor", scales_in=torch.bfloat16)
+    return relabelled(writer, change, quant_method="fp8", weight_block_size=None, activation_scheme=activation_scheme)
+
+
 _FP4 = {"num_bits": 4, "type": "float"}
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 _INT4 = integers("pack-quantized", 4, "group", group_size=64)
@@ -237,7 +268,10 @@ _NVFP4 = compressed(
 )
 _MXFP4 = compressed("mxfp4-pack-quantized", **_FP4, **_MX)
 _FP8_BLOCKS = fp8("block", block_structure=[128, 128])
-_FP8_BY_BLOCK = relabelled(_FP8_BLOCKS, _as_blocks_of_fp8, quant_method="fp8", weight_block_size=[128, 128])
+_FP8_BY_BLOCK = fp8_by_block([128, 128])
+
+# For its dense matrices, and for its experts.
+DEEPSEEK_V4 = (_with_exponents(_FP8_BY_BLOCK).changed(_as_deepseek_v4), _MXFP4.changed(_as_deepseek_v4))
 
 WRITERS = {
     "awq": awq(),
