@@ -1,24 +1,30 @@
-"""Hands the mapped weights to transformers, and checks the model that it builds of them."""
+"""Hands the weights to transformers, and puts the model that it builds on the fastest route that is right."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shard.architecture.catalog import read_all
-from shard.checkpoint.renaming import unwrapped
-from shard.checkpoint.stored import FLOAT_TYPES
 from shard.models.mapped_files import WeightFiles
 from shard.models.model import Model
-from shard.models.widening import Widening
-from shard.via_transformers.architecture import find_class
-from shard.via_transformers.model import TransformersModel, unsupported
-from shard_kernels.interface import Backend
+from shard.via_transformers.architecture import Architecture, find_architecture, unsupported
+from shard.via_transformers.arithmetic import ModelWidening
+from shard.via_transformers.own_cache import Feeding, OwnCacheModel
+from shard.via_transformers.paged import PagedModel
+from shard.via_transformers.saved_names import find_layouts
+from shard.via_transformers.sequences import SequenceRunner
+from shard.via_transformers.survey import survey
+from shard.via_transformers.trial import Trial
+from shard.via_transformers.weights import Weights
+from shard_kernels.interface import Backend, BackendSettings
 from shard_kernels.self_test import KernelsUsed
 from shard_proto.progress import Phase, Progress
+
+log = logging.getLogger(__name__)
 
 _MOST_MISSING_SHOWN = 20
 
@@ -30,45 +36,57 @@ def load_via_transformers(
     progress: Progress,
     run_self_test: Callable[[KernelsUsed], None],
 ) -> Model:
-    config, model_class = find_class(config_json)
-    state = _read_state(files, progress)
     settings = backend.settings
-    has_narrower_weights = settings.weight_dtype != settings.dtype
-    # Only the eager experts multiply through `linear`, which is what Widening sends to the back end.
-    experts = {"experts_implementation": "eager"} if has_narrower_weights else {}
-
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # one tensor at a time, and on the thread whose progress counts
+    architecture = find_architecture(config_json)
     with _EveryCallIsProgress(progress):
-        module, report = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype=settings.weight_dtype,
-            device_map=settings.device,
-            attn_implementation="eager",
-            output_loading_info=True,
-            **experts,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise unsupported(f"transformers found no weights for {', '.join(missing[:_MOST_MISSING_SHOWN])}")
+        without_weights = architecture.build_without_weights()
+        layouts = find_layouts(without_weights)
+        found = survey(without_weights)
+
+    weights = Weights(layouts.match(read_all(files.paths), config_json).sources, files, settings, progress)
+    progress.enter(Phase.LOADING, weights.stored_bytes)
+    with _EveryCallIsProgress(progress):
+        module = _load(architecture, weights.state_dict(layouts), settings)
 
     progress.enter(Phase.SELF_TEST)
-    arithmetic = Widening(module, backend) if has_narrower_weights else nullcontext()
-    model = TransformersModel(module.eval(), backend, arithmetic)
-    model.switch_to_paged_attention(run_self_test)
+    run_self_test(
+        KernelsUsed(list(set(found.attentions)), ["silu"])
+    )  # so that a wrong kernel is not blamed on the model
+    has_narrower_weights = settings.weight_dtype != settings.dtype
+    runner = SequenceRunner(module, ModelWidening(module, backend) if has_narrower_weights else nullcontext())
+    with _EveryCallIsProgress(progress):
+        trial = Trial(runner, settings)
+        if found.attentions:
+            paged = PagedModel(runner, found.attentions, backend)
+            flaw = paged.take_over_attention(trial)
+            if not flaw:
+                return paged
+            log.warning("the model keeps its own cache, without batching or a prefix cache: with pages %s", flaw)
+        model = OwnCacheModel(runner, found.own_caches, progress.advance)
+        model.choose_feeding(trial)
+    if model.feeding is not Feeding.CHUNKS:
+        log.warning("each sequence is computed %s", model.feeding.value)
     return model
 
 
-def _read_state(files: WeightFiles, progress: Progress) -> dict[str, Tensor]:
-    """Every float tensor that is not empty, in place in its mapped file."""
-    found = read_all(files.paths)
-    stored = {name: found[stored_name] for name, stored_name in unwrapped(found).items()}
-    stored = {name: each for name, each in stored.items() if each.dtype in FLOAT_TYPES and all(each.shape)}
-    state = {name: files.view(each) for name, each in stored.items()}
-    progress.enter(Phase.LOADING, sum(tensor.nbytes for tensor in state.values()))
-    for name, tensor in state.items():
-        files.read_in(stored[name], tensor)
-    return state
+def _load(architecture: Architecture, state: dict[str, Any], settings: BackendSettings) -> Any:
+    # Only the eager experts multiply through `linear`, which is what Widening sends to the back end.
+    is_widened = settings.weight_dtype != settings.dtype
+    experts = {"experts_implementation": "eager"} if is_widened or settings.device.type == "cpu" else {}
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # one tensor at a time, and on the thread whose progress counts
+    module, report = architecture.model_class.from_pretrained(
+        None,
+        config=architecture.config,
+        state_dict=state,
+        dtype=settings.dtype,
+        device_map=settings.device,
+        attn_implementation="eager",  # the others may leave out a model's soft cap or its sinks
+        output_loading_info=True,
+        **experts,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise unsupported(f"transformers found no weights for {', '.join(missing[:_MOST_MISSING_SHOWN])}")
+    return module.eval()
 
 
 class _EveryCallIsProgress(TorchFunctionMode):

@@ -2,55 +2,93 @@
 
 import importlib.util
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from launcher.preflight.ask_python import ChildInterpreter
+from shard.architecture.cache import CacheSpec, KvCacheSpec, StateSpec
 from shard.architecture.catalog import Catalog, read_all
-from shard.architecture.families import FAMILIES
 from shard.architecture.layers.attention import AttentionSpec
-from shard.architecture.layers.base import LayerNormNames, LayerSpec
+from shard.architecture.layers.base import LayerContext, LayerSpec, MixerSpec
 from shard.architecture.layers.mlp import MlpSpec
 from shard.architecture.layers.norm import NormSpec
+from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.mismatch import mismatches
-from shard.checkpoint.renaming import unwrapped
-from shard.checkpoint.stored import FLOAT_TYPES
-from shard.formats.methods.settings import find_settings, method_of
+from shard.checkpoint.mismatch import abridged
+from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from shard.formats.slices import ParameterTable
+from shard.via_transformers.layouts import Layouts, Source, read_formats
+
+_DECODED_TYPE = "float32"  # no narrower type holds every product of a code and its scale
+_MOST_IGNORED_SHOWN = 12
+_BUFFERS = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
+
+
+@dataclass(frozen=True)
+class _OwnCacheMixer(MixerSpec):
+    """Stands for all that transformers keeps of one kind, in every layer together."""
+
+    kept: CacheSpec | None
+    scores_per_token: int
+
+    @property
+    def max_ranks(self) -> int:
+        return 1
+
+    def cache(self, share: RankShare) -> CacheSpec | None:
+        return self.kept
+
+    def parameters(self, context: LayerContext) -> ParameterTable:
+        return {}
+
+    def activations_per_token(self, share: RankShare) -> int:
+        return self.scores_per_token
 
 
 @dataclass(frozen=True)
 class TransformersDescription:
-    """What transformers has said about a model."""
+    """What transformers has said about a model.
+
+    Its catalogs list the tensors as a shard holds them, so a quantised matrix is there as the floats that it becomes.
+    """
 
     spec: ModelSpec
-    layouts: list[dict[str, list[int]]]  # the sets of tensors, with their shapes, of which it can load any one
-    aliases: dict[str, str]  # the other name under which a tied tensor may be stored
-    base_prefix: str  # what the names in a base model's checkpoint lack
+    config_json: Mapping[str, Any]
+    layouts: Layouts
+    tied: frozenset[str]  # the tensors that share another's memory
+    notes: tuple[str, ...]
 
     def read_catalog(self, files: Sequence[Path]) -> Catalog:
-        found = read_all(files)
-        stored_names = unwrapped(found)
-        problems = [mismatches(layout, self._find_sources(layout, stored_names), found) for layout in self.layouts]
-        if all(problems):
-            raise CheckpointError(*min(problems, key=len))
-        floats = {name: tensor for name, tensor in found.items() if tensor.dtype in FLOAT_TYPES}
-        note = f"{self.spec.family} has no native family, so it runs through transformers, which is slower"
-        return Catalog(self.spec, floats, tuple(files), (note,))
+        sources, unused, _ = self.layouts.match(read_all(files), self.config_json)
+        formats = Counter(str(source.weight_format) for source in sources.values() if source.weight_format)
+        notes = [*self.notes, *self._notes_on_ignored(unused)]
+        if formats:
+            notes.append(_note_on_decoding(", ".join(f"{name} ({count})" for name, count in formats.most_common())))
+        tensors = {name: _as_held(source, is_decoded=bool(formats)) for name, source in sources.items()}
+        return Catalog(self.spec, tensors, tuple(files), tuple(notes))
 
-    def _find_sources(self, layout: Mapping[str, list[int]], stored_names: Mapping[str, str]) -> dict[str, str]:
-        """The stored name of each tensor of the layout that is there."""
-        sources = {}
-        for name in layout:
-            alias = self.aliases.get(name, name)
-            for candidate in (name, name.removeprefix(self.base_prefix), alias, alias.removeprefix(self.base_prefix)):
-                if candidate in stored_names:
-                    sources[name] = stored_names[candidate]
-                    break
-        return sources
+    def imagined_catalog(self) -> Catalog:
+        """For a plan from config.json alone."""
+        notes = self.notes
+        dtype = _declared_dtype(self.config_json)
+        if quantization := read_formats(self.config_json):
+            notes = (*notes, _note_on_decoding(quantization.method))
+            dtype = _DECODED_TYPE
+        shapes = self.layouts.shapes[-1]
+        tensors = {name: _imagined(dtype, shape) for name, shape in shapes.items() if name not in self.tied}
+        return Catalog(self.spec, tensors, notes=notes)
+
+    def _notes_on_ignored(self, unused: Iterable[str]) -> list[str]:
+        ignored = abridged(sorted(name for name in unused if not name.endswith(_BUFFERS)))
+        if not ignored or self.spec.has_other_parts:
+            return []
+        shown = ", ".join(ignored[:_MOST_IGNORED_SHOWN])
+        return [f"transformers has no use for these tensors, so they are ignored: {shown}"]
 
 
 def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> TransformersDescription:
@@ -58,16 +96,15 @@ def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> T
     answer = _ask_transformers(config_json, interpreter)
     if "problem" in answer:
         raise CheckpointError(
-            f"model_type {model_type} cannot be served: {answer['problem']}. Native families: {', '.join(FAMILIES)}"
+            f"model_type {model_type} cannot be served: {answer['problem']}. docs/models.md lists the models that can"
         )
-    if settings := find_settings(config_json):
-        raise CheckpointError(
-            f"this checkpoint is quantised with {method_of(settings)}, but model_type {model_type} runs through "
-            "transformers, where only float weights load; serve a bfloat16 or float16 version of the model. "
-            f"Native families, which may be quantised: {', '.join(FAMILIES)}"
-        )
-    spec = _spec_for_planning(model_type, answer["sizes"])
-    return TransformersDescription(spec, answer["layouts"], answer["aliases"], answer["base_prefix"])
+    read_formats(config_json)  # an unknown method is refused before any weight is downloaded
+    spec = _spec_for_planning(model_type, answer)
+    notes = [_note_on_route(model_type, answer)]
+    if spec.has_other_parts:
+        notes.append(f"{model_type} serves only text: images need a native family, and requests with one are refused")
+    layouts = Layouts(**answer["layouts"])
+    return TransformersDescription(spec, config_json, layouts, frozenset(answer["tied"]), tuple(notes))
 
 
 def _ask_transformers(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> dict[str, Any]:
@@ -78,18 +115,59 @@ def _ask_transformers(config_json: Mapping[str, Any], interpreter: ChildInterpre
     return dict(json.loads(answer))
 
 
-def _spec_for_planning(family: str, sizes: Mapping[str, Any]) -> ModelSpec:
-    """A dense model of the same sizes, which needs about the same cache and workspace."""
-    attention = AttentionSpec(sizes["heads"], sizes["kv_heads"], sizes["head_dim"], softcap=sizes["attention_softcap"])
-    layer = LayerSpec(attention, MlpSpec(sizes["mlp_size"], activation=""), LayerNormNames())
+def _spec_for_planning(family: str, answer: Mapping[str, Any]) -> ModelSpec:
+    """A dense model that needs the same cache, and about the same workspace."""
+    mixers: list[MixerSpec] = [AttentionSpec(**each) for each in answer["attentions"]]
+    keeps_own_cache = not mixers
+    if keeps_own_cache:
+        keys = [KvCacheSpec(**each) for each in answer["own_keys"]]
+        states = [StateSpec(**each) for each in answer["own_states"]]
+        mixers = [_OwnCacheMixer(cache, answer["scores_per_token"]) for cache in [*keys, *states] or [None]]
+    feed_forward = MlpSpec(answer["mlp_size"], activation="")
     return ModelSpec(
         family=family,
-        vocab_size=sizes["vocab_size"],
-        hidden_size=sizes["hidden_size"],
-        max_positions=sizes["max_positions"],
-        layers=(layer,) * sizes["layers"],
+        vocab_size=answer["vocab_size"],
+        hidden_size=answer["hidden_size"],
+        max_positions=answer["max_positions"],
+        layers=tuple(LayerSpec(mixer, feed_forward) for mixer in mixers),
         norm=NormSpec(eps=0.0),
         tied=False,
-        float16_safe=sizes["float16_safe"],
+        float16_safe=answer["float16_safe"],
+        has_other_parts=answer["has_other_inputs"],
         via_transformers=True,
+        keeps_own_cache=keeps_own_cache,
     )
+
+
+def _note_on_route(family: str, answer: Mapping[str, Any]) -> str:
+    start = f"{family} has no native family, so it runs through transformers, which is slower"
+    lacks = "tensor parallelism, CUDA graphs or packed weights"
+    if answer["attentions"]:
+        return f"{start}: with a paged cache and batching, but without {lacks}"
+    if answer["own_keys"] or answer["own_states"]:
+        way = f"It keeps transformers' own cache, because {answer['obstacle']}"
+    else:
+        way = "It computes the whole sequence for every token, because transformers has no working cache for it"
+    return f"{start}. {way}. So sequences take turns, without a prefix cache, drafts, {lacks}"
+
+
+def _note_on_decoding(formats: str) -> str:
+    return (
+        f"the quantised matrices, {formats}, are decoded while they load, and save no memory: every weight takes "
+        "4 bytes where the arithmetic is in float32, and otherwise 2"
+    )
+
+
+def _as_held(source: Source, *, is_decoded: bool) -> StoredTensor:
+    return _imagined(_DECODED_TYPE, source.shape) if is_decoded else source.plain
+
+
+def _imagined(dtype: str, shape: Sequence[int]) -> StoredTensor:
+    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return StoredTensor(Path(), dtype, tuple(shape), strides, offset=0)
+
+
+def _declared_dtype(config_json: Mapping[str, Any]) -> str:
+    sections = (config_json, config_json.get("text_config") or {})
+    declared = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
+    return next((each for each in declared if each in FLOAT_TYPES), "bfloat16")
