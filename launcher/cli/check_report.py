@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from launcher.wording import size
+from launcher.wording import cache_costs, size
 
 if TYPE_CHECKING:
     from shard_proto.v1.control_pb2 import Plan, PreflightResult, ReplicaPlan
@@ -29,6 +29,7 @@ def _describe_plan(plan: "Plan") -> dict[str, Any]:
     return {
         "model": plan.model.name,
         "family": plan.model.family,
+        "route": "transformers" if plan.via_transformers else "native",
         "folder": plan.model.folder,
         **placement,
         "notes": list(plan.notes),
@@ -54,6 +55,7 @@ def _describe_machine(plan: "Plan") -> dict[str, Any]:
         **_describe_choices(first),
         "device": plan.device,
         "quantize": plan.quantize,
+        "weights_checked": bool(plan.model.weights),
         "threads": plan.threads,
         "max_context": plan.max_context,
         "max_batch_size": plan.max_batch_size,
@@ -73,8 +75,12 @@ def _describe_choices(replica: "ReplicaPlan") -> dict[str, Any]:
         "quantised": replica.quantised,
         "rounds_activations": replica.rounds_activations,
         "weight_bytes": replica.weight_bytes,
+        "total_weight_bytes": replica.total_weight_bytes,
         "cache_bytes": replica.cache_bytes,
         "cache_tokens": replica.cache_tokens,
+        "bytes_per_token": replica.bytes_per_token,
+        "bytes_per_old_token": replica.bytes_per_old_token,
+        "bytes_per_state": replica.bytes_per_state,
     }
 
 
@@ -133,6 +139,7 @@ def _gpu_text(gpu: dict[str, Any]) -> str:
 
 def _plan_rows(plan: dict[str, Any]) -> Iterator[_Row]:
     yield "model", f"{plan['model']} ({plan['family']}), context of {plan['max_context']:,} tokens"
+    yield "route", "native" if plan["route"] == "native" else "through transformers"
     if "bundles" in plan:
         yield from _cluster_rows(plan)
     else:
@@ -165,8 +172,11 @@ def _choice_rows(replica: dict[str, Any]) -> Iterator[_Row]:
     weights = "quantised" if replica["quantised"] else replica["weight_dtype"]
     rounding = " on activations that may be rounded" if replica["rounds_activations"] else ""
     yield "  types", f"{weights} weights, {replica['compute_dtype']} arithmetic{rounding}"
+    if len(replica["devices"]) > 1:
+        yield "  weights", f"{size(replica['total_weight_bytes'])} on {len(replica['devices'])} shards"
     yield "  per shard", f"{size(replica['weight_bytes'])} of weights, up to {size(replica['cache_bytes'])} of cache"
-    yield "  cache", f"{replica['cache_tokens']:,} tokens"
+    costs = cache_costs(replica["bytes_per_token"], replica["bytes_per_old_token"], replica["bytes_per_state"])
+    yield "  cache", f"{replica['cache_tokens']:,} tokens; a shard takes {costs}"
     yield "  back end", ", then ".join([replica["attention"], *replica["fallbacks"]])
     for backend, reason in replica["rejected"].items():
         yield "  not", f"{backend}: {reason}"

@@ -12,6 +12,7 @@ from launcher.host.hardware import Hardware
 from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.extras import require_extra
 from launcher.preflight.hardware import detect_hardware
+from launcher.preflight.model.config_only import holds_only_a_config, imagine_model
 from launcher.preflight.model.identify import IdentifiedModel, identify_model
 from launcher.preflight.model.locate import commit_of, locate
 from launcher.preflight.model.request_defaults import settle_defaults
@@ -118,12 +119,24 @@ class _PreflightRun:
         # The problems so far should not wait for a download. Only `launcher check` goes on, to list them all.
         if self._result.problems and not self._setup.check_only:
             return None
+        is_for_another_machine = self._setup.check_only and self._setup.hardware_json
+        if is_for_another_machine and holds_only_a_config(Path(str(self._config.model.id))):
+            return self._plan_from_config_alone(hardware, worker_gpus)
         model = self._find_model(weights=True)
         model_plan = self._inspect_model(model)
         catalog = model.find_catalog()
         model_plan.weights.extend(identify_files(catalog.files, self._progress.advance))
-        plan = make_plan(self._config, hardware, catalog, worker_gpus, model_plan.vision)
+        plan = make_plan(self._config, hardware, catalog, worker_gpus, model_plan.vision, self._progress.advance)
         plan.model.CopyFrom(model_plan)
+        return plan
+
+    def _plan_from_config_alone(self, hardware: Hardware, worker_gpus: set[str]) -> Plan:
+        imagined = imagine_model(Path(str(self._config.model.id)), self._interpreter)
+        self._progress.advance()
+        self._notes += imagined.notes
+        catalog = imagined.model.find_catalog()
+        plan = make_plan(self._config, hardware, catalog, worker_gpus, imagined.vision, self._progress.advance)
+        plan.model.CopyFrom(self._outline_model(imagined.model))
         return plan
 
     def _plan_for_cluster(self, ray_address: str) -> Plan | None:
@@ -154,11 +167,11 @@ class _PreflightRun:
 
         return identify_gguf(path, self._progress.advance)
 
-    def _inspect_model(self, model: IdentifiedModel) -> ModelPlan:
-        """All of the model's plan but for its weight files."""
+    def _outline_model(self, model: IdentifiedModel) -> ModelPlan:
+        """What the model's config alone tells."""
         model_config = self._config.model
         is_local = Path(str(model_config.id)).is_absolute()
-        model_plan = ModelPlan(
+        return ModelPlan(
             name=model_config.served_name or str(model_config.id),
             folder=str(model.folder),
             commit="" if is_local else commit_of(model.folder),
@@ -166,6 +179,11 @@ class _PreflightRun:
             config_json=json.dumps(model.config),
             vocab_size=model.spec.vocab_size,
         )
+
+    def _inspect_model(self, model: IdentifiedModel) -> ModelPlan:
+        """All of the model's plan but for its weight files."""
+        model_config = self._config.model
+        model_plan = self._outline_model(model)
         with self._recording_problems():
             tokenizer_file = Path(self._setup.tokenizer_file)
             text_plan, warnings = inspect_tokenizer(

@@ -33,6 +33,7 @@ def announce_plan(plan: Plan) -> None:
     first = plan.replicas[0]
     log.info(
         "plan",
+        route="transformers" if plan.via_transformers else "native",
         device=plan.device,
         dtype=first.dtype,
         attention=first.backends[0],
@@ -42,6 +43,10 @@ def announce_plan(plan: Plan) -> None:
         max_context=plan.max_context,
         threads=plan.threads,
         weights=wording.size(first.weight_bytes),
+        cache=wording.size(first.cache_bytes),
+        cache_tokens=first.cache_tokens,
+        bytes_per_token=first.bytes_per_token,
+        **({"bytes_per_state": first.bytes_per_state} if first.bytes_per_state else {}),
     )
 
 

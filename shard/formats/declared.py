@@ -39,7 +39,7 @@ class DeclaredFormat(PackedFormat):
 
 @dataclass(frozen=True)
 class Quantization:
-    """What config.json says. Its lists of modules are not needed, since each module's tensors tell its format."""
+    """What config.json says. Its lists of modules are not here, since each module's tensors tell its format."""
 
     method: str
     formats: tuple[DeclaredFormat, ...]

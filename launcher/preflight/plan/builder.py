@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from launcher.config import Config
 from launcher.errors import StartError
 from launcher.host.hardware import Hardware
-from launcher.preflight.plan.memory import Footprint, Tower, footprint
+from launcher.preflight.plan.memory import Conditions, Footprint, ModelMemory
 from launcher.preflight.plan.settings import given_or
 from shard.architecture.catalog import Catalog
 from shard.formats.base import PackedFormat
@@ -22,10 +22,19 @@ _WHOLE_CACHE = 2**31  # More tokens than any cache holds.
 class PlanBuilder:
     config: Config
     hardware: Hardware
-    catalog: Catalog  # with `model.quantize` applied
+    stored_memory: ModelMemory  # of the model as its checkpoint has it
+    memory: ModelMemory  # with `model.quantize` applied
     # Until every replica has its cache, `plan.max_context` is the context that is wanted, not the one that fits.
     plan: Plan
-    tower: Tower
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.memory.catalog
+
+    @property
+    def shortest_context(self) -> int:
+        """With less, the model is not worth serving."""
+        return min(self.plan.max_context, _LEAST_CONTEXT)
 
     @property
     def least_cache_tokens(self) -> int:
@@ -34,24 +43,25 @@ class PlanBuilder:
             return self.config.shards.cache_tokens
         if self.config.model.max_context != "auto":
             return self.plan.max_context
-        return min(self.plan.max_context, _LEAST_CONTEXT)
+        return self.shortest_context
 
     @property
     def useful_cache_tokens(self) -> int:
         """A cache of this size is worth more GPUs for each replica."""
         return max(self.least_cache_tokens, min(self.plan.max_context, _USEFUL_CONTEXT))
 
-    def footprint(self, replica: ReplicaPlan) -> Footprint:
-        return footprint(
-            self.catalog,
-            self.tower,
-            len(replica.devices),
+    def conditions(self, replica: ReplicaPlan) -> Conditions:
+        plan = self.plan
+        return Conditions(
             replica.weight_dtype,
             replica.compute_dtype,
-            self.plan.max_step_tokens,
-            self.plan.max_batch_size,
-            gpu=self.plan.device == "cuda",
+            plan.max_step_tokens,
+            plan.max_batch_size,
+            on_gpu=plan.device == "cuda",
         )
+
+    def footprint(self, replica: ReplicaPlan) -> Footprint:
+        return self.memory.footprint(len(replica.devices), self.conditions(replica))
 
     def choose_backends(self, replica: ReplicaPlan, device: Target) -> None:
         """`device` describes only the device. What matters about the model and the software is added here."""
@@ -61,6 +71,9 @@ class PlanBuilder:
             dtype=replica.compute_dtype,
             head_dim=spec.head_dim,
             softcap=bool(spec.attention_softcap),
+            sinks=spec.has_sinks,
+            latent=spec.has_latent_attention,
+            sees_ahead=spec.sees_ahead,
             torch_version=_major_and_minor(self.hardware.torch_version),
             triton_problem=_triton_problem(self.hardware),
         )
@@ -83,9 +96,15 @@ class PlanBuilder:
         replica.cache_is_fixed = shards.cache_tokens != "auto"
         replica.cache_tokens = given_or(shards.cache_tokens, tokens)
         replica.prefix_cache_tokens = given_or(shards.prefix_cache_tokens, prefix_tokens)
+        if self.catalog.spec.keeps_own_cache:
+            replica.prefix_cache_tokens = 0
         replica.weight_bytes = needs.weights
+        replica.total_weight_bytes = sum(rank.weights for rank in needs.ranks)
         replica.quantised = any(isinstance(each, PackedFormat) for each in self.catalog.formats.values())
-        replica.cache_bytes = replica.cache_tokens * needs.per_token
+        replica.cache_bytes = needs.cache_bytes(replica.cache_tokens)
+        replica.bytes_per_token = needs.bytes_per_token
+        replica.bytes_per_old_token = needs.bytes_per_old_token
+        replica.bytes_per_state = needs.bytes_per_state
         if replica.cache_tokens < self.plan.max_context and self.config.model.max_context != "auto":
             raise StartError(
                 f"shards.cache_tokens ({shards.cache_tokens}) must hold one request "

@@ -47,6 +47,7 @@ def plan_cluster(config: Config, spec: ModelSpec, nodes: Sequence[Mapping[str, f
         max_context=given_or(config.model.max_context, spec.max_positions),
         max_batch_size=given_or(shards.max_batch_size, _LEFT_TO_THE_NODE),
         quantize=config.model.quantize,
+        via_transformers=spec.via_transformers,
     )
     for index in range(replica_count):
         plan.replicas.append(ReplicaPlan(devices=[f"bundle {index}"] * ranks, dtype=config.model.dtype))

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from launcher.errors import StartError
 from launcher.preflight.plan.builder import PlanBuilder
-from launcher.preflight.plan.memory import stored_dtype
 from launcher.preflight.plan.settings import given_or
 from launcher.wording import size
 from shard.architecture.catalog import Catalog
 from shard.architecture.tensors import matrices_of, whole_table
 from shard.checkpoint.stored import ITEM_SIZES
 from shard.formats.floats import FLOATS, FloatFormat
+from shard.formats.slices import MatrixSlice
 from shard_kernels.selection import Target
 from shard_proto.v1.control_pb2 import ReplicaPlan
 
@@ -35,7 +35,7 @@ def plan_cpu(builder: PlanBuilder) -> None:
     ranks = given_or(builder.config.shards.tensor_parallel, 1)
     memory = _host_memory(builder, replica_count, ranks)
     replica = ReplicaPlan(
-        devices=["cpu"] * ranks, dtype="float32", compute_dtype="float32", weight_dtype=stored_dtype(builder.catalog)
+        devices=["cpu"] * ranks, dtype="float32", compute_dtype="float32", weight_dtype=builder.memory.stored_dtype
     )
     _choose_backends(builder, replica)
     _choose_dtypes(builder, replica, memory)
@@ -84,13 +84,13 @@ def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemo
 
 
 def _weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> int:
-    per_shard = builder.footprint(replica).weights
-    if not _uses_cpu_kernels(replica):
-        return per_shard * memory.shard_count
+    of_first = sum(rank.weights for rank in builder.footprint(replica).ranks)
+    further_replicas = memory.shard_count // len(replica.devices) - 1
+    if not further_replicas or not _uses_cpu_kernels(replica):
+        return of_first * (1 + further_replicas)
     # The replicas share the pages of the mapped checkpoint, and those of the packed matrices.
-    ranks = len(replica.devices)
-    further_replicas = memory.shard_count // ranks - 1
-    return per_shard * ranks + further_replicas * _rearranged_bytes(builder.catalog, replica)
+    copied = _rearranged_bytes(builder.catalog, replica) + builder.memory.tower_bytes(builder.conditions(replica))
+    return of_first + further_replicas * copied
 
 
 def _rearranged_bytes(catalog: Catalog, replica: ReplicaPlan) -> int:
@@ -99,39 +99,49 @@ def _rearranged_bytes(catalog: Catalog, replica: ReplicaPlan) -> int:
         return 0
     total = 0
     for matrix in matrices_of(whole_table(catalog.spec)):
-        weight_format = catalog.format_of(matrix)
-        is_in_place = weight_format == FLOATS and not matrix.transposed and len(matrix.rows) == 1
-        if isinstance(weight_format, FloatFormat) and not is_in_place:
-            total += weight_format.loaded_bytes(matrix, ITEM_SIZES[replica.weight_dtype])
+        is_loaded_as_floats = matrix.as_floats or isinstance(catalog.format_of(matrix), FloatFormat)
+        if is_loaded_as_floats and not _is_read_in_place(catalog, matrix):
+            total += FLOATS.loaded_bytes(matrix, ITEM_SIZES[replica.weight_dtype])
     return total
+
+
+def _is_read_in_place(catalog: Catalog, matrix: MatrixSlice) -> bool:
+    if catalog.format_of(matrix) != FLOATS or matrix.transposed or len(matrix.rows) > 1:
+        return False
+    # An expert's matrix may be a view into a stack that is stored transposed.
+    stored = catalog.tensors.get(f"{matrix.module}.weight")
+    return stored is None or stored.strides[-1] == 1
 
 
 def _size_cache(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> None:
     plan = builder.plan
-    token_bytes = builder.footprint(replica).per_token
+    needs = builder.footprint(replica)
     weight_bytes = _weight_bytes_of_all_shards(builder, replica, memory)
     left_per_shard = (memory.for_tensors - weight_bytes) // memory.shard_count
-    if left_per_shard < builder.least_cache_tokens * token_bytes:
-        raise StartError(_explain_shortfall(builder, memory, weight_bytes, token_bytes))
+    if left_per_shard < needs.cache_bytes(builder.least_cache_tokens):
+        raise StartError(_explain_shortfall(builder, replica, memory, weight_bytes))
 
+    states = needs.cache_bytes(0)  # even the smallest cache has a few
     full_batch = plan.max_context * plan.max_batch_size
-    wanted = max(plan.max_context, min(_DEFAULT_CACHE_BYTES // token_bytes, full_batch))
+    wanted = max(plan.max_context, min(needs.tokens_in(states + _DEFAULT_CACHE_BYTES), full_batch))
     # The footprint's workspace is the worst case, a full batch that samples.
     # In practice, half of what is left covers it.
-    affordable = left_per_shard // 2 // token_bytes
+    affordable = needs.tokens_in(states + (left_per_shard - states) // 2)
     tokens = max(builder.least_cache_tokens, min(wanted, affordable))
     # Host memory is taken as pages are written, so keeping every finished request would fill the whole cache.
-    prefix_tokens = max(_LEAST_PREFIX_TOKENS, _PREFIX_CACHE_BYTES // token_bytes)
+    prefix_tokens = max(_LEAST_PREFIX_TOKENS, _PREFIX_CACHE_BYTES // max(1, needs.bytes_per_token))
     builder.size_cache(replica, tokens, prefix_tokens)
 
 
-def _explain_shortfall(builder: PlanBuilder, memory: _HostMemory, weight_bytes: int, token_bytes: int) -> str:
+def _explain_shortfall(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory, weight_bytes: int) -> str:
     usable = builder.hardware.usable_memory
     bound = "the cgroup limit" if usable == builder.hardware.cgroup_memory_limit else "what is available"
+    needs = builder.footprint(replica)
     tokens = builder.least_cache_tokens
-    cache_bytes = tokens * token_bytes * memory.shard_count
+    cache_bytes = needs.cache_bytes(tokens) * memory.shard_count
+    states = " and a few recurrent states" if needs.bytes_per_state else ""
     return (
         f"not enough host memory: {size(weight_bytes)} of weights, {size(memory.for_processes)} for the processes "
-        f"and {size(cache_bytes)} to cache {tokens} tokens, but {bound} is {size(usable)}. "
+        f"and {size(cache_bytes)} to cache {tokens} tokens{states}, but {bound} is {size(usable)}. "
         "Raise it, or lower model.max_context, shards.cache_tokens, shards.replicas or supervisor.spares"
     )

@@ -54,6 +54,11 @@ def named_gpus(names: Sequence[str], hardware: Hardware, by: str) -> list[Gpu]:
     return list(found.values())
 
 
+def is_mig(gpu: Gpu) -> bool:
+    """NCCL cannot join MIG instances."""
+    return gpu.uuid.startswith("MIG-")
+
+
 def _gpus_for_shards(config: ShardsConfig, hardware: Hardware, taken: Collection[str]) -> list[Gpu]:
     if config.gpus != "auto":
         named = named_gpus(config.gpus, hardware, "shards.gpus")

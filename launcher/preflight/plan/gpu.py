@@ -7,8 +7,9 @@ from typing import NamedTuple
 from launcher.errors import StartError
 from launcher.host.hardware import Gpu
 from launcher.preflight.plan.builder import PlanBuilder
-from launcher.preflight.plan.memory import stored_dtype
+from launcher.preflight.plan.devices import is_mig
 from launcher.preflight.plan.settings import given_or
+from launcher.preflight.plan.shortfall import Shortfall
 from launcher.wording import size
 from shard_kernels.selection import Target
 from shard_proto.v1.control_pb2 import ReplicaPlan
@@ -90,15 +91,14 @@ def _best_layout(builder: PlanBuilder, gpus: Sequence[Gpu]) -> _Layout:
 
     cache_sizes = (builder.useful_cache_tokens, builder.least_cache_tokens)
     for cache_tokens, pool, mixed in product(cache_sizes, _pools(builder, gpus), (False, True)):
-        layouts = [_layout(builder, pool, ranks, cache_tokens, mixed=mixed) for ranks in rank_counts]
-        layouts = [layout for layout in layouts if len(layout) >= replica_count]
-        if not layouts:
-            continue
+        tried = (_layout(builder, pool, ranks, cache_tokens, mixed=mixed) for ranks in rank_counts)
+        layouts = (layout for layout in tried if len(layout) >= replica_count)
         if cache_tokens == builder.useful_cache_tokens:
-            best = layouts[0]  # It has the fewest ranks.
+            best = next(layouts, None)  # It has the fewest ranks.
         else:
-            best = max(layouts, key=lambda layout: layout[0].cache_tokens)
-        return best[: given_or(asked_replicas, len(best))]
+            best = max(layouts, key=lambda layout: layout[0].cache_tokens, default=None)
+        if best:
+            return best[: given_or(asked_replicas, len(best))]
 
     most_ranks = max(ranks for ranks in rank_counts if ranks * replica_count <= len(gpus))
     raise StartError(_explain_shortfall(builder, gpus, most_ranks, replica_count))
@@ -125,15 +125,19 @@ def _pools(builder: PlanBuilder, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
 
 def _layout(builder: PlanBuilder, gpus: Sequence[Gpu], ranks: int, cache_tokens: int, *, mixed: bool) -> _Layout:
     """As many replicas as these GPUs hold with a cache of at least this size."""
-    candidates = (_candidate(builder, group) for group in _groups(gpus, ranks, mixed=mixed))
-    return [candidate for candidate in candidates if candidate.cache_tokens >= cache_tokens]
+    layout = []
+    for group in _groups(gpus, ranks, mixed=mixed):
+        replica = _replica_on(builder, group)
+        if builder.memory.fits(ranks, builder.conditions(replica), cache_tokens, replica.memory_budget):
+            layout.append(_Candidate(group, replica, builder.footprint(replica).cache_tokens(replica.memory_budget)))
+    return layout
 
 
 def _groups(gpus: Sequence[Gpu], ranks: int, *, mixed: bool) -> Iterator[list[Gpu]]:
     """Groups the best cards first, each with its closest peers. With `mixed`, unlike cards may be peers."""
     left = list(gpus)
-    if ranks > 1:  # NCCL cannot join MIG instances.
-        left = [gpu for gpu in left if not gpu.uuid.startswith("MIG-")]
+    if ranks > 1:
+        left = [gpu for gpu in left if not is_mig(gpu)]
     left.sort(key=lambda gpu: (_free_gib(gpu), gpu.capability), reverse=True)
     while left:
         first = left.pop(0)
@@ -154,19 +158,18 @@ def _are_alike(one: Gpu, other: Gpu) -> bool:
     return one.name == other.name and one.capability == other.capability
 
 
-def _candidate(builder: PlanBuilder, gpus: list[Gpu]) -> _Candidate:
+def _replica_on(builder: PlanBuilder, gpus: list[Gpu]) -> ReplicaPlan:
     weakest = min(gpus, key=lambda gpu: gpu.capability)
     dtype = _choose_dtype(builder, weakest)
-    replica = ReplicaPlan(
+    return ReplicaPlan(
         devices=[gpu.uuid for gpu in gpus],
         dtype=dtype,
         # Before Volta, 16-bit arithmetic is up to 64 times slower, so the type only saves memory.
         compute_dtype="float32" if weakest.capability < _VOLTA else dtype,
         # Widening the weights would add nothing but size.
-        weight_dtype=stored_dtype(builder.catalog) if dtype == "float32" else dtype,
+        weight_dtype=builder.memory.stored_dtype if dtype == "float32" else dtype,
         memory_budget=min(_memory_budget(builder, gpu) for gpu in gpus),
     )
-    return _Candidate(gpus, replica, builder.footprint(replica).cache_tokens(replica.memory_budget))
 
 
 def _choose_dtype(builder: PlanBuilder, weakest: Gpu) -> str:
@@ -181,7 +184,7 @@ def _choose_dtype(builder: PlanBuilder, weakest: Gpu) -> str:
     float16_safe = builder.catalog.spec.float16_safe
     if not has_bfloat16:
         return "float16" if float16_safe else "float32"
-    if float16_safe and stored_dtype(builder.catalog) == "float16":
+    if float16_safe and builder.memory.stored_dtype == "float16":
         return "float16"
     return "bfloat16"
 
@@ -194,22 +197,11 @@ def _memory_budget(builder: PlanBuilder, gpu: Gpu) -> int:
 
 def _explain_shortfall(builder: PlanBuilder, gpus: Sequence[Gpu], ranks: int, replica_count: int) -> str:
     """Does the sum for the last of the replicas, which has the worst cards."""
-    candidates = _layout(builder, gpus, ranks, cache_tokens=0, mixed=True)
-    if len(candidates) < replica_count and ranks > 1:
+    groups = list(_groups(gpus, ranks, mixed=True))
+    if len(groups) < replica_count and ranks > 1:
         if builder.config.shards.tensor_parallel == "auto":
             return _explain_shortfall(builder, gpus, ranks - 1, replica_count)
         return "MIG instances cannot be joined into a tensor-parallel group; use whole GPUs"
-    last = candidates[replica_count - 1]
-    needs = builder.footprint(last.replica)
-    tokens = builder.least_cache_tokens
-    cache_bytes = tokens * needs.per_token
-    total = needs.weights + needs.workspace + cache_bytes
-    tightest = min(last.gpus, key=lambda gpu: gpu.free)
-    cards = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
-    return (
-        f"the model does not fit on {cards}: each needs {size(needs.weights)} of weights + "
-        f"{size(needs.workspace)} of workspace + {size(cache_bytes)} to cache {tokens} tokens = {size(total)}, "
-        f"but {tightest} offers {size(last.replica.memory_budget)} "
-        f"({size(tightest.free)} free, less the reserve that shards.gpu_memory_fraction leaves). "
-        "Use more or larger GPUs, or lower model.max_context"
-    )
+    last = groups[replica_count - 1]
+    tightest = min(last, key=lambda gpu: gpu.free)
+    return Shortfall(builder, _replica_on(builder, last), tightest).explain()

@@ -1,6 +1,6 @@
 """Makes the plan for one machine: first what needs no layout, then the replicas, then what follows from them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from launcher.config import Config
@@ -11,9 +11,11 @@ from launcher.preflight.plan.cpu import plan_cpu
 from launcher.preflight.plan.devices import Devices, choose_devices
 from launcher.preflight.plan.format_notes import format_notes
 from launcher.preflight.plan.gpu import plan_gpus
-from launcher.preflight.plan.memory import Tower
+from launcher.preflight.plan.memory import ModelMemory, Tower
 from launcher.preflight.plan.settings import given_or, impossible_settings
+from shard.architecture.cache import StateSpec
 from shard.architecture.catalog import Catalog
+from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard_kernels.selection import supported_instruction_sets
 from shard_proto.v1.control_pb2 import Plan, VisionPlan
@@ -37,20 +39,27 @@ _TRUSTED_SHARE_OF_AN_ESTIMATE = 0.8
 
 
 def make_plan(
-    config: Config, hardware: Hardware, catalog: Catalog, taken: Collection[str] = (), vision: VisionPlan | None = None
+    config: Config,
+    hardware: Hardware,
+    catalog: Catalog,
+    taken: Collection[str] = (),
+    vision: VisionPlan | None = None,
+    advance: Callable[[], object] = lambda: None,
 ) -> Plan:
     """`taken` are the workers' GPUs. Raises StartError with every problem that it can tell apart."""
     devices = _check_settings_and_choose_devices(config, hardware, catalog.spec, taken)
-    catalog = catalog.rounded(config.model.quantize)
-    plan = _plan_without_replicas(config, hardware, catalog, devices)
     tower = Tower(vision.weight_elements, vision.workspace_elements) if vision else Tower()
-    plan.preload = _module_to_preload(catalog.spec, tower)
-    builder = PlanBuilder(config, hardware, catalog, plan, tower)
+    stored_memory = ModelMemory(catalog, tower, advance)
+    memory = stored_memory.rounded(config.model.quantize)
+    plan = _plan_without_replicas(config, hardware, memory, devices)
+    builder = PlanBuilder(config, hardware, stored_memory, memory, plan)
     if devices.gpus:
         plan_gpus(builder, devices.gpus)
     else:
         plan_cpu(builder)
     _fit_context_to_cache(builder)
+    plan.notes.extend(format_notes(memory.catalog, config.model.quantize))
+    plan.notes.extend(_notes_on_states(builder))
     plan.threads = given_or(config.shards.threads, _threads_per_shard(plan, hardware))
     return plan
 
@@ -71,8 +80,9 @@ def _check_settings_and_choose_devices(
     return devices
 
 
-def _plan_without_replicas(config: Config, hardware: Hardware, catalog: Catalog, devices: Devices) -> Plan:
+def _plan_without_replicas(config: Config, hardware: Hardware, memory: ModelMemory, devices: Devices) -> Plan:
     shards = config.shards
+    catalog = memory.catalog
     spec = catalog.spec
     device = "cuda" if devices.gpus else "cpu"
     defaults = _STEP_DEFAULTS[device]
@@ -86,10 +96,37 @@ def _plan_without_replicas(config: Config, hardware: Hardware, catalog: Catalog,
         quantize=config.model.quantize,
         gpu_memory_fraction=shards.gpu_memory_fraction,
         cuda_graphs=shards.cuda_graphs and not spec.via_transformers,
-        draft_tokens=given_or(shards.speculate, defaults.draft_tokens),
-        notes=[*catalog.notes, *format_notes(catalog, config.model.quantize)],
-        warnings=devices.warnings,
+        draft_tokens=0 if _why_no_drafts(spec) else given_or(shards.speculate, defaults.draft_tokens),
+        via_transformers=spec.via_transformers,
+        preload=_module_to_preload(spec, memory.tower),
+        notes=catalog.notes,
+        warnings=[*devices.warnings, *_settings_without_effect(config, spec)],
     )
+
+
+def _is_recurrent(spec: ModelSpec) -> bool:
+    return any(isinstance(cache, StateSpec) for cache in spec.caches(RankShare(rank=0, ranks=1)))
+
+
+def _why_no_drafts(spec: ModelSpec) -> str | None:
+    """A wrong guess must be taken back, which only pages allow."""
+    if spec.keeps_own_cache:
+        return "transformers keeps this model's cache, from which a wrong guess cannot be taken back"
+    if _is_recurrent(spec):
+        return "a wrong guess cannot be taken back from this model's recurrent state"
+    return None
+
+
+def _settings_without_effect(config: Config, spec: ModelSpec) -> Iterator[str]:
+    shards = config.shards
+    reason = _why_no_drafts(spec)
+    if reason and shards.speculate not in ("auto", 0):
+        yield f"shards.speculate = {shards.speculate} changes nothing: {reason}"
+    if spec.keeps_own_cache and shards.prefix_cache_tokens not in ("auto", 0):
+        yield (
+            f"shards.prefix_cache_tokens = {shards.prefix_cache_tokens} changes nothing: "
+            "transformers keeps this model's cache, which requests cannot share"
+        )
 
 
 def _instruction_sets(config: Config, hardware: Hardware) -> list[str]:
@@ -121,6 +158,15 @@ def _fit_context_to_cache(builder: PlanBuilder) -> None:
         f"the context is {context} tokens, not the model's {plan.max_context}: the cache holds no more"
     )
     plan.max_context = context
+
+
+def _notes_on_states(builder: PlanBuilder) -> Iterator[str]:
+    plan = builder.plan
+    if not _is_recurrent(builder.catalog.spec):
+        return
+    states = min(builder.footprint(replica).states(replica.cache_tokens) for replica in plan.replicas)
+    if states < plan.max_batch_size:
+        yield f"the cache has {states} recurrent states, so no more requests than that run at once on a replica"
 
 
 def _threads_per_shard(plan: Plan, hardware: Hardware) -> int:

@@ -62,6 +62,7 @@ class Plan(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     PRELOAD_FIELD_NUMBER: _builtins.int
     BUNDLE_FIELD_NUMBER: _builtins.int
+    VIA_TRANSFORMERS_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     threads: _builtins.int
     """per shard"""
@@ -75,6 +76,8 @@ class Plan(_message.Message):
     generation: _builtins.int
     preload: _builtins.str
     """a module that shards need, and that is slow to import"""
+    via_transformers: _builtins.bool
+    """whether the model has no native family"""
     @_builtins.property
     def model(self) -> Global___ModelPlan: ...
     @_builtins.property
@@ -111,10 +114,11 @@ class Plan(_message.Message):
         generation: _builtins.int = ...,
         preload: _builtins.str = ...,
         bundle: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        via_transformers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "generation", b"generation", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "preload", b"preload", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "cpu_isas", b"cpu_isas", "cuda_graphs", b"cuda_graphs", "device", b"device", "draft_tokens", b"draft_tokens", "generation", b"generation", "gpu_memory_fraction", b"gpu_memory_fraction", "max_batch_size", b"max_batch_size", "max_context", b"max_context", "max_step_tokens", b"max_step_tokens", "model", b"model", "notes", b"notes", "preload", b"preload", "quantize", b"quantize", "replicas", b"replicas", "threads", b"threads", "via_transformers", b"via_transformers", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,6 +167,10 @@ class ReplicaPlan(_message.Message):
     PREFIX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     ROUNDS_ACTIVATIONS_FIELD_NUMBER: _builtins.int
     QUANTISED_FIELD_NUMBER: _builtins.int
+    BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    BYTES_PER_STATE_FIELD_NUMBER: _builtins.int
+    TOTAL_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    BYTES_PER_OLD_TOKEN_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """what model.dtype came to"""
     compute_dtype: _builtins.str
@@ -187,6 +195,14 @@ class ReplicaPlan(_message.Message):
     """whether the cpu back end may, for its dot-product instructions"""
     quantised: _builtins.bool
     """whether any matrix is packed; weight_dtype is of the others"""
+    bytes_per_token: _builtins.int
+    """of the largest shard's cache"""
+    bytes_per_state: _builtins.int
+    """of one sequence's recurrent state, on the largest shard"""
+    total_weight_bytes: _builtins.int
+    """of all its shards together"""
+    bytes_per_old_token: _builtins.int
+    """as bytes_per_token, without the layers that keep only a window"""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """by rank"""
@@ -221,10 +237,14 @@ class ReplicaPlan(_message.Message):
         prefix_cache_tokens: _builtins.int = ...,
         rounds_activations: _builtins.bool = ...,
         quantised: _builtins.bool = ...,
+        bytes_per_token: _builtins.int = ...,
+        bytes_per_state: _builtins.int = ...,
+        total_weight_bytes: _builtins.int = ...,
+        bytes_per_old_token: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "prefix_cache_tokens", b"prefix_cache_tokens", "quantised", b"quantised", "rejected", b"rejected", "rounds_activations", b"rounds_activations", "shared", b"shared", "standby", b"standby", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "bytes_per_old_token", b"bytes_per_old_token", "bytes_per_state", b"bytes_per_state", "bytes_per_token", b"bytes_per_token", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "prefix_cache_tokens", b"prefix_cache_tokens", "quantised", b"quantised", "rejected", b"rejected", "rounds_activations", b"rounds_activations", "shared", b"shared", "standby", b"standby", "total_weight_bytes", b"total_weight_bytes", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

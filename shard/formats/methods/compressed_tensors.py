@@ -7,6 +7,7 @@ from shard.checkpoint.config_json import ConfigJson
 from shard.formats.declared import DeclaredFormat
 from shard.formats.fp4 import COMPRESSED_MXFP4, COMPRESSED_NVFP4
 from shard.formats.methods.fp8 import fp8_format
+from shard.formats.methods.module_lists import ModuleList, Role, Rule, read_names
 from shard.formats.methods.settings import read_bits, read_block, read_group, read_sections, unsupported
 from shard.formats.scaled import ScaledFormat
 from shard.formats.scales import Scales
@@ -15,6 +16,7 @@ from shard_kernels.packed.scheme import PLANES
 _NAME = "compressed-tensors"
 _FP4_LAYOUTS = {"nvfp4-pack-quantized": COMPRESSED_NVFP4, "mxfp4-pack-quantized": COMPRESSED_MXFP4}
 _OTHER_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
+_ROLES_BY_CLASS = {"Linear": (Role.IN_A_LAYER, Role.HEAD), "Embedding": (Role.EMBEDDING,)}
 
 
 def compressed_tensors(settings: ConfigJson) -> list[DeclaredFormat]:
@@ -24,12 +26,27 @@ def compressed_tensors(settings: ConfigJson) -> list[DeclaredFormat]:
         sparse_layout = settings.section("sparsity_config").get("format", "dense")
         if sparse_layout != "dense":
             raise unsupported(f"{_NAME} in the sparse layout {sparse_layout}")
-    formats: list[DeclaredFormat] = []
+    formats = [_format_of_group(settings, group) for group in read_sections(settings, "config_groups")]
+    return [each for each in formats if each]
+
+
+def compressed_tensors_rules(settings: ConfigJson) -> list[Rule]:
+    """A group that targets a module by its name goes before one that targets its class."""
+    by_name = []
+    by_class = []
     for group in read_sections(settings, "config_groups"):
-        layout = str(group.get("format") or settings.get("format", "dense"))
-        if group.get("weights") and layout != "dense":
-            formats.append(_read_format(layout, group.section("weights")))
-    return formats
+        weight_format = _format_of_group(settings, group)
+        targets = read_names(group, "targets") or ["Linear"]
+        by_name.append(Rule(weight_format, ModuleList(targets)))
+        by_class += [Rule(weight_format, roles=_ROLES_BY_CLASS[each]) for each in targets if each in _ROLES_BY_CLASS]
+    return by_name + by_class
+
+
+def _format_of_group(settings: ConfigJson, group: ConfigJson) -> DeclaredFormat | None:
+    layout = str(group.get("format") or settings.get("format", "dense"))
+    if not group.get("weights") or layout == "dense":
+        return None
+    return _read_format(layout, group.section("weights"))
 
 
 def _read_format(layout: str, weights: ConfigJson) -> DeclaredFormat:

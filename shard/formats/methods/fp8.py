@@ -3,6 +3,7 @@
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.stored import FLOAT_TYPES
 from shard.formats.declared import DeclaredFormat
+from shard.formats.methods.module_lists import Rule, for_all_layers, with_float32_scales
 from shard.formats.methods.settings import read_block, unsupported
 from shard.formats.scaled import ScaledFormat
 from shard.formats.scales import EXPONENTS, Scales
@@ -17,6 +18,11 @@ def fp8(settings: ConfigJson) -> list[DeclaredFormat]:
     if settings.get("weight_block_size"):
         return [fp8_format(*read_block(settings, "weight_block_size", "FP8"))]
     return [fp8_format(rows=0, group=0), fp8_format(rows=1, group=0)]
+
+
+def fp8_rules(settings: ConfigJson) -> list[Rule]:
+    """Embeddings and the head stay floats, whether or not the settings say so."""
+    return [for_all_layers(with_float32_scales(fp8(settings)[0]))]
 
 
 def fp8_format(rows: int, group: int) -> ScaledFormat:

@@ -1,9 +1,12 @@
 """The settings of AWQ and GPTQ, and of AutoRound, which writes their layouts."""
 
+from collections.abc import Callable
+
 from shard.checkpoint.config_json import ConfigJson
 from shard.formats.awq import BITS, AwqFormat
 from shard.formats.declared import DeclaredFormat
 from shard.formats.gptq import VERSIONS, GptqFormat
+from shard.formats.methods.module_lists import REGEX, ModuleList, Role, Rule
 from shard.formats.methods.settings import read_bits, read_group, read_sections, unsupported
 
 _USUAL_GROUP = 128
@@ -40,6 +43,31 @@ def auto_round(settings: ConfigJson) -> list[DeclaredFormat]:
         layout = "gptq_v2" if "gptqmodel" in packing or packing == "auto_round" else "gptq"
         return gptq(settings.with_defaults({"checkpoint_format": layout}))
     raise unsupported(f"AutoRound's {data_type} in the layout {packing}")
+
+
+def integer_rules(read: Callable[[ConfigJson], list[DeclaredFormat]], settings: ConfigJson) -> list[Rule]:
+    """`read` is one of the three methods above."""
+    usual = ConfigJson({**settings.values, "dynamic": None, "extra_config": None})
+
+    def format_with(override: ConfigJson) -> DeclaredFormat | None:
+        return read(override.with_defaults(usual.values))[0] if override.count("bits", BITS) < _FLOAT_BITS else None
+
+    rules = []
+    for pattern, override in _overrides(settings, "dynamic"):  # GPTQModel's, where "-:" leaves modules out
+        modules = ModuleList([REGEX + pattern.removeprefix("-:").removeprefix("+:")])
+        rules.append(Rule(None if pattern.startswith("-:") else format_with(override), modules))
+    by_format: dict[DeclaredFormat | None, list[str]] = {}
+    for name, override in _overrides(settings, "extra_config"):  # AutoRound's
+        is_regex = ".*" in name or "\\" in name
+        by_format.setdefault(format_with(override), []).append(f"{REGEX}.*(?:{name})" if is_regex else name)
+    rules += [Rule(weight_format, ModuleList(names)) for weight_format, names in by_format.items()]
+    roles = (Role.IN_A_LAYER, Role.HEAD) if settings.get("lm_head") else (Role.IN_A_LAYER,)
+    return [*rules, Rule(read(usual)[0], roles=roles)]
+
+
+def _overrides(settings: ConfigJson, key: str) -> list[tuple[str, ConfigJson]]:
+    overrides = settings.section(key).values if settings.get(key) else {}
+    return [(name, ConfigJson(each if isinstance(each, dict) else {})) for name, each in overrides.items()]
 
 
 def _variants(settings: ConfigJson) -> list[ConfigJson]:
