@@ -31,17 +31,21 @@ class Batch(NamedTuple):
     logit_rows: Sequence[int]  # the rows whose logits are needed, each once, in the order in which they are returned
     images: Sequence[ImageRows] = ()
     rotary_positions: Sequence[int] = ()  # [3, row], flattened; empty if each row's are its position
+    new_window_pages: Sequence[int] = ()  # like `new_pages`, if the layers with a window have a table of their own
+    state_slots: Sequence[int] = ()  # of each sequence's recurrent state; by default its seat
     # What is to be done before the model runs. A batch may have nothing else, and so no rows.
     released_seats: Sequence[int] = ()  # for `Model.release`
+    state_copies: Sequence[int] = ()  # for `Model.copy_state`, in order: a source and a target, and so on
 
     @classmethod
     def of(
         cls, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], images: Sequence[ImageRows] = ()
     ) -> Self:
-        """A batch that no scheduler made. It takes over the first seats."""
+        """A batch that no scheduler made. It takes over the first seats and states, and its pages in both tables."""
         starts = [span.start for span in spans]
         lengths = [span.length for span in spans]
-        return cls(tokens, range(len(spans)), starts, lengths, entries_of(spans), logit_rows, images)
+        entries = entries_of(spans)
+        return cls(tokens, range(len(spans)), starts, lengths, entries, logit_rows, images, new_window_pages=entries)
 
     @classmethod
     def releasing(cls, seats: Sequence[int]) -> Self:

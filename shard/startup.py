@@ -5,12 +5,13 @@ import os
 
 import torch
 
-from shard.architecture.cache import cache_bytes_per_token
-from shard.batch import Batch, most_drafted_tokens, pages_for, placeholder
+from shard.batch import Batch, most_drafted_tokens, placeholder
 from shard.engine.cache_manager import CacheManager
 from shard.engine.engine import Engine, RunBatch
 from shard.engine.grammar import MaskWorkers
 from shard.engine.pacer import Pacer
+from shard.engine.pools.states import StateSlots
+from shard.engine.pools.windows import WindowPages
 from shard.engine.scheduler import Scheduler
 from shard.load_model import LoadedModel, load_model
 from shard.models.mapped_files import WeightFiles
@@ -30,6 +31,7 @@ from shard_proto.v1.control_pb2 import Assignment, Plan
 from shard_proto.v1.engine_pb2 import Sampling
 
 _IMAGE_TILES_PER_STEP = {"cpu": 1, "cuda": 4}
+_TOKENS_BETWEEN_SNAPSHOTS = {"cpu": 16, "cuda": 64}  # on a GPU, each costs the host a launch for every recurrent layer
 
 
 def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Runner:
@@ -50,16 +52,31 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
 def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_paced: bool = True) -> Engine:
     """`run` runs a batch on all ranks, and `runner` is rank 0's. Pacing makes steps on a CPU depend on time."""
     plan = assignment.plan
-    prefix_cache_tokens = plan.replicas[assignment.replica].prefix_cache_tokens
-    keeps_own_cache = runner.model.keeps_own_cache
-    page_size = runner.backend.settings.page_size
-    cache = CacheManager(runner.pages, page_size, prefix_cache_tokens, is_in_model=keeps_own_cache)
+    cache = _cache_manager(assignment, runner)
     max_tiles = _IMAGE_TILES_PER_STEP[plan.device]
     pacer = Pacer() if is_paced and plan.device == "cpu" else None
     scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles, pacer)
     sampler = Sampler(runner.backend, runner.seats, most_drafted_tokens(plan.draft_tokens))
-    overlaps = _overlaps(plan) and not keeps_own_cache
+    overlaps = _overlaps(plan) and not runner.model.keeps_own_cache
     return Engine(scheduler, run, sampler, runner.reporter, MaskWorkers(plan.model), overlaps=overlaps)
+
+
+def _cache_manager(assignment: Assignment, runner: Runner) -> CacheManager:
+    plan = assignment.plan
+    layout = runner.layout
+    size = runner.size
+    is_in_model = runner.model.keeps_own_cache
+    prefix_tokens = 0 if is_in_model else plan.replicas[assignment.replica].prefix_cache_tokens
+    windows = None
+    if runner.window_table:
+        windows = WindowPages(size.window_pages, layout.page_size, layout.window, layout.step_tokens, prefix_tokens)
+    states = None
+    if size.states:
+        snapshots = layout.snapshots_for(prefix_tokens)
+        states = StateSlots(size.states, layout.page_size, snapshots, _TOKENS_BETWEEN_SNAPSHOTS[plan.device])
+    return CacheManager(
+        size.pages, layout.page_size, prefix_tokens, windows=windows, states=states, is_in_model=is_in_model
+    )
 
 
 def _overlaps(plan: Plan) -> bool:
@@ -106,15 +123,14 @@ def _release_freed_memory() -> None:
 def _runner_on_a_gpu(loaded: LoadedModel, assignment: Assignment, group: RankGroup, progress: Progress) -> Runner:
     reporter = CudaProgressReporter(progress, group, has_fused_kernels=BACKENDS[assignment.backend].is_paged)
     runner = Runner(loaded, assignment.plan, group, reporter, progress)
-    bytes_per_token = cache_bytes_per_token(loaded.model.caches, loaded.backend.settings.dtype.itemsize)
-    runner.step_memory = cuda_warmup.warm_up(runner, assignment, bytes_per_token)
+    runner.step_memory = cuda_warmup.warm_up(runner, assignment)
     return runner
 
 
 def _runner_on_the_cpu(loaded: LoadedModel, assignment: Assignment, group: RankGroup, progress: Progress) -> Runner:
     runner = Runner(loaded, assignment.plan, group, ProgressReporter(progress), progress)
     cache_tokens = assignment.plan.replicas[assignment.replica].cache_tokens
-    runner.allocate(pages_for(cache_tokens, loaded.backend.settings.page_size))
+    runner.allocate(runner.layout.size_for(cache_tokens))
     return runner
 
 

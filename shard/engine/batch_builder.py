@@ -58,7 +58,10 @@ def build_batch(chunks: Sequence[Chunk], cache: CacheManager) -> BatchLayout:
         logit_rows=sampled_rows + scored_rows,
         images=_image_rows(placed),
         rotary_positions=_rotary_positions(placed, starts, lengths),
+        new_window_pages=cache.take_new_window_pages(),
+        state_slots=cache.state_slots(chunk.sequence for chunk in chunks),
         released_seats=cache.take_released_seats(),
+        state_copies=cache.take_state_copies(),
     )
     return BatchLayout(batch, sampled, scored)
 

@@ -1,15 +1,15 @@
-"""Keeps the cache's books by sequence. In the engine, only this knows that the cache is made of pages."""
+"""Keeps the cache's books by sequence. In the engine, only this and its pools know what the cache is made of."""
 
-import hashlib
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shard.batch import pages_for
-from shard.engine.pages import PagePool
+from shard.engine.pools.hashes import PageHashes
+from shard.engine.pools.pages import PagePool
+from shard.engine.pools.states import StateSlots
+from shard.engine.pools.windows import WindowPages
 from shard.engine.sequence import SequenceState
-
-_HASH_BYTES = 16
+from shard_proto.v1.engine_pb2 import Crop
 
 
 @dataclass(slots=True)
@@ -19,25 +19,56 @@ class _PageTable:
 
 
 class CacheManager:
-    def __init__(self, pages: int, page_size: int, prefix_cache_tokens: int = 0, *, is_in_model: bool = False) -> None:
-        """If the cache `is_in_model`, as `Model.keeps_own_cache` says, its pages only measure its memory."""
-        self.can_roll_back = not is_in_model  # whether a token may be computed in place of one that has been
-        self.released_seats: list[int] = []  # of which such a model has yet to hear
+    """Every token of a running sequence has a page, even in a model where only `windows` or `states` take memory."""
+
+    def __init__(
+        self,
+        pages: int,
+        page_size: int,
+        prefix_cache_tokens: int = 0,
+        *,
+        windows: WindowPages | None = None,
+        states: StateSlots | None = None,
+        is_in_model: bool = False,
+    ) -> None:
+        """If the cache `is_in_model`, as `Model.keeps_own_cache` says, the books only measure its memory."""
+        self.can_roll_back = not (is_in_model or states)  # whether a token may take the place of a computed one
+        self.released_seats: list[int] = []  # of which a model with its own cache has yet to hear
         self._is_in_model = is_in_model
         self._page_size = page_size
-        self._pool = PagePool(pages, max_idle=0 if is_in_model else prefix_cache_tokens // page_size)
+        self._pool = PagePool(pages, max_idle=prefix_cache_tokens // page_size)
+        self._windows = windows
+        self._states = states
+        self._pools = [self._pool, *(each.pool for each in (windows, states) if each)]
         # A sequence is in here from `admit` to `release`, which is as long as the scheduler has it running.
         self._tables: dict[SequenceState, _PageTable] = {}
         # The hashes of a sequence's first pages. They outlast a refusal or a pre-emption, until `forget`.
-        self._hashes: dict[SequenceState, list[bytes]] = {}
+        self._hashes: dict[SequenceState, PageHashes] = {}
         self._free_seats: list[int] = []  # that have been used; there are never more seats than sequences at once
         # For each table that has grown since `take_new_pages`, how many of its pages the ranks know.
         self._grown: dict[SequenceState, int] = {}
 
+    def __contains__(self, sequence: SequenceState) -> bool:
+        return sequence in self._tables
+
     @property
     def usage(self) -> float:
-        """The fraction of the cache that running sequences hold."""
-        return 1 - self._pool.available / self._pool.count
+        """The fraction that running sequences hold, of whichever is scarcest: pages, window pages or states."""
+        return max(pool.usage for pool in self._pools)
+
+    def oversized_crop(self, sequence: SequenceState) -> Crop | None:
+        """One that has to be a single chunk, and that the window pages could never hold."""
+        windows = self._windows
+        for crop in sequence.crops:
+            if windows and crop.is_bidirectional and not windows.can_hold(crop.position, crop.position + crop.length):
+                return crop
+        return None
+
+    def is_worth_waiting(self, sequence: SequenceState, reusable_tokens: int) -> bool:
+        """Whether the next step will have a snapshot for this sequence, as for the later choices of a call."""
+        if not self._states:
+            return False
+        return self._states.is_due(self._hashes_of(sequence), reusable_tokens // self._page_size)
 
     def admit(self, sequence: SequenceState, reusable_tokens: int) -> int | None:
         """Gives a sequence a seat, and room for all of its tokens, or returns None and takes nothing.
@@ -45,43 +76,80 @@ class CacheManager:
         Up to `reusable_tokens` of its first tokens may come from the prefix cache. Returns how many do.
         """
         pool = self._pool
-        prefix = pool.find_prefix(self._page_hashes(sequence, 0, reusable_tokens // self._page_size))
-        new_pages = pages_for(len(sequence.tokens), self._page_size) - len(prefix)
+        if self._states and not self._states.pool.available:
+            return None
+        hashes = self._hashes_of(sequence)
+        matching = pool.find_prefix(hashes[index] for index in range(reusable_tokens // self._page_size))
+        hit = self._longest_hit(hashes, len(matching))
+        prefix = matching[:hit]
+        new_pages = pages_for(len(sequence.tokens), self._page_size) - hit
         if new_pages + pool.count_idle(prefix) + self._headroom > pool.available:
             return None
+        if self._windows and not self._windows.has_room_for(sequence, hashes, hit):
+            return None
+
         pool.share(prefix)
         pages = prefix + [pool.allocate() for _ in range(new_pages)]
         sequence.seat = self._free_seats.pop() if self._free_seats else len(self._tables)
-        self._tables[sequence] = _PageTable(pages, published=len(prefix))
+        self._tables[sequence] = _PageTable(pages, published=hit)
         self._grown[sequence] = 0
-        return len(prefix) * self._page_size
+        # Others are likely to take over where this one did, where it left the cached pages, or with the same prompt.
+        fork = len(matching)
+        prompt_end = (sequence.prompt_length - 1) // self._page_size
+        if self._windows:
+            self._windows.admit(sequence, hashes, hit, landmarks=(hit, fork, prompt_end))
+        if self._states:
+            self._states.admit(sequence, hashes, hit, fork, prompt_end)
+        return hit * self._page_size
 
     def grow(self, sequence: SequenceState, tokens: int) -> bool:
         """Makes room for a running sequence to be that long, or returns False and takes nothing."""
         pages = self._tables[sequence].pages
         missing = pages_for(tokens, self._page_size) - len(pages)
-        if missing <= 0:
-            return True
         if missing > self._pool.available:
             return False
-        self._grown.setdefault(sequence, len(pages))
-        pages.extend(self._pool.allocate() for _ in range(missing))
+        if windows := self._windows:
+            end = _window_end(sequence, tokens)
+            if windows.missing(sequence, end) > windows.pool.available:
+                return False
+            windows.grow(sequence, end)
+        if missing > 0:
+            self._grown.setdefault(sequence, len(pages))
+            pages.extend(self._pool.allocate() for _ in range(missing))
         return True
 
     def grow_if_plentiful(self, sequence: SequenceState, tokens: int) -> bool:
         """Like `grow`, for tokens that are not worth the risk of a pre-emption."""
-        return self._pool.available > self._headroom and self.grow(sequence, tokens)
+        return all(pool.available > self._headroom for pool in self._pools) and self.grow(sequence, tokens)
+
+    def fit_chunk(self, sequence: SequenceState, length: int) -> int:
+        """Makes room for a running sequence's next tokens, and returns how many of them this step may compute."""
+        end = sequence.cached + length
+        if self._states:
+            end = self._states.end_chunk(sequence, end)
+        if self._windows:
+            self._windows.grow(sequence, end)
+            end = min(end, self._windows.reach(sequence))
+        return end - sequence.cached
 
     def short_of_room(self) -> list[SequenceState]:
-        """The running sequences that have more tokens than their pages hold."""
+        """The running sequences that have more tokens than their pages hold, or no window page for the next."""
         page_size = self._page_size
-        return [each for each, table in self._tables.items() if len(each.tokens) > len(table.pages) * page_size]
+        short = [each for each, table in self._tables.items() if len(each.tokens) > len(table.pages) * page_size]
+        if windows := self._windows:
+            lacking = [each for each in self._tables if _window_end(each, len(each.tokens)) > windows.reach(each)]
+            return list({*short, *lacking})
+        return short
 
-    def publish_full_pages(self) -> None:
-        """Offers the running sequences' cached tokens to later sequences that start the same way."""
+    def catch_up(self) -> None:
+        """Before each step: offers what has been cached to later sequences, and takes back what has left a window."""
         for sequence, table in self._tables.items():
             if sequence.cached // self._page_size > table.published:
                 self._publish(sequence, table)
+        if self._windows:
+            self._windows.catch_up()
+        if self._states:
+            self._states.catch_up()
 
     def release(self, sequence: SequenceState) -> None:
         """Takes back a sequence's pages, if it has any. They stay in the prefix cache, as far as that has room."""
@@ -91,6 +159,10 @@ class CacheManager:
             self._pool.release(table.pages)
             self._free_seats.append(sequence.seat)
             self._grown.pop(sequence, None)
+            if self._windows:
+                self._windows.release(sequence)
+            if self._states:
+                self._states.release(sequence)
             if self._is_in_model:
                 self.released_seats.append(sequence.seat)
 
@@ -107,6 +179,15 @@ class CacheManager:
         self._grown.clear()
         return entries
 
+    def take_new_window_pages(self) -> list[int]:
+        return self._windows.take_new_pages() if self._windows else []
+
+    def take_state_copies(self) -> list[int]:
+        return self._states.take_copies() if self._states else []
+
+    def state_slots(self, sequences: Iterable[SequenceState]) -> list[int]:
+        return list(map(self._states.slot_of, sequences)) if self._states else []
+
     def take_released_seats(self) -> list[int]:
         seats = self.released_seats
         self.released_seats = []
@@ -117,27 +198,26 @@ class CacheManager:
         """One page for each running sequence. With fewer available, their next tokens may cause a pre-emption."""
         return len(self._tables)
 
+    def _hashes_of(self, sequence: SequenceState) -> PageHashes:
+        if sequence not in self._hashes:
+            self._hashes[sequence] = PageHashes(sequence, self._page_size)
+        return self._hashes[sequence]
+
+    def _longest_hit(self, hashes: PageHashes, pages: int) -> int:
+        """How many of so many cached pages the other pools can serve too."""
+        while True:
+            hit = self._windows.longest_hit(hashes, pages) if self._windows else pages
+            pages = self._states.longest_hit(hashes, hit) if self._states else hit
+            if pages == hit:
+                return hit
+
     def _publish(self, sequence: SequenceState, table: _PageTable) -> None:
-        for page_hash in self._page_hashes(sequence, table.published, sequence.cached // self._page_size):
-            self._pool.publish(table.pages[table.published], page_hash)
+        hashes = self._hashes[sequence]
+        while table.published < sequence.cached // self._page_size:
+            self._pool.publish(table.pages[table.published], hashes[table.published])
             table.published += 1
 
-    def _page_hashes(self, sequence: SequenceState, start: int, end: int) -> Iterator[bytes]:
-        """The hashes of a range of full pages, each computed only when asked for. Each covers all earlier pages too."""
-        hashes = self._hashes.setdefault(sequence, [])
-        for index in range(start, end):
-            while len(hashes) <= index:
-                previous = hashes[-1] if hashes else sequence.sampling.cache_salt
-                content = self._page_content(sequence, len(hashes))
-                hashes.append(hashlib.blake2b(content, key=previous, digest_size=_HASH_BYTES).digest())
-            yield hashes[index]
 
-    def _page_content(self, sequence: SequenceState, index: int) -> bytes:
-        """A page's tokens, and the crops that start in it, since all images have the same placeholder tokens."""
-        start = index * self._page_size
-        end = start + self._page_size
-        content = array("I", sequence.tokens[start:end]).tobytes()
-        for crop in sequence.crops:
-            if start <= crop.position < end:
-                content += crop.position.to_bytes(4) + crop.key
-        return content
+def _window_end(sequence: SequenceState, tokens: int) -> int:
+    """Up to where a sequence of that length must have window pages now. A prompt needs only its shortest chunk's."""
+    return sequence.least_end(sequence.cached) if sequence.uncached > 1 else tokens

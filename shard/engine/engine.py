@@ -7,17 +7,19 @@ Overlapped, the model's part of the next step is launched before this step is co
 
 The host does not know the tokens of step n when it schedules step n+1. Placeholders stand for them, and the device
 fills those in. By the time that it launches the sampling of step n+1 it does know them, so penalties, grammars and stop
-tokens work as they do without overlap. A sequence that has stopped meanwhile has cost one row.
+tokens work as they do without overlap. A sequence that has stopped meanwhile has cost one row. If a grammar's mask is
+late, its row of logits is held for a later step's sampling, since a recurrent layer could not compute that token again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from shard.batch import Batch, placeholder
-from shard.engine.batch_builder import BatchLayout, ScoredTokens, build_batch
+from shard.engine.batch_builder import ScoredTokens, build_batch
 from shard.engine.chunk import Chunk
 from shard.engine.grammar import MaskWorkers
 from shard.engine.results import add_error, extend_sequence, record_scores
@@ -39,7 +41,8 @@ _IGNORED_ROW = SamplingRow(SamplingState(Sampling(repetition_penalty=1), tokens=
 class _LaunchedStep:
     """A step that the device may still be working on."""
 
-    layout: BatchLayout
+    sampled_chunks: Sequence[Chunk]  # as in its `BatchLayout`
+    scored: Sequence[ScoredTokens]
     logits: Tensor | None  # until the sampling has been launched, after which the next run may overwrite them
 
     # Once the sampling has been launched:
@@ -69,6 +72,8 @@ class Engine:
         self._masks = masks
         self._overlaps = overlaps
         self._in_flight: _LaunchedStep | None = None  # with overlap, the step whose sampling comes next
+        self._held: dict[SequenceState, tuple[Chunk, Tensor]] = {}  # the logits that wait for a late mask
+        self._refusals: list[tuple[SequenceState, str]] = []  # for the next output
         # By request, every sequence. One with a grammar is in the scheduler only once it has its first mask.
         self.sequences: dict[int, SequenceState] = {}
 
@@ -80,7 +85,11 @@ class Engine:
         """Takes on a request, in place of any earlier attempt at it."""
         self.remove(sequence.request)
         self.sequences[sequence.request] = sequence
-        if sequence.constraint:
+        if crop := self.scheduler.cache.oversized_crop(sequence):
+            self._refusals.append(
+                (sequence, f"an image of {crop.length} tokens does not fit in the sliding layers' cache")
+            )
+        elif sequence.constraint:
             self._masks.request(sequence.constraint)
         else:
             self.scheduler.add(sequence)
@@ -89,6 +98,7 @@ class Engine:
         self.scheduler.remove(request)
         sequence = self.sequences.pop(request, None)
         if sequence and sequence.constraint:
+            self._held.pop(sequence, None)
             sequence.constraint.is_abandoned = True
 
     def clear(self) -> None:
@@ -98,11 +108,15 @@ class Engine:
     def step(self) -> StepOutput:
         """Launches a step, and returns its tokens, or with overlap those of the step before."""
         output = StepOutput()
+        while self._refusals:
+            self._refuse(*self._refusals.pop(), output)
         if self._masks.outstanding:
             self._take_masks(output)
 
         if self._overlaps:
             finishing = self._in_flight
+            if not finishing and any(not sequence.waits_for_mask for sequence in self._held):
+                finishing = _LaunchedStep((), (), None)
             if finishing:
                 self._launch_sampling(finishing)
             self._in_flight = self._launch_model(output, finishing)
@@ -121,14 +135,18 @@ class Engine:
         output.cache_usage = self.scheduler.cache.usage
         return output
 
+    def _refuse(self, sequence: SequenceState, error: str, output: StepOutput) -> None:
+        if self.sequences.get(sequence.request) is sequence:
+            add_error(output, sequence, error, is_client_error=True)
+            self.remove(sequence.request)
+
     def _take_masks(self, output: StepOutput) -> None:
         """Lets the sequences run whose masks are ready, and fails those whose grammars cannot go on."""
         is_idle = all(sequence.waits_for_mask for sequence in self.scheduler.running)
         for constraint in self._masks.take_finished(is_idle=is_idle):
             sequence = self.sequences[constraint.request]
             if constraint.error:
-                add_error(output, sequence, constraint.error, is_client_error=True)
-                self.remove(sequence.request)
+                self._refuse(sequence, constraint.error, output)
                 continue
             constraint.is_ready = True
             if sequence not in self.scheduler:
@@ -145,29 +163,44 @@ class Engine:
                 return None
             layout = build_batch(schedule.chunks, self.scheduler.cache)
         last_sampled = uncollected.tokens.on_device if uncollected and uncollected.tokens else None
-        return _LaunchedStep(layout, self._run(layout.batch, last_sampled))
+        return _LaunchedStep(layout.sampled, layout.scored, self._run(layout.batch, last_sampled))
 
     def _launch_sampling(self, step: _LaunchedStep) -> None:
         logits = step.logits
         step.logits = None
+        if logits is not None and step.scored:
+            sampled_rows = len(logits) - sum(len(each.positions) for each in step.scored)
+            step.scores = _launch_scoring(step.scored, logits[sampled_rows:])
+            logits = logits[:sampled_rows]
+        if self._held:
+            logits = self._add_held_logits(step, logits)
         if logits is not None:
-            rows = self._sampling_rows(step)
-            if step.layout.scored:
-                step.scores = _launch_scoring(step.layout.scored, logits[len(rows) :])
-                logits = logits[: len(rows)]
+            rows = self._sampling_rows(step, logits)
             if step.sampled:
                 step.tokens = self._sampler.sample(logits, rows)
         step.mark = self._reporter.mark()
 
-    def _sampling_rows(self, step: _LaunchedStep) -> list[SamplingRow]:
+    def _add_held_logits(self, step: _LaunchedStep, logits: Tensor | None) -> Tensor | None:
+        """Adds the chunks whose masks have come to the step. One that was pre-empted meanwhile is computed again."""
+        parts = [] if logits is None else [logits]
+        for sequence in [each for each in self._held if not each.waits_for_mask]:
+            chunk, held = self._held.pop(sequence)
+            if not sequence.uncached:
+                step.sampled_chunks = [*step.sampled_chunks, chunk]
+                parts.append(held)
+        if len(parts) > 1:
+            return torch.cat(parts)
+        return parts[0] if parts else None
+
+    def _sampling_rows(self, step: _LaunchedStep, logits: Tensor) -> list[SamplingRow]:
         rows: list[SamplingRow] = []
-        for chunk in step.layout.sampled:
+        for chunk in step.sampled_chunks:
             sequence = chunk.sequence
             constraint = sequence.constraint
             if self.sequences.get(sequence.request) is not sequence:  # it has ended since the model was launched
                 rows.append(_IGNORED_ROW)
-            elif constraint and not constraint.is_ready:  # its last token is computed again once its mask has come
-                sequence.cached -= 1
+            elif constraint and not constraint.is_ready:
+                self._held[sequence] = chunk, logits[len(rows) : len(rows) + 1].clone()
                 rows.append(_IGNORED_ROW)
             else:
                 step.sampled.append((chunk, len(rows)))

@@ -86,9 +86,9 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         """Decides the next step. Its tokens count as cached from here on, but a drafted one only once accepted."""
+        self.cache.catch_up()
         self._make_room_for_a_smaller_call()
         preemptions = self._grow_or_preempt()
-        self.cache.publish_full_pages()
 
         self._begin_step()
         prefills = [chunk for chunk in self._chunks.values() if chunk.sequence.uncached > 1 or chunk.sequence.crops]
@@ -128,8 +128,8 @@ class Scheduler:
         """Makes room in the cache for each running sequence's new token. Returns how many had to make way."""
         preemptions = 0
         for sequence in sorted(self.cache.short_of_room(), key=_BY_ARRIVAL):
-            while sequence.cached and not self.cache.grow(sequence, len(sequence.tokens)):
-                self._preempt_one()  # if that is this one, it has nothing cached any more
+            while sequence in self.cache and not self.cache.grow(sequence, len(sequence.tokens)):
+                self._preempt_one()  # which may be this one
                 preemptions += 1
         return preemptions
 
@@ -192,6 +192,8 @@ class Scheduler:
             return None
         # Only a computed token has logits. They are needed for the last token, and to score a prompt for all.
         reusable_tokens = 0 if sequence.scoring else len(sequence.tokens) - 1
+        if self.cache.is_worth_waiting(sequence, reusable_tokens):
+            return None
         reused_tokens = self.cache.admit(sequence, reusable_tokens)
         if reused_tokens is None:
             self._was_cache_full = True
@@ -215,6 +217,7 @@ class Scheduler:
         free_rows = max(1, length_before)
         if sequence.scoring:
             chunk.length = min(chunk.length, free_rows + self._scored_rows_left)
+        chunk.length = self.cache.fit_chunk(sequence, chunk.length)
         if sequence.crops:
             self._fit_to_crops(chunk)
         if sequence.scoring:

@@ -25,7 +25,7 @@ class SequenceState:
         self.crops = list(submit.crops)  # in order of position
         self.grids = ImageGrids(self.crops)
         # How many of the tokens are in the cache, or will be once the launched step has run. It is 0 while the sequence
-        # waits. Between steps it is less than all of them, since the next token comes from computing the last.
+        # waits. Between steps it is less than all of them, unless the logits of the last one wait for a mask.
         self.cached = 0
         self.reused_tokens: int | None = None  # that it found in the prefix cache when it was first admitted
         self.drafter = NgramDrafter()
@@ -54,6 +54,13 @@ class SequenceState:
             return False
         self.cached += 1
         return True
+
+    def least_end(self, start: int) -> int:
+        """Where the shortest chunk ends that begins at this position."""
+        for crop in self.crops:
+            if crop.is_bidirectional and crop.position <= start < crop.position + crop.length:
+                return crop.position + crop.length
+        return start + 1
 
     @property
     def uncached(self) -> int:

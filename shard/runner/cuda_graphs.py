@@ -53,11 +53,12 @@ class _Graph:
 
     tokens: Tensor
     attention_metadata: PagedMetadata
+    window_metadata: PagedMetadata | None
     replay: Callable[[], None]
 
 
 class DecodeGraphs:
-    """One graph for each of a few batch sizes. A batch is padded to the next, with rows that use the scratch page.
+    """One graph for each of a few batch sizes. A batch is padded to the next, with rows that use scratch memory.
 
     The largest is captured first, so that it covers every batch, and the others fit in its memory.
     """
@@ -81,7 +82,10 @@ class DecodeGraphs:
         size = next(size for size in reversed(self._graphs) if size >= rows)
         graph = self._graphs[size]
         graph.tokens[:rows] = tokens
-        graph.attention_metadata.refill(self._padded_spans(batch, size))
+        spans = self._padded_spans(batch, size)
+        graph.attention_metadata.refill(spans)
+        if graph.window_metadata and self._runner.window_table:
+            graph.window_metadata.refill(spans.in_table(self._runner.window_table))
         graph.replay()
         self._runner.group.note_replay()
         return None if self._logits is None else self._logits[:rows]
@@ -103,20 +107,26 @@ class DecodeGraphs:
             raise Fault(Cause.GRAPH_FAILED, f"the CUDA graph for {size} rows: {summary_of(error)}") from error
 
     def _padded_spans(self, batch: Batch, size: int) -> Spans:
+        runner = self._runner
         padding = size - len(batch.seats)
-        seats = [*batch.seats, *[self._runner.seats] * padding]
+        seats = [*batch.seats, *[runner.seats] * padding]
         starts = [*batch.starts, *[0] * padding]
+        slots = None
+        if runner.layout.bytes_per_state:
+            slots = [*(batch.state_slots or batch.seats), *[runner.scratch_state] * padding]
         rotary_positions = None
         if batch.rotary_positions:
             rotary_positions = numpy.pad(numpy.reshape(batch.rotary_positions, (3, -1)), [(0, 0), (0, padding)])
-        return Spans(self._runner.page_table, seats, starts, [1] * size, rotary_positions=rotary_positions)
+        return Spans(runner.page_table, seats, starts, [1] * size, state_slots=slots, rotary_positions=rotary_positions)
 
     def _capture(self, size: int) -> _Graph:
         runner = self._runner
-        padding = Spans(runner.page_table, [runner.seats] * size, [0] * size, [1] * size)
+        padding = self._padded_spans(Batch.of((), (), ()), size)
         attention_metadata = self._backend.begin_replayed(padding)
+        window_table = runner.window_table
+        window_metadata = self._backend.begin_replayed(padding.in_table(window_table)) if window_table else None
         tokens = torch.zeros(size, dtype=torch.int64, device=self._backend.settings.device)
-        step = Step(tokens, attention_metadata.positions, attention_metadata)
+        step = Step(tokens, attention_metadata.positions, attention_metadata, window_metadata=window_metadata)
 
         def work() -> None:
             logits = runner.model.forward(step)
@@ -128,13 +138,15 @@ class DecodeGraphs:
 
         work()  # this compiles the kernels and uploads their tables, which a capture does not allow
         runner.reporter.wait()
-        return _Graph(tokens, attention_metadata, self._record(work))
+        return _Graph(tokens, attention_metadata, window_metadata, self._record(work))
 
     def _compare_with_an_eager_step(self, size: int) -> None:
         runner = self._runner
         batch = self._trial_batch(size)
         tokens = upload(batch.tokens, torch.int64, self._backend.settings.device)
+        self._reset_trial_state()
         expected = runner.run_eagerly(tokens, batch)
+        self._reset_trial_state()
         if self._logits is not None:
             self._logits.fill_(torch.nan)
         replayed = self.replay(tokens, batch)
@@ -147,11 +159,32 @@ class DecodeGraphs:
         if not error <= _TOLERANCE:  # written so that a NaN fails too
             raise RuntimeError(f"its logits are off by {error:.2g} of those of a step without a graph")
 
+    def _reset_trial_state(self) -> None:
+        """Makes it the state after one token, since each run of the trial advances it."""
+        runner = self._runner
+        if runner.layout.bytes_per_state:
+            batch = Batch([1], [runner.seats], [0], [1], (), (), state_slots=[runner.trial_state])
+            runner.run_eagerly(upload(batch.tokens, torch.int64, self._backend.settings.device), batch)
+
     def _trial_batch(self, size: int) -> Batch:
         """Other tokens and positions than were captured, on the scratch page. Rows that share a slot are alike."""
-        table = self._runner.page_table
-        last_page = max(0, min(self._runner.max_context, _TRIAL_CONTEXT) // table.page_size - 1)
-        slots = [row % min(_TRIAL_TOKENS, self._runner.max_context) for row in range(size)]
-        starts = [last_page // (1 + slot) * table.page_size + slot for slot in slots]
-        tokens = [1 + slot for slot in slots]
-        return Batch(tokens, [self._runner.seats] * size, starts, [1] * size, (), range(size))
+        runner = self._runner
+        page_size = runner.page_table.page_size
+        last_page = max(0, min(runner.max_context, _TRIAL_CONTEXT) // page_size - 1)
+        slots = [row % min(_TRIAL_TOKENS, runner.max_context) for row in range(size)]
+        starts = [last_page // (1 + slot) * page_size + slot for slot in slots]
+        states = []
+        if runner.layout.bytes_per_state:  # rows that share a state would race, unless they start afresh
+            slots = [0] * (size - 1) + [1]
+            starts = [0] * (size - 1) + [last_page * page_size + 1]
+            states = [runner.scratch_state] * (size - 1) + [runner.trial_state]
+        return Batch(
+            tokens=[1 + slot for slot in slots],
+            seats=[runner.seats] * size,
+            starts=starts,
+            lengths=[1] * size,
+            new_pages=(),
+            logit_rows=range(size),
+            rotary_positions=[start // divisor for divisor in (1, 2, 3) for start in starts],
+            state_slots=states,
+        )

@@ -8,8 +8,8 @@ import logging
 import psutil
 import torch
 
+from shard.architecture.cache import CacheSize
 from shard.batch import Batch, most_drafted_tokens, pages_for
-from shard.parallel.group import RankGroup
 from shard.runner.cuda_graphs import DecodeGraphs, cuda_recorder
 from shard.runner.runner import Runner
 from shard.sampling.sampler import Sampler
@@ -30,7 +30,7 @@ _ROWS_AT_THE_END_OF_THE_CONTEXT = 256  # no back end takes more memory for a lon
 _COSTLIEST_SAMPLING = Sampling(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=20)
 
 
-def warm_up(runner: Runner, assignment: Assignment, bytes_per_token: int) -> StepMemory:
+def warm_up(runner: Runner, assignment: Assignment) -> StepMemory:
     """Returns the measurement, for a later restart."""
     plan = assignment.plan
     backend = runner.backend
@@ -44,15 +44,15 @@ def warm_up(runner: Runner, assignment: Assignment, bytes_per_token: int) -> Ste
         runner.graphs = DecodeGraphs(runner, backend, cuda_recorder())
         room -= _GRAPH_BYTES + _GRAPH_BYTES_PER_LOGIT * runner.seats * plan.model.vocab_size
     reserve = int(total * (1 - plan.gpu_memory_fraction))
-    cache_tokens = _size_cache(runner.group, assignment, room, reserve, bytes_per_token)
-    runner.allocate(pages_for(cache_tokens, backend.settings.page_size))
+    cache_tokens = _size_cache(runner, assignment, room, reserve)
+    runner.allocate(runner.layout.size_for(cache_tokens))
     # The allocator keeps what is freed, so this claims the memory of a step before another tenant does.
     torch.empty(memory.transient, dtype=torch.uint8, device=backend.settings.device)
 
     while runner.graphs and runner.graphs.missing_sizes and not is_restart:
         runner.graphs.capture_next()
     if assignment.rank == 0:
-        tokens = runner.pages * backend.settings.page_size
+        tokens = runner.size.pages * backend.settings.page_size
         log.info("GPU cache sized", extra={"tokens": tokens, "cuda_graphs": bool(runner.graphs)})
     return memory
 
@@ -65,7 +65,8 @@ def _free_and_total_bytes() -> tuple[int, int]:
 
 
 def _measure(runner: Runner, assignment: Assignment, free_before: int) -> StepMemory:
-    runner.allocate(1)
+    # With fewer window pages than pages, a step has the metadata of both tables.
+    runner.allocate(CacheSize(pages=2 if runner.layout.window else 1, window_pages=1, states=0))
     torch.cuda.reset_peak_memory_stats()
     _run_worst_cases(runner, assignment.plan, assignment.plan.replicas[assignment.replica].cache_tokens)
     torch.cuda.empty_cache()
@@ -74,11 +75,11 @@ def _measure(runner: Runner, assignment: Assignment, free_before: int) -> StepMe
     return StepMemory(kept=max(0, free_before - free_after), transient=transient)
 
 
-def _size_cache(group: RankGroup, assignment: Assignment, room: int, reserve: int, bytes_per_token: int) -> int:
+def _size_cache(runner: Runner, assignment: Assignment, room: int, reserve: int) -> int:
     """How many tokens the cache is to hold, which is the same on all ranks. `reserve` is what should stay free."""
 
     def tokens_that_fit(left_free: int) -> int:
-        return group.minimum(max(0, room - left_free) // bytes_per_token)
+        return runner.group.minimum(runner.layout.tokens_in(room - left_free))
 
     plan = assignment.plan
     replica = plan.replicas[assignment.replica]
@@ -127,7 +128,8 @@ def _run_with_most_logits(runner: Runner, sampler: Sampler, spans: list[Span]) -
     sampled_rows = min(rows, runner.seats)
     logit_rows = range(min(rows, 2 * sampled_rows))
     images = [runner.tower.blank()] if runner.tower else []
-    logits = runner.run(Batch.of([0] * rows, spans, logit_rows, images))
+    batch = Batch.of([0] * rows, spans, logit_rows, images)
+    logits = runner.run(batch._replace(state_slots=[runner.scratch_state] * len(spans)))
     if logits is not None:
         costliest = SamplingRow(SamplingState(_COSTLIEST_SAMPLING, tokens=[0], prompt_length=1))
         sampler.sample(logits[:sampled_rows], [costliest] * sampled_rows)

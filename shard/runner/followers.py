@@ -119,6 +119,9 @@ def _to_message(batch: Batch, step: int) -> BatchMessage:
         logit_rows=batch.logit_rows,
         rotary_positions=batch.rotary_positions,
         released_seats=batch.released_seats,
+        new_window_pages=batch.new_window_pages,
+        state_slots=batch.state_slots,
+        state_copies=batch.state_copies,
     )
     for row, offset, length, crop in batch.images:
         without_pixels = Crop(**{name: getattr(crop, name) for name in _CROP_FIELDS})
@@ -138,4 +141,7 @@ def _from_message(message: BatchMessage) -> Batch:
         images=images,
         rotary_positions=message.rotary_positions[:],
         released_seats=message.released_seats[:],
+        new_window_pages=message.new_window_pages[:],
+        state_slots=message.state_slots[:],
+        state_copies=message.state_copies[:],
     )

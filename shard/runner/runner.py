@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shard.architecture.cache import CacheSize
+from shard.architecture.cache_layout import SPARE_STATES, CacheLayout
 from shard.batch import Batch, pages_for
 from shard.load_model import LoadedModel
 from shard.models.step import Step
@@ -39,20 +40,36 @@ class Runner:
         self.reporter = reporter
         self.graphs: Graphs | None = None
         self.step_memory: StepMemory | None = None  # as the warm-up of a GPU measured it
-        self.pages = 0  # that sequences may use; the model's cache has the scratch page after them
+        # What sequences may use. After that, the model's cache has a scratch page of each kind, and the spare states.
+        self.size = CacheSize(0, 0, 0)
         # That sequences may use. The page table has one more, for the rows that only pad a batch.
         self.seats = min(plan.max_batch_size, plan.max_step_tokens)
         self.max_context = plan.max_context
         settings = self.backend.settings
         width = pages_for(plan.max_context, settings.page_size)
         self.page_table = PageTable(self.seats + 1, width, settings.page_size, settings.device)
+        self.window_table: PageTable | None = None  # unless the layers with a window use the same pages as the others
+        caches = tuple(self.model.caches)
+        self.layout = CacheLayout(caches, settings.dtype.itemsize, self.seats, plan.max_step_tokens, settings.page_size)
         self._device = settings.device
         self._progress = progress
 
-    def allocate(self, pages: int) -> None:
-        self.model.allocate(CacheSize(pages + 1, pages + 1, self.seats + 1))
-        self.pages = pages
-        self.page_table.fill(self.seats, pages)
+    @property
+    def scratch_state(self) -> int:
+        return self.size.states
+
+    @property
+    def trial_state(self) -> int:
+        return self.size.states + 1
+
+    def allocate(self, size: CacheSize) -> None:
+        self.model.allocate(CacheSize(size.pages + 1, size.window_pages + 1, size.states + SPARE_STATES))
+        self.size = size
+        self.page_table.fill(self.seats, size.pages)
+        self.window_table = None
+        if size.window_pages < size.pages:
+            self.window_table = PageTable(self.seats + 1, self.page_table.width, self.layout.page_size, self._device)
+            self.window_table.fill(self.seats, size.window_pages)
 
     def run(self, batch: Batch, last_sampled: Tensor | None = None) -> Tensor | None:
         """Queues a batch on the device, without waiting for it. On rank 0, `last_sampled` fills its placeholders.
@@ -61,8 +78,12 @@ class Runner:
         """
         self._progress.step += 1
         self.page_table.write(batch.new_pages)
+        if self.window_table:
+            self.window_table.write(batch.new_window_pages)
         for seat in batch.released_seats:
             self.model.release(seat)
+        for index in range(0, len(batch.state_copies), 2):
+            self.model.copy_state(batch.state_copies[index], batch.state_copies[index + 1])
         if not batch.tokens:
             return None
         tokens = self._upload_tokens(batch, last_sampled)
@@ -77,7 +98,11 @@ class Runner:
         positions = upload_array(spans.positions, self._device)
         logit_rows = None if batch.needs_all_logits else upload(batch.logit_rows, torch.int64, self._device)
         images = self.tower.embed(batch.images, layer_done) if self.tower and batch.images else None
-        step = Step(tokens, positions, self.backend.begin(spans), logit_rows, images, layer_done, spans=spans)
+        metadata = self.backend.begin(spans)
+        window_metadata = self.backend.begin(spans.in_table(self.window_table)) if self.window_table else None
+        step = Step(
+            tokens, positions, metadata, logit_rows, images, layer_done, window_metadata=window_metadata, spans=spans
+        )
         return self.model.forward(step)
 
     def spans_of(self, batch: Batch) -> Spans:
@@ -86,6 +111,7 @@ class Runner:
             batch.seats,
             batch.starts,
             batch.lengths,
+            state_slots=batch.state_slots or None,
             rotary_positions=batch.rotary_positions or None,
             last_keys=_last_keys(batch),
         )

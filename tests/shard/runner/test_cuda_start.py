@@ -1,12 +1,14 @@
 """A start on a GPU, on the stand-in: the warm-up, the size of the cache, and the graphs."""
 
 import contextlib
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
 
+from shard.architecture.cache import KvCacheSpec
 from shard.runner import cuda_graphs, cuda_warmup, followers
 from shard.runner.runner import Runner
 from shard_kernels.paged import PagedMetadata
@@ -58,9 +60,10 @@ def test_the_cache_gets_what_the_worst_case_leaves(start_on_a_gpu, monkeypatch):
     @torch.inference_mode()
     def pages(bytes_per_token, free=(5 * GIB, 4 * GIB), **assigned):
         monkeypatch.setattr(torch.cuda, "mem_get_info", Mock(side_effect=[(each, 10 * GIB) for each in free]))
-        memory = cuda_warmup.warm_up(local.runner, Assignment(plan=local.plan, **assigned), bytes_per_token)
+        local.runner.layout = replace(local.runner.layout, caches=(KvCacheSpec(1, bytes_per_token // 2),), item_size=1)
+        memory = cuda_warmup.warm_up(local.runner, Assignment(plan=local.plan, **assigned))
         assert memory == StepMemory(kept=GIB, transient=GIB)
-        return local.runner.pages
+        return local.runner.size.pages
 
     local.plan.replicas[0].cache_tokens = 4096
     # 4 free - 1 transient - 0.75 reserved - 0.25 for graphs = 2 GiB

@@ -21,6 +21,9 @@ class PagePool:
         # A stack: reusing the latest pages leaves the others untouched, and so not in memory.
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used comes first
+        # Idle pages that are evicted only when there is no other, in the same order, and the hashes that make them so.
+        self._favoured_idle: OrderedDict[int, None] = OrderedDict()
+        self._favoured: set[bytes] = set()
         # The published pages. Each of these is the inverse of the other.
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
@@ -28,7 +31,14 @@ class PagePool:
     @property
     def available(self) -> int:
         """How many pages `allocate` can give."""
-        return len(self._free) + len(self._idle)
+        return len(self._free) + len(self._idle) + len(self._favoured_idle)
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.available / self.count
+
+    def find(self, page_hash: bytes) -> int | None:
+        return self._page_by_hash.get(page_hash)
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The published pages with these hashes, up to the first that is missing."""
@@ -40,12 +50,13 @@ class PagePool:
         return pages
 
     def count_idle(self, pages: Iterable[int]) -> int:
-        return sum(page in self._idle for page in pages)
+        return sum(not self._references[page] for page in pages)
 
     def share(self, pages: Iterable[int]) -> None:
         """Adds a reference to each of these published pages."""
         for page in pages:
             self._idle.pop(page, None)
+            self._favoured_idle.pop(page, None)
             self._references[page] += 1
 
     def allocate(self) -> int:
@@ -57,10 +68,35 @@ class PagePool:
         return page
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Lets later sequences find a full page, unless the prefix cache is off or has that content already."""
+        """Lets later sequences find a full page, unless the prefix cache is off or that content is in use already.
+
+        It replaces an idle twin, which would be evicted before the pages that follow it, and so cut them off.
+        """
+        was_favoured = page_hash in self._favoured
+        self.discard(page_hash)
+        if was_favoured:
+            self._favoured.add(page_hash)
         if self._max_idle and page_hash not in self._page_by_hash:
             self._page_by_hash[page_hash] = page
             self._hash_by_page[page] = page_hash
+
+    def favour(self, page_hash: bytes) -> None:
+        """Has the page with that content, if there is one, outlast all that are not favoured."""
+        page = self.find(page_hash)
+        if page is not None:
+            self._favoured.add(page_hash)
+            self.refresh(page)
+
+    def refresh(self, page: int) -> None:
+        """Counts a published page as just used."""
+        self.share([page])
+        self.release([page])
+
+    def discard(self, page_hash: bytes) -> None:
+        """Frees the page with that content, if there is one and it is idle."""
+        page = self.find(page_hash)
+        if page is not None and not self._references[page]:
+            self._evict(page)
 
     def release(self, pages: Sequence[int]) -> None:
         """Drops a reference to each page of one sequence."""
@@ -68,15 +104,22 @@ class PagePool:
             self._references[page] -= 1
             if self._references[page]:
                 continue
-            if page in self._hash_by_page:
-                self._idle[page] = None
-            else:
+            if page not in self._hash_by_page:
                 self._free.append(page)
-        while len(self._idle) > self._max_idle:
+            elif self._hash_by_page[page] in self._favoured:
+                self._favoured_idle[page] = None
+            else:
+                self._idle[page] = None
+        while len(self._idle) + len(self._favoured_idle) > self._max_idle:
             self._evict_oldest()
 
     def _evict_oldest(self) -> None:
-        page, _ = self._idle.popitem(last=False)
+        self._evict(next(iter(self._idle or self._favoured_idle)))
+
+    def _evict(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._favoured_idle.pop(page, None)
         page_hash = self._hash_by_page.pop(page)
+        self._favoured.discard(page_hash)
         del self._page_by_hash[page_hash]
         self._free.append(page)
