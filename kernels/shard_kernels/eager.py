@@ -1,7 +1,7 @@
 """What the back ends that are written in PyTorch share. Each of them adds only its own attention product."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard_kernels.experts.definition import Choices, Experts, Router, choose_experts
+from shard_kernels.experts.definition import Expert, Experts, Router
+from shard_kernels.experts.stacks import stack_experts
 from shard_kernels.interface import (
     Attention,
     AttentionOp,
@@ -30,8 +31,7 @@ from shard_kernels.interface import (
     lazy_zeros,
 )
 from shard_kernels.packed.weight import PackedWeight, stack
-from shard_kernels.page_table import Spans
-from shard_kernels.recurrent.definition import PlainDeltaNet
+from shard_kernels.page_table import Integers, Spans
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.torch_ops import ACTIVATIONS, TorchOps
 from shard_kernels.transfer import upload_array
@@ -44,6 +44,13 @@ class EagerMetadata:
     def __init__(self, spans: Spans, settings: BackendSettings) -> None:
         self.spans = spans
         self.positions, self.slots = upload_array(numpy.stack([spans.positions, spans.slots]), settings.device)
+        self._tables: dict[Callable[[Spans], Integers], Tensor] = {}
+
+    def derive_always(self, derivation: Callable[[Spans], Integers]) -> Tensor:
+        """A table that is worked out once for all layers."""
+        if derivation not in self._tables:
+            self._tables[derivation] = upload_array(derivation(self.spans), self.slots.device)
+        return self._tables[derivation]
 
     @cached_property
     def rotary_positions(self) -> Tensor:
@@ -99,36 +106,27 @@ class EagerBackend(Backend):
         placed = weights.to(self.settings.device, self.settings.dtype)
 
         def run(x: Tensor) -> Tensor:
-            by_head = x.view(len(x), len(placed), -1).transpose(0, 1)
+            by_head = x.reshape(len(x), len(placed), -1).transpose(0, 1)
             return torch.bmm(by_head, placed.mT).transpose(0, 1).reshape(len(x), -1)
 
         return run
 
     def router(self, spec: Router) -> RouterOp:
         tensors: dict[str, Any] = {name: value for name, value in vars(spec).items() if isinstance(value, Tensor)}
-        placed = {name: tensor.to(self.settings.device, torch.float32) for name, tensor in tensors.items()}
-        return partial(choose_experts, replace(spec, **placed))
+        placed = {name: tensor.to(self.settings.device, torch.float32).contiguous() for name, tensor in tensors.items()}
+        return self.ops.router(replace(spec, **placed))
 
     def experts(self, spec: Experts) -> ExpertsOp:
-        products = []
-        for each in spec.experts:
-            biases = [bias for bias in (each.gate_bias, each.up_bias) if bias is not None]
-            up = self.linear(Linear([each.gate, each.up], biases, spec.activation, gated=True))
-            down = self.linear(Linear([each.down], [] if each.down_bias is None else [each.down_bias]))
-            products.append((up, down))
+        return self.ops.experts(stack_experts(spec, self.settings), self.settings)
 
-        def run(x: Tensor, choices: Choices) -> Tensor:
-            out = torch.zeros_like(x, dtype=torch.float32)
-            for expert in choices.experts.unique().tolist():
-                rows, places = (choices.experts == expert).nonzero(as_tuple=True)
-                up, down = products[expert]
-                out.index_add_(0, rows, down(up(x[rows])) * choices.weights[rows, places, None])
-            return out.to(x.dtype)
-
-        return run
+    def one_expert(self, expert: Expert, activation: str) -> LinearOp:
+        biases = [bias for bias in (expert.gate_bias, expert.up_bias) if bias is not None]
+        up = self.linear(Linear([expert.gate, expert.up], biases, activation, gated=True))
+        down = self.linear(Linear([expert.down], [] if expert.down_bias is None else [expert.down_bias]))
+        return lambda x: down(up(x))
 
     def delta_net(self, spec: DeltaNet) -> RecurrentOp:
-        return PlainDeltaNet(spec, self.settings)
+        return self.ops.delta_net(spec, self.settings)
 
     def begin(self, spans: Spans) -> Any:
         return EagerMetadata(spans, self.settings)
@@ -183,7 +181,7 @@ class EagerAttention(AttentionOp):
         norms: dict[str, Any] = {
             name: backend.place_norm(value) for name, value in vars(spec).items() if isinstance(value, Norm)
         }
-        sinks = None if spec.sinks is None else spec.sinks.to(backend.settings.device, torch.float32)
+        sinks = None if spec.sinks is None else spec.sinks.to(backend.settings.device, torch.float32).contiguous()
         self.spec = replace(spec, sinks=sinks, **norms)
         self.settings = backend.settings
         self._backend = backend

@@ -1,14 +1,17 @@
-"""Attention and packed products as their definitions read: what every other back end must match."""
+"""Attention, experts and packed products as their definitions read: what every other back end must match."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from shard_kernels.eager import EagerAttention, EagerBackend, EagerMetadata, visible
-from shard_kernels.interface import Attention, AttentionOp, LinearOp
+from shard_kernels.experts.definition import Choices, Experts
+from shard_kernels.interface import Attention, AttentionOp, DeltaNet, ExpertsOp, LinearOp, RecurrentOp
 from shard_kernels.packed.scheme import PANEL
 from shard_kernels.packed.weight import PackedWeight
+from shard_kernels.recurrent.definition import PlainDeltaNet
 
 _SLAB_ELEMENTS = 1 << 24  # of a packed matrix, that are decoded at a time
 
@@ -17,8 +20,22 @@ class ReferenceBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _ReferenceAttention(self, spec)
 
+    def experts(self, spec: Experts) -> ExpertsOp:
+        return partial(_mix_experts, [self.one_expert(each, spec.activation) for each in spec.experts])
+
+    def delta_net(self, spec: DeltaNet) -> RecurrentOp:
+        return PlainDeltaNet(spec, self.settings)
+
     def _packed_product(self, weight: PackedWeight) -> LinearOp:
         return partial(_multiply_by_decoded, weight)
+
+
+def _mix_experts(experts: Sequence[LinearOp], x: Tensor, choices: Choices) -> Tensor:
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in sorted(set(choices.experts.flatten().tolist())):
+        rows, places = (choices.experts == expert).nonzero(as_tuple=True)
+        out.index_add_(0, rows, experts[expert](x[rows]) * choices.weights[rows, places, None])
+    return out.to(x.dtype)
 
 
 def _multiply_by_decoded(weight: PackedWeight, x: Tensor) -> Tensor:
@@ -47,11 +64,12 @@ class _ReferenceAttention(EagerAttention):
         first_row = int(step.spans.first_rows[index])
         last_keys = step.last_keys[first_row : first_row + len(queries), None] if spec.sees_ahead else None
         slots = step.slots_of(int(step.spans.seats[index]), key_positions)
-        group = spec.heads // spec.kv_heads
-        keys = self.keys[slots].float().repeat_interleave(group, dim=1)
-        values = self.values[slots].float().repeat_interleave(group, dim=1)
+        keys = self.keys[slots].float()
+        values = self.values[slots].float()
+        by_kv_head = (spec.kv_heads, -1)
 
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
+        scores = torch.einsum("qhgd,khd->hgqk", torch.unflatten(queries, 1, by_kv_head), keys).flatten(0, 1)
+        scores = scores * spec.scale
         if spec.softcap:
             scores = spec.softcap * torch.tanh(scores / spec.softcap)
         allowed = visible(query_positions[:, None], key_positions, spec.window, last_keys)
@@ -59,4 +77,4 @@ class _ReferenceAttention(EagerAttention):
         if spec.sinks is not None:
             scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, len(queries), 1)], dim=-1)
         weights = scores.softmax(dim=-1)[:, :, : len(keys)]
-        return torch.einsum("hqk,khd->qhd", weights, values)
+        return torch.einsum("hgqk,khd->qhgd", torch.unflatten(weights, 0, by_kv_head), values).flatten(1, 2)

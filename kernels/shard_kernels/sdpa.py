@@ -9,6 +9,7 @@ Three things keep SDPA right and on its fused kernels:
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from typing import NamedTuple
 
@@ -17,7 +18,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from shard_kernels.eager import EagerAttention, EagerBackend, EagerMetadata, visible
-from shard_kernels.interface import Attention, AttentionOp, BackendSettings
+from shard_kernels.experts.definition import Experts
+from shard_kernels.experts.with_torch import multiply_on_the_host
+from shard_kernels.interface import Attention, AttentionOp, BackendSettings, ExpertsOp
 from shard_kernels.page_table import Spans
 from shard_kernels.transfer import upload
 
@@ -133,6 +136,11 @@ def _may_join(bucket: list[_QueryBlock], block: _QueryBlock) -> bool:
 class SdpaBackend(EagerBackend):
     def attention(self, spec: Attention) -> AttentionOp:
         return _SdpaAttention(self, spec)
+
+    def experts(self, spec: Experts) -> ExpertsOp:
+        if self.settings.device.type != "cpu":
+            return super().experts(spec)
+        return partial(multiply_on_the_host, [self.one_expert(each, spec.activation) for each in spec.experts])
 
     def begin(self, spans: Spans) -> _SdpaMetadata:
         return _SdpaMetadata(spans, self.settings)

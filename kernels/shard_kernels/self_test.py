@@ -2,17 +2,21 @@
 
 import ctypes
 import pkgutil
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shard_kernels.experts.definition import Choices, Experts, Router
+from shard_kernels.experts.trial import random_choices, random_experts, random_router, rows_without_near_ties
 from shard_kernels.interface import Attention, Backend, BackendSettings, Linear, Norm
 from shard_kernels.packed.scheme import LEAST_GROUP, Scheme
 from shard_kernels.packed.trial import pack_whole, random_quantised
-from shard_kernels.page_table import Span, Spans
+from shard_kernels.page_table import PageTable, Span, Spans
 from shard_kernels.paged import PagedBackend
+from shard_kernels.recurrent.trial import random_delta_net
 from shard_kernels.reference import ReferenceBackend
 from shard_kernels.sampling import definition, trial
 from shard_kernels.selection import BACKENDS
@@ -32,6 +36,14 @@ _QUANTISED_ROWS = (1, 20, 260)  # each takes another path on a GPU
 _LONG_CONTEXT = 320  # keys, which a GPU splits among several programs
 _LONG_CHUNK = 20
 _WINDOW = 250
+_IMAGE_TOKENS = 7
+_ROUTED_ROWS = 16
+_EXPERTS = 3
+_TOP_K = 2
+_EXPERT_WIDTH = 80
+_EXPERT_SIZE = 48
+_EXPERT_ROWS = (1, 26)  # each takes another path on a GPU
+_RECURRENT_PROMPT = 67  # more than one chunk
 _VOCABULARY = 9001
 
 
@@ -40,12 +52,33 @@ class SelfTestError(Exception):
 
 
 @dataclass(frozen=True)
+class ExpertsUsed:
+    activation: str
+    scheme: Scheme | None = None  # for floats
+    has_biases: bool = False
+
+
+@dataclass(frozen=True)
+class DeltaNetUsed:
+    key_dim: int
+    value_dim: int
+    taps: int
+
+
+@dataclass(frozen=True)
 class KernelsUsed:
-    """What a model will ask of a back end, and so what the self-test runs."""
+    """What a model will ask of a back end, and so what the self-test runs.
+
+    The tensors in its descriptions only say what there is, and how wide. The self-test draws its own.
+    """
 
     attentions: Sequence[Attention]
     activations: Collection[str]
     schemes: Collection[Scheme] = ()  # of its packed matrices
+    routers: Sequence[Router] = ()
+    experts: Collection[ExpertsUsed] = ()
+    delta_nets: Collection[DeltaNetUsed] = ()
+    head_linear: bool = False
 
 
 def create_backend(name: str, settings: BackendSettings) -> Backend:
@@ -60,8 +93,9 @@ def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
     backend = create_backend(name, settings)
     computed = _TestRun(backend).run(used)
     for (operation, result), (_, reference) in zip(computed, expected, strict=True):
-        # The inputs of a product are drawn so that rounding leaves them alone. The softmax's weights cannot be.
-        is_rounded = settings.rounds_activations and operation.endswith("attention")
+        # The inputs of a product are drawn so that rounding leaves them alone. The softmax's weights cannot be, nor
+        # can the inputs of an expert's second product.
+        is_rounded = settings.rounds_activations and operation.endswith(("attention", "through experts"))
         tolerance = _TOLERANCE[torch.bfloat16 if is_rounded else settings.coarsest_dtype]
         error = float((result - reference).abs().max() / reference.abs().max())
         if not error <= tolerance:  # written so that a NaN fails too
@@ -98,6 +132,14 @@ class _TestRun:
             self._packed_products(scheme)
         for attention in used.attentions:
             self._attention(attention)
+        for router in used.routers:
+            self._router(router)
+        for experts in used.experts:
+            self._experts(experts)
+        for delta_net in used.delta_nets:
+            self._delta_net(delta_net)
+        if used.head_linear:
+            self._head_linear()
         return self._results
 
     def _norms(self) -> None:
@@ -137,30 +179,94 @@ class _TestRun:
             "decode": [Span(long + _LONG_CHUNK, 1, long_pages), Span(7, 1, short_pages)],
         }
 
-        attention = self._backend.attention(self._with_random_weights(spec, positions=long + 2 * page))
-        attention.allocate(6)
+        spec = self._with_random_weights(spec, positions=long + 2 * page)
+        owner_spec = replace(spec, queries_only=False, key_norm=spec.query_norm) if spec.queries_only else spec
+        owner = self._backend.attention(owner_spec)
+        owner.allocate(6)
+        attention = owner.share(spec) if spec.queries_only else owner
         for name, layout in steps.items():
-            spans = Spans.of(layout, page, self._backend.settings.device)
-            qkv = self._random(len(spans.positions), spec.qkv_width)
-            self._keep(f"{name} attention", attention(qkv.clone(), self._backend.begin(spans)))
-
-        # The last step again, as a graph would run it: on metadata that was made for other positions.
-        if isinstance(self._backend, PagedBackend):
-            metadata = self._backend.begin_replayed(Spans(spans.table, [1, 1], [8, 9], [1, 1]))
-            attention(qkv.clone(), metadata)
-            metadata.refill(spans)
-        else:
+            spans = _with_images(Spans.of(layout, page, self._backend.settings.device))
             metadata = self._backend.begin(spans)
+            if spec.queries_only:
+                owner(self._random(len(spans.positions), owner_spec.qkv_width), metadata)
+            qkv = self._random(len(spans.positions), spec.qkv_width)
+            self._keep(f"{name} attention", attention(qkv.clone(), metadata))
+
+        elsewhere = Spans(spans.table, [1, 1], [8, 9], [1, 1])
+        metadata = self._as_in_a_graph(spans, elsewhere, lambda recorded: attention(qkv.clone(), recorded))
         self._keep("replayed attention", attention(qkv, metadata))
+
+    def _as_in_a_graph(self, spans: Spans, recorded: Spans, run: Callable[[Any], Tensor]) -> Any:
+        """Metadata for a decode step, which was made and first used for other spans."""
+        if not isinstance(self._backend, PagedBackend):
+            return self._backend.begin(spans)
+        metadata = self._backend.begin_replayed(recorded)
+        run(metadata)
+        metadata.refill(spans)
+        return metadata
 
     def _with_random_weights(self, spec: Attention, positions: int) -> Attention:
         if spec.rotary is not None:
             spec = replace(spec, rotary=self._random(positions, spec.rotary.shape[1]).float() / 2)
-        if spec.query_norm and spec.key_norm:
-            query_norm = replace(spec.query_norm, weight=self._random(spec.head_dim))
-            key_norm = replace(spec.key_norm, weight=self._random(spec.head_dim))
-            spec = replace(spec, query_norm=query_norm, key_norm=key_norm)
-        return replace(spec, window=min(spec.window, _WINDOW))
+        if spec.sinks is not None:  # high enough to matter beside a long context
+            spec = replace(spec, sinks=self._random(spec.heads) + 5)
+        norms: dict[str, Any] = {
+            name: replace(value, weight=self._random(spec.head_dim))
+            for name, value in vars(spec).items()
+            if isinstance(value, Norm)
+        }
+        return replace(spec, window=min(spec.window, _WINDOW), **norms)
+
+    def _router(self, like: Router) -> None:
+        settings = self._backend.settings
+        spec = random_router(like, _INPUTS, self._generator)
+        x = rows_without_near_ties(spec, self._random(_ROUTED_ROWS, _INPUTS).cpu())
+        experts, weights = self._backend.router(spec)(x.to(settings.device))
+        is_chosen = experts[:, :, None] == torch.arange(len(spec.weight), device=settings.device)
+        self._keep("the choice of experts", (is_chosen * weights[:, :, None]).sum(dim=1))
+
+    def _experts(self, used: ExpertsUsed) -> None:
+        schemes = [used.scheme] * _EXPERTS
+        experts = random_experts(schemes, _EXPERT_WIDTH, _EXPERT_SIZE, self._generator, has_biases=used.has_biases)
+        mix = self._backend.experts(Experts(experts, used.activation, _TOP_K))
+        for rows in _EXPERT_ROWS:
+            choices = random_choices(rows, _EXPERTS, _TOP_K, self._generator)
+            on_the_device = Choices(*(each.to(self._backend.settings.device) for each in choices))
+            result = mix(self._random(rows, _EXPERT_WIDTH), on_the_device)
+            self._keep(f"{rows} rows with {used.scheme or 'float weights'} through experts", result)
+
+    def _delta_net(self, used: DeltaNetUsed) -> None:
+        """Two sequences go through a step of each kind, in slots that are not their seats."""
+        settings = self._backend.settings
+        spec = random_delta_net(2, 4, used.key_dim, used.value_dim, used.taps, self._generator)
+        recurrence = self._backend.delta_net(spec)
+        recurrence.allocate(3)
+        recurrence.states.fill_(torch.nan)
+        table = PageTable(2, 2 * _RECURRENT_PROMPT, settings.page_size, settings.device)
+        padding = Spans(table, [0, 0], [0, 0], [1, 1], state_slots=[1, 1])
+
+        def inputs(rows: int) -> tuple[Tensor, Tensor]:
+            return self._random(rows, spec.channels), self._random(rows, spec.value_width + 2 * spec.value_heads)
+
+        for name, starts, lengths in (
+            ("prefill", [0, 0], [_RECURRENT_PROMPT, 2]),
+            ("mixed", [_RECURRENT_PROMPT, 2], [1, 5]),
+        ):
+            spans = Spans(table, [0, 1], starts, lengths, state_slots=[2, 0])
+            self._keep(f"{name} recurrence", recurrence(*inputs(sum(lengths)), self._backend.begin(spans)))
+
+        spans = Spans(table, [1, 0], [7, _RECURRENT_PROMPT + 1], [1, 1], state_slots=[0, 2])
+        qkv, gates = inputs(2)
+        metadata = self._as_in_a_graph(
+            spans, padding, lambda recorded: recurrence(qkv.clone(), gates.clone(), recorded)
+        )
+        self._keep("replayed recurrence", recurrence(qkv, gates, metadata))
+
+    def _head_linear(self) -> None:
+        heads = 3
+        product = self._backend.head_linear(self._random(heads, _OUTPUTS, _INPUTS) / 8)
+        for rows in (1, 14):
+            self._keep(f"a product of {rows} rows head by head", product(self._random(rows, heads * _INPUTS)))
 
     def _random(self, *shape: int) -> Tensor:
         """Values that are exact in every type, so that both back ends get the same numbers."""
@@ -171,3 +277,14 @@ class _TestRun:
         self._results.append((operation, result.to("cpu", torch.float32, copy=True)))
         if address := self._backend.settings.progress_address:  # each operation may have taken seconds to compile
             ctypes.c_uint64.from_address(address).value += 1
+
+
+def _with_images(spans: Spans) -> Spans:
+    """Each few positions see each other, and a row's three rotary positions differ. Other attention reads neither."""
+    positions = spans.positions
+    ends = (spans.starts + spans.lengths).repeat(spans.lengths)
+    last_keys = (positions - positions % _IMAGE_TOKENS + _IMAGE_TOKENS).clip(max=ends) - 1
+    rotary_positions = [positions // 2, positions // _IMAGE_TOKENS, positions % _IMAGE_TOKENS]
+    return Spans(
+        spans.table, spans.seats, spans.starts, spans.lengths, rotary_positions=rotary_positions, last_keys=last_keys
+    )

@@ -29,10 +29,10 @@ class TorchMatrix:
         out = x.new_empty(len(x), len(weight.codes) * PANEL)
         for first in range(0, len(weight.codes), slab_panels):
             columns = out[:, first * PANEL : (first + slab_panels) * PANEL]
-            torch.mm(x, self._unpack(slice(first, first + slab_panels), x.dtype), out=columns)
+            torch.mm(x, self.unpack(slice(first, first + slab_panels), x.dtype), out=columns)
         return out[:, : weight.outputs].contiguous()
 
-    def _unpack(self, panels: slice, dtype: torch.dtype) -> Tensor:
+    def unpack(self, panels: slice, dtype: torch.dtype) -> Tensor:
         """One pass scales and transposes the levels. It computes in float32, so no factor overflows by itself."""
         levels, centre = self._levels(self._weight.codes[panels])
         factors, offsets = self._factors_and_offsets(panels, centre)

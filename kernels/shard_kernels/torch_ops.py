@@ -8,8 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard_kernels.interface import Attention, EmbeddingOp, LinearOp, Norm
+from shard_kernels.experts.definition import Router, choose_experts
+from shard_kernels.experts.stacks import StackedExperts
+from shard_kernels.experts.with_torch import TiledExperts
+from shard_kernels.interface import (
+    Attention,
+    BackendSettings,
+    DeltaNet,
+    EmbeddingOp,
+    ExpertsOp,
+    LinearOp,
+    Norm,
+    RecurrentOp,
+    RouterOp,
+)
 from shard_kernels.packed.weight import PackedWeight
+from shard_kernels.recurrent.with_torch import ChunkedDeltaNet
 from shard_kernels.sampling import with_torch
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.torch_matrix import TorchMatrix
@@ -59,6 +73,15 @@ class TorchOps:
     def packed_embedding(self, weight: PackedWeight, dtype: torch.dtype) -> EmbeddingOp:
         return lambda indices: weight.decode_rows(indices).to(dtype).contiguous()
 
+    def router(self, spec: Router) -> RouterOp:
+        return partial(choose_experts, spec)
+
+    def experts(self, experts: StackedExperts, settings: BackendSettings) -> ExpertsOp:
+        return TiledExperts(experts, self.gate, settings)
+
+    def delta_net(self, spec: DeltaNet, settings: BackendSettings) -> RecurrentOp:
+        return ChunkedDeltaNet(spec, settings)
+
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         return with_torch.choose_tokens(logits, request)
 
@@ -88,12 +111,12 @@ class TorchOps:
 def _angles(rotary: Tensor, axes: tuple[int, ...], metadata: Any) -> Tensor:
     if not axes:
         return rotary.index_select(0, metadata.positions)
-    positions = metadata.rotary_positions[_axis_of_each_column(axes, rotary.device)]
+    positions = metadata.rotary_positions[axis_of_each_column(axes, rotary.device)]
     return rotary.gather(0, positions.T.long())
 
 
 @cache
-def _axis_of_each_column(axes: tuple[int, ...], device: torch.device) -> Tensor:
+def axis_of_each_column(axes: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(axes * 2).to(device)
 
 

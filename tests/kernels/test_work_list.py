@@ -37,6 +37,13 @@ def test_each_query_meets_each_key_that_it_sees_exactly_once(spans, group, windo
         assert (own[(distances >= 0) & (distances < (window or numpy.inf))] == 1).all()
 
 
+def test_a_tile_that_sees_ahead_reaches_the_last_key_of_its_last_row():
+    spans = Spans(TABLE, [0], [10], [300], last_keys=[*range(10, 110), *[209] * 100, *range(210, 310)])
+    for sees_ahead, ends in ((False, [138, 266, 310]), (True, [210, 266, 310])):
+        pieces = WorkList(1, 1, 0, LARGE_TILE, is_padded=False, sees_ahead=sees_ahead)(spans)
+        assert [pieces[pieces[:, 3] == first, 6].max() for first in (0, 128, 256)] == ends
+
+
 @given(starts=st.lists(st.integers(0, 200_000), min_size=1, max_size=200), kv_heads=st.sampled_from([1, 8, 40]))
 def test_a_graphs_list_has_room_for_any_contexts(starts, kv_heads):
     work = WorkList(kv_heads, 4, 0, SMALL_TILE, is_padded=True)

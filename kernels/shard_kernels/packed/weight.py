@@ -52,9 +52,9 @@ class PackedWeight:
         return replace(self, **tensors)  # type: ignore[arg-type]
 
     def arrange(self, x: Tensor) -> Tensor:
-        """From [rows, inputs] to [rows, width]."""
+        """From [..., inputs] to [..., width]."""
         if self.order is not None:
-            return functional.pad(x, (0, 1)).index_select(1, self.order)
+            return functional.pad(x, (0, 1)).index_select(-1, self.order)
         return x if self.inputs == self.width else functional.pad(x, (0, self.width - self.inputs))
 
     def decode_panels(self, panels: slice) -> Tensor:

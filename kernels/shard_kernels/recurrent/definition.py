@@ -12,22 +12,26 @@ from shard_kernels.interface import BackendSettings, DeltaNet, RecurrentOp
 L2_EPS = 1e-6
 
 
+def placed(spec: DeltaNet, device: torch.device) -> DeltaNet:
+    """With its tensors in float32 on that device."""
+
+    def place(tensor: Tensor) -> Tensor:
+        return tensor.to(device, torch.float32).contiguous()
+
+    return replace(
+        spec,
+        convolution=place(spec.convolution),
+        decay_rates=place(spec.decay_rates),
+        step_biases=place(spec.step_biases),
+        norm=replace(spec.norm, weight=place(spec.norm.weight)),
+    )
+
+
 class PlainDeltaNet(RecurrentOp):
     """A state is each value head's [key_dim, value_dim], and then the latest inputs as [age, channel], oldest first."""
 
     def __init__(self, spec: DeltaNet, settings: BackendSettings) -> None:
-        super().__init__(spec, settings)
-
-        def place(tensor: Tensor) -> Tensor:
-            return tensor.to(settings.device, torch.float32)
-
-        self.spec = replace(
-            spec,
-            convolution=place(spec.convolution),
-            decay_rates=place(spec.decay_rates),
-            step_biases=place(spec.step_biases),
-            norm=replace(spec.norm, weight=place(spec.norm.weight)),
-        )
+        super().__init__(placed(spec, settings.device), settings)
 
     def __call__(self, qkv: Tensor, gates: Tensor, metadata: Any) -> Tensor:
         spans = metadata.spans

@@ -1,20 +1,35 @@
-"""Packed products, the operations between products and the choice of tokens, as launches of Triton kernels."""
+"""Packed products, experts, the operations between products and the choice of tokens, as launches of Triton kernels."""
 
+from collections.abc import Hashable
 from functools import partial
 
 import torch
 import triton
 from torch import Tensor
 
-from shard_kernels.interface import Attention, EmbeddingOp, LinearOp, Norm
+from shard_kernels.experts.definition import Choices, Router
+from shard_kernels.experts.stacks import StackedExperts
+from shard_kernels.interface import (
+    Attention,
+    BackendSettings,
+    DeltaNet,
+    EmbeddingOp,
+    ExpertsOp,
+    LinearOp,
+    Norm,
+    RecurrentOp,
+    RouterOp,
+)
 from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.paged import PagedMetadata
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.sampling.with_torch import add_biases
-from shard_kernels.torch_ops import TorchOps
+from shard_kernels.torch_ops import TorchOps, axis_of_each_column
 from shard_kernels.transfer import upload_array
 from shard_kernels.triton import kernels, sampling_kernels
+from shard_kernels.triton.experts import TritonExperts, choose_experts
 from shard_kernels.triton.packed import TritonMatrix
+from shard_kernels.triton.recurrent import TritonDeltaNet
 
 _WIDE_NORM = 4096  # from this block size on, a row gets twice the warps
 _GATE_BLOCK = 1024
@@ -25,9 +40,11 @@ _SAMPLING_WARPS = 16
 
 class FusedOps(TorchOps):
     def __init__(self) -> None:
-        self._compiled_products: set[tuple[object, ...]] = set()
+        self._compiled_products: set[Hashable] = set()
 
     def add_and_normalize(self, norm: Norm, x: Tensor, delta: Tensor | None) -> Tensor:
+        if not x.is_contiguous() or (delta is not None and not delta.is_contiguous()):
+            return super().add_and_normalize(norm, x, delta).contiguous()
         rows, width = x.shape
         block = triton.next_power_of_2(width)
         out = torch.empty_like(x)
@@ -47,12 +64,12 @@ class FusedOps(TorchOps):
         return out
 
     def gate(self, activation: str | None, x: Tensor) -> Tensor:
-        if activation not in ("silu", "gelu_tanh"):
+        if activation not in ("silu", "gelu_tanh", "clamped_swiglu"):
             return super().gate(activation, x)
         width = x.shape[1] // 2
         out = x.new_empty(len(x), width)
         grid = (len(x), triton.cdiv(width, _GATE_BLOCK))
-        kernels.gate[grid](x, out, WIDTH=width, GELU=activation == "gelu_tanh", BLOCK=_GATE_BLOCK)
+        kernels.gate[grid](x, out, WIDTH=width, ACTIVATION=activation, BLOCK=_GATE_BLOCK)
         return out
 
     def packed_product(self, weight: PackedWeight, dtype: torch.dtype) -> LinearOp:
@@ -67,6 +84,23 @@ class FusedOps(TorchOps):
 
     def packed_embedding(self, weight: PackedWeight, dtype: torch.dtype) -> EmbeddingOp:
         return partial(TritonMatrix(weight).look_up, dtype=dtype)
+
+    def router(self, spec: Router) -> RouterOp:
+        return partial(choose_experts, spec)
+
+    def experts(self, experts: StackedExperts, settings: BackendSettings) -> ExpertsOp:
+        """As with a packed matrix, the first layer of each kind takes every path once."""
+        op = TritonExperts(experts, self.gate)
+        if op.kind not in self._compiled_products:
+            self._compiled_products.add(op.kind)
+            for rows in op.rows_of_each_path:
+                x = torch.zeros(rows, experts.down.outputs, dtype=settings.dtype, device=settings.device)
+                weights = x.new_zeros(rows, experts.top_k, dtype=torch.float32)
+                op(x, Choices(weights.int(), weights))
+        return op
+
+    def delta_net(self, spec: DeltaNet, settings: BackendSettings) -> RecurrentOp:
+        return TritonDeltaNet(spec, settings)
 
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         rows, vocab_size = logits.shape
@@ -89,26 +123,26 @@ class FusedOps(TorchOps):
     def rotate_and_cache(
         self, spec: Attention, qkv: Tensor, key_cache: Tensor, value_cache: Tensor, metadata: PagedMetadata
     ) -> Tensor:
-        query_norm = spec.query_norm
-        key_norm = spec.key_norm
-        queries = qkv.new_empty(len(qkv), spec.heads, spec.head_dim)
-        grid = (len(qkv), spec.heads + spec.kv_heads)
-        kernels.rotate_and_cache[grid](
-            qkv,
+        norms = (spec.query_norm, spec.key_norm, spec.value_norm)
+        has_axes = spec.rotary is not None and bool(spec.rotary_axes)
+        heads, key_heads, value_heads = spec.input_heads
+        queries = qkv.new_empty(len(qkv), heads, spec.head_dim)
+        kernels.rotate_and_cache[(len(qkv), heads + key_heads)](
+            qkv.contiguous(),
             queries,
             key_cache,
             value_cache,
-            metadata.positions,
+            metadata.rotary_positions if has_axes else metadata.positions,
             metadata.slots,
             spec.rotary,
-            query_norm.weight if query_norm else None,
-            key_norm.weight if key_norm else None,
-            key_norm.eps if key_norm else 0.0,
-            HEADS=spec.heads,
-            KV_HEADS=spec.kv_heads,
+            axis_of_each_column(spec.rotary_axes, qkv.device) if has_axes else None,
+            *(norm.weight if norm else None for norm in norms),
+            next((norm.eps for norm in norms if norm), 0.0),
+            HEADS=heads,
+            KEY_HEADS=key_heads,
+            VALUE_HEADS=value_heads,
             DIM=spec.head_dim,
             ROTATED=0 if spec.rotary is None else spec.rotary.shape[1],
-            NORMS=key_norm is not None,
             BLOCK_D=triton.next_power_of_2(spec.head_dim),
             num_warps=1,
         )

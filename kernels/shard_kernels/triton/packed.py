@@ -1,5 +1,6 @@
 """Products with a packed matrix, and look-ups in one, as launches of Triton kernels."""
 
+from functools import cache
 from math import gcd
 from typing import NamedTuple
 
@@ -48,7 +49,8 @@ class KernelScheme(NamedTuple):
     centre: int
 
 
-def _for_kernels(scheme: Scheme) -> KernelScheme:
+@cache
+def kernel_scheme(scheme: Scheme) -> KernelScheme:
     centre = _TABLE_CENTRE if scheme.table else scheme.centre
     return KernelScheme(
         bits=scheme.bits,
@@ -64,23 +66,27 @@ def _for_kernels(scheme: Scheme) -> KernelScheme:
     )
 
 
+def kernel_tensors(weight: PackedWeight) -> tuple[Tensor | None, ...]:
+    return (
+        weight.codes,
+        _without_fp8(weight.scales),
+        weight.zeros,
+        _without_fp8(weight.minimums),
+        weight.multipliers,
+        weight.minimum_multipliers,
+        weight.row_scales,
+    )
+
+
 class TritonMatrix:
     """All that a launch needs is worked out here, so a call neither waits for the device nor uploads anything."""
 
     def __init__(self, weight: PackedWeight) -> None:
         self._weight = weight
-        self._scheme = _for_kernels(weight.scheme)
+        self._scheme = kernel_scheme(weight.scheme)
         self._runs = weight.codes.shape[1]
         self._columns = weight.inputs if weight.order is None else weight.width
-        self._tensors = (
-            weight.codes,
-            _without_fp8(weight.scales),
-            weight.zeros,
-            _without_fp8(weight.minimums),
-            weight.multipliers,
-            weight.minimum_multipliers,
-            weight.row_scales,
-        )
+        self._tensors = kernel_tensors(weight)
 
     @property
     def rows_of_each_path(self) -> list[int]:

@@ -33,6 +33,7 @@ class WorkList:
     window: int
     tile_size: int
     is_padded: bool  # with empty pieces, to a length that depends only on the number of tiles
+    sees_ahead: bool = False
 
     def __call__(self, spans: Spans) -> Integers | None:
         queries = spans.lengths * self.group
@@ -45,7 +46,8 @@ class WorkList:
         first_query = count_within(tile_counts) * self.tile_size
         end_query = numpy.minimum(first_query + self.tile_size, queries[span])
         start = spans.starts[span]
-        end_key = start + _ceil_div(end_query, self.group)
+        last_row = spans.first_rows[span] + (end_query - 1) // self.group
+        end_key = (spans.last_keys if self.sees_ahead else spans.positions)[last_row] + 1
         first_key = numpy.zeros_like(start)
         if self.window:
             first_key = numpy.maximum(0, start + first_query // self.group + 1 - self.window)

@@ -31,7 +31,7 @@ _IMAGE_TOKENS = 23
 _NAN_PAGE = 0
 
 
-def check(backend, feature, long=600):
+def check(backend, feature, long=600, most_rows=40):
     reference, random = reference_and_random(backend)
     options = dict(FEATURES[feature])
     is_shared = options.pop("shared", False)
@@ -50,7 +50,7 @@ def check(backend, feature, long=600):
         op(nans, begin(owner, [Span(0, size, [_NAN_PAGE])]))
 
     cached = [0] * 3
-    for lengths in ([long, 1, 30], [1, 40, 3], [1, 1, 1], [30, 2, 1]):
+    for lengths in ([long, 1, 30], [1, 1, 1], [most_rows, 3, 1]):
         layout = [Span(*fields) for fields in zip(cached, lengths, tables, strict=True)]
         spans = _with_images(
             Spans.of([_forgetting(span, spec, size) for span in layout], size, reference.settings.device)
