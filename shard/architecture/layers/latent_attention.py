@@ -13,6 +13,21 @@ LATENT_NORM = NormSpec(eps=1e-6)  # whatever the model's other norms have
 
 
 @dataclass(frozen=True)
+class LatentAttentionNames:
+    """Its modules in a checkpoint."""
+
+    plain_query: str = "self_attn.q_proj"  # in place of the next three, without a query_rank
+    query_latent: str = "self_attn.q_a_proj"
+    query_norm: str = "self_attn.q_a_layernorm"
+    query: str = "self_attn.q_b_proj"
+    latent: str = "self_attn.kv_a_proj_with_mqa"
+    latent_norm: str = "self_attn.kv_a_layernorm"
+    expansion: str = "self_attn.kv_b_proj"  # each head's rows for its key, and then for its value
+    key_expansion: str = ""  # if set, it has each head's rows for its key, transposed, and `expansion` only the others
+    output: str = "self_attn.o_proj"
+
+
+@dataclass(frozen=True)
 class LatentAttentionSpec(MixerSpec):
     """Ranks divide the heads. Each has the whole latent, and so the whole cache."""
 
@@ -26,6 +41,7 @@ class LatentAttentionSpec(MixerSpec):
     scale: float  # of the scores
     pairs_neighbours: bool = True  # whether RoPE turns dimension 2i with 2i + 1, and not one half with the other
     bias: bool = False
+    names: LatentAttentionNames = LatentAttentionNames()
 
     @property
     def max_ranks(self) -> int:
@@ -40,31 +56,35 @@ class LatentAttentionSpec(MixerSpec):
         return self.rotated_dim + self.latent_dim
 
     def parameters(self, context: LayerContext) -> ParameterTable:
-        prefix = f"{context.prefix}self_attn."
+        names = self.names
+        prefix = context.prefix
         heads = context.share.items(self.heads)
 
         def by_head(module: str, dim: int, inputs: int) -> MatrixSlice:
             return MatrixSlice(prefix + module, self.heads * dim, inputs, (scaled(heads, dim),), range(inputs))
 
         def compression(module: str, outputs: int) -> MatrixSlice:
-            return context.whole_matrix(f"self_attn.{module}", outputs, context.hidden_size, bias=self.bias)
+            return context.whole_matrix(module, outputs, context.hidden_size, bias=self.bias)
 
         query_dim = self.plain_dim + self.rotated_dim
         table: ParameterTable = {}
         if self.query_rank:
-            table["query_latent"] = compression("q_a_proj", self.query_rank)
-            table |= LATENT_NORM.parameters("query_norm", f"{prefix}q_a_layernorm", self.query_rank)
-            table["query"] = by_head("q_b_proj", query_dim, self.query_rank)
+            table["query_latent"] = compression(names.query_latent, self.query_rank)
+            table |= LATENT_NORM.parameters("query_norm", prefix + names.query_norm, self.query_rank)
+            table["query"] = by_head(names.query, query_dim, self.query_rank)
         else:
-            table["query"] = by_head("q_proj", query_dim, context.hidden_size)
-        table["latent"] = compression("kv_a_proj_with_mqa", self.cached_dim)
-        table |= LATENT_NORM.parameters("latent_norm", f"{prefix}kv_a_layernorm", self.latent_dim)
+            table["query"] = by_head(names.plain_query, query_dim, context.hidden_size)
+        table["latent"] = compression(names.latent, self.cached_dim)
+        table |= LATENT_NORM.parameters("latent_norm", prefix + names.latent_norm, self.latent_dim)
         # The keys' half of it is multiplied from the other side, which a packed matrix cannot be.
-        expansion = by_head("kv_b_proj", self.plain_dim + self.value_dim, self.latent_dim)
-        table["expansion"] = replace(expansion, as_floats=True)
+        expanded_dim = self.value_dim if names.key_expansion else self.plain_dim + self.value_dim
+        table["expansion"] = replace(by_head(names.expansion, expanded_dim, self.latent_dim), as_floats=True)
+        if names.key_expansion:
+            of_keys = by_head(names.key_expansion, self.latent_dim, self.plain_dim)
+            table["key_expansion"] = replace(of_keys, as_floats=True)
         inputs = self.heads * self.value_dim
         columns = scaled(heads, self.value_dim)
-        table["output"] = context.output_projection("self_attn.o_proj", inputs, columns, bias=self.bias)
+        table["output"] = context.output_projection(names.output, inputs, columns, bias=self.bias)
         return table
 
     def cache(self, share: RankShare) -> KvCacheSpec:

@@ -94,27 +94,32 @@ class MixtureSpec(FeedForwardSpec):
 
 
 @dataclass(frozen=True)
+class SideBySideNorms:
+    """Their modules in a checkpoint."""
+
+    before_dense: str = "pre_feedforward_layernorm"
+    after_dense: str = "post_feedforward_layernorm_1"
+    before_mixture: str = "pre_feedforward_layernorm_2"
+    after_mixture: str = "post_feedforward_layernorm_2"
+
+
+@dataclass(frozen=True)
 class SideBySideSpec(FeedForwardSpec):
     """Gemma 4's sum of a dense MLP and a mixture. Each has norms of its own before and after, and so has the router."""
 
     dense: MlpSpec
     mixture: MixtureSpec
+    norms: SideBySideNorms = SideBySideNorms()
+    router_scale: str = "router.scale"  # the tensor that is the weight of the router's norm
 
     @property
     def parts(self) -> tuple[PartSpec, ...]:
         return self, self.dense, *self.mixture.parts
 
     def parameters(self, context: LayerContext) -> ParameterTable:
-        norms = {
-            "before_dense": "pre_feedforward_layernorm",
-            "after_dense": "post_feedforward_layernorm_1",
-            "before_mixture": "pre_feedforward_layernorm_2",
-            "after_mixture": "post_feedforward_layernorm_2",
-        }
-        table: ParameterTable = {
-            "router_scale": TensorSlice.whole(f"{context.prefix}router.scale", context.hidden_size)
-        }
-        for key, module in norms.items():
+        router_scale = TensorSlice.whole(context.prefix + self.router_scale, context.hidden_size)
+        table: ParameterTable = {"router_scale": router_scale}
+        for key, module in vars(self.norms).items():
             table |= context.norm.parameters(key, context.prefix + module, context.hidden_size)
         table |= within("dense", self.dense.parameters(context))
         return table | within("mixture", self.mixture.parameters(context))

@@ -4,6 +4,7 @@ A head's key is K @ latent, so its score is (query @ K) @ latent: the query is m
 the softmax averages the latents, and only that average is expanded to a value.
 """
 
+import torch
 from torch import Tensor
 
 from shard.architecture.cache import CacheSize
@@ -28,8 +29,7 @@ class LatentAttention(Mixer):
             self._query_norm = binder.norm_op("query_norm", LATENT_NORM)
             self._query = binder.projection("query")
 
-        expansion = binder.loader.floats(f"{binder.prefix}expansion").unflatten(0, (kernel.heads, -1))
-        to_keys, to_values = expansion.split_with_sizes([spec.plain_dim, spec.value_dim], dim=1)
+        to_keys, to_values = _load_expansions(spec, binder, kernel.heads)
         self._to_latent = backend.head_linear(to_keys.mT.contiguous())
         self._to_values = backend.head_linear(to_values.contiguous())
         self._attention = backend.attention(kernel)
@@ -62,6 +62,17 @@ class LatentAttention(Mixer):
         if not self._spec.pairs_neighbours:
             return rotated
         return rotated.unflatten(-1, (-1, 2)).mT.flatten(-2)
+
+
+def _load_expansions(spec: LatentAttentionSpec, binder: Binder, heads: int) -> list[Tensor]:
+    """That of the keys and that of the values, each [head, dimension, latent]."""
+
+    def by_head(key: str) -> Tensor:
+        return torch.unflatten(binder.loader.floats(binder.prefix + key), 0, (heads, -1))
+
+    if spec.names.key_expansion:
+        return [by_head("key_expansion").mT, by_head("expansion")]
+    return list(by_head("expansion").split_with_sizes([spec.plain_dim, spec.value_dim], dim=1))
 
 
 def latent_kernel(spec: LatentAttentionSpec, share: RankShare, rotary: Tensor) -> Attention:
