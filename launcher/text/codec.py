@@ -21,7 +21,7 @@ _PLAIN_WORD = "a"
 _CACHED_TOKEN_TEXTS = 1 << 16
 # A byte-level vocabulary spells a visible byte as itself, and the others, in order, with the characters from U+0100.
 _VISIBLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_BYTE_OF_CHARACTER = {
+BYTE_OF_CHARACTER = {
     **{chr(byte): byte for byte in _VISIBLE_BYTES},
     **{chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - _VISIBLE_BYTES))},
 }
@@ -126,6 +126,6 @@ class Codec:
         if REPLACEMENT_CHARACTER not in text:
             return text.encode()
         name = self.token_name(token)
-        if not self.byte_of(token) and all(character in _BYTE_OF_CHARACTER for character in name):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
+        if not self.byte_of(token) and all(character in BYTE_OF_CHARACTER for character in name):
+            return bytes(BYTE_OF_CHARACTER[character] for character in name)
         return self.byte_of(token) or text.encode()

@@ -26,7 +26,7 @@ _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 # Each set of files that makes a tokenizer, in order of preference.
-_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",))
 
 
 def names_in(folder: Path) -> list[str]:

@@ -12,7 +12,8 @@ from launcher.preflight.model.chat_template import find_template, find_tool_temp
 from launcher.preflight.model.identify import IdentifiedModel
 from launcher.preflight.model.tokenizer.load import TokenizerSource, load_tokenizer
 from launcher.preflight.model.tokenizer.settings import read_special_tokens
-from shard.checkpoint.config_json import read_json
+from shard.architecture.families.multimodal import language_config
+from shard.checkpoint.config_json import ConfigJson, read_json
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.gguf.header import Metadata
 from shard_proto.v1.control_pb2 import ModelPlan
@@ -91,7 +92,7 @@ def _require_embeddings(tokenizer: Tokenizer, eos_token: str, vocab_size: int) -
 def _stop_token_ids(model: IdentifiedModel, tokenizer: Tokenizer, end_tokens: list[str]) -> list[int]:
     """Checkpoints disagree on where an end token is declared, so every place counts."""
     candidates: list[Any] = [tokenizer.token_to_id(text) for text in end_tokens]
-    for config in (model.config, model.generation_config):
+    for config in (model.config, language_config(ConfigJson(model.config)).values, model.generation_config):
         declared = config.get("eos_token_id")
         candidates += declared if isinstance(declared, list) else [declared]
     return sorted({token for token in candidates if isinstance(token, int) and 0 <= token < model.spec.vocab_size})

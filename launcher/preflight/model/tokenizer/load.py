@@ -19,6 +19,7 @@ from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.extras import is_installed
 from launcher.preflight.model.tokenizer.from_merges import MERGES_CLASSES, from_merges
 from launcher.preflight.model.tokenizer.from_sentencepiece import SENTENCEPIECE_CLASSES, from_sentencepiece
+from launcher.preflight.model.tokenizer.from_tiktoken import TIKTOKEN_CLASSES, from_tiktoken
 from launcher.preflight.model.tokenizer.settings import read_added_tokens
 from shard.checkpoint.bad_downloads import refuse_bad_download
 from shard.checkpoint.errors import CheckpointError
@@ -32,6 +33,13 @@ _DEFAULT_CLASSES = {
     "llama": "LlamaTokenizer",
     "gemma2": "GemmaTokenizer",
     "internlm2": "InternLM2Tokenizer",
+    "kimi_k2": "TikTokenTokenizer",
+    "kimi_k25": "TikTokenTokenizer",
+}
+_KNOWN_CLASSES = {
+    "tokenizer.model": SENTENCEPIECE_CLASSES,
+    "vocab.json": MERGES_CLASSES,
+    "tiktoken.model": TIKTOKEN_CLASSES,
 }
 
 
@@ -55,7 +63,8 @@ def load_tokenizer(source: TokenizerSource, interpreter: ChildInterpreter) -> tu
     paths = [source.folder / name for name in tokenizer_files(names_in(source.folder))]
     if not paths:
         raise CheckpointError(
-            f"{source.folder} has no tokenizer: neither tokenizer.json, tokenizer.model nor vocab.json with merges.txt"
+            f"{source.folder} has no tokenizer: neither tokenizer.json, tokenizer.model, tiktoken.model "
+            "nor vocab.json with merges.txt"
         )
     main_file = paths[0]
     with _naming_unreadable(main_file):
@@ -85,8 +94,7 @@ def _naming_unreadable(path: Path) -> Iterator[None]:
 def _convert(
     source: TokenizerSource, main_file: Path, added_tokens: Mapping[int, AddedToken], interpreter: ChildInterpreter
 ) -> tuple[Tokenizer, list[str]]:
-    known_classes = SENTENCEPIECE_CLASSES if main_file.name == "tokenizer.model" else MERGES_CLASSES
-    if source.class_name in known_classes:
+    if source.class_name in _KNOWN_CLASSES[main_file.name]:
         return _convert_here(source, main_file, added_tokens), []
     answer = _ask_transformers(main_file, source.class_name, interpreter)
     if "tokenizer" in answer:
@@ -114,6 +122,8 @@ def _convert_here(source: TokenizerSource, main_file: Path, added_tokens: Mappin
     is_sentencepiece = main_file.name == "tokenizer.model"
     if is_sentencepiece:
         tokenizer = from_sentencepiece(main_file, added_ids, source.config)
+    elif main_file.name == "tiktoken.model":
+        tokenizer = from_tiktoken(main_file, added_ids)
     else:
         add_prefix_space = bool(source.config.get("add_prefix_space"))
         tokenizer = from_merges(source.folder, added_ids, source.class_name, add_prefix_space=add_prefix_space)

@@ -1,5 +1,6 @@
 """Tokenizers without a tokenizer.json, against their own libraries."""
 
+import base64
 import functools
 import io
 import json
@@ -164,3 +165,17 @@ def test_what_transformers_cannot_convert_loads_with_a_warning(
 
 def test_no_tokenizer_at_all(folder):
     assert "has no tokenizer: neither tokenizer.json" in preflight(folder).problems[0]
+
+
+def test_kimis_tiktoken_file(folder, questions):
+    """The tokens are those that the tiktoken library gives for these ranks, with Kimi's rules for words."""
+    words = ["bc", "ab", "abc", "cd", "aB", "12", "34", "123", "'s", " a", "你".encode()[:2], "你", "a你", "xyz"]
+    tokens = [bytes([byte]) for byte in range(256)] + [each if type(each) is bytes else each.encode() for each in words]
+    lines = [base64.b64encode(token) + b" %d" % rank for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_bytes(b"\r\n".join(lines) + b"\r\n")
+    added = {"300": {"content": "<|im_end|>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="TikTokenTokenizer", added_tokens_decoder=added)
+    codec, warnings = load(folder)
+    text = "abcd,aB's 1234a你\nxyz<|im_end|>"
+    assert codec.encode(text) == [258, 100, 44, 97, 66, 264, 32, 263, 52, 97, 267, 10, 269, 300]
+    assert not warnings and not questions

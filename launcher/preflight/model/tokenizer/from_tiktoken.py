@@ -1,0 +1,52 @@
+"""Builds a byte-level BPE tokenizer from tiktoken.model, which is all that Kimi's checkpoints have."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from launcher.text.codec import BYTE_OF_CHARACTER
+
+# The file does not say how text is split into words. This is the name of Kimi's class, whose rules these are.
+TIKTOKEN_CLASSES = ("TikTokenTokenizer",)
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CAPITAL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_SMALL = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_CONTRACTION = r"(?i:'[stmd]|'re|'ve|'ll)?"
+_KIMI_WORDS = (
+    r"\p{Han}+",
+    f"{_LEAD}{_CAPITAL}*{_SMALL}+{_CONTRACTION}",
+    f"{_LEAD}{_CAPITAL}+{_SMALL}*{_CONTRACTION}",
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r"\s*[\r\n]+",
+    r"\s+(?!\S)",
+    r"\s+",
+)
+
+
+def from_tiktoken(path: Path, added_ids: Mapping[str, int]) -> Tokenizer:
+    """Each line has a token's bytes in base64, and its rank, which is also its id."""
+    spellings = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
+    ranks = {}
+    for line in filter(None, path.read_bytes().splitlines()):
+        token, rank = line.split()
+        ranks[base64.b64decode(token, validate=True).decode("latin-1").translate(spellings)] = int(rank)
+
+    tokenizer = Tokenizer(models.BPE({**ranks, **added_ids}, _merges(ranks), ignore_merges=True))
+    into_words = pre_tokenizers.Split(Regex("|".join(_KIMI_WORDS)), "isolated")
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _merges(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
+    """tiktoken joins whichever two neighbours make the token of the lowest rank, however that token is divided."""
+    merges = []
+    for token in sorted(ranks, key=ranks.__getitem__):
+        divisions = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+        merges += [(left, right) for left, right in divisions if left in ranks and right in ranks]
+    return merges
