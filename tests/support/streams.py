@@ -114,3 +114,14 @@ def held_stream(server, prompt, protocol="grpc", **parameters):
 
 def release(server):
     (server.folder / "closed").unlink()
+
+
+def assert_same_through_a_kill(server, rank=0, prompt="Once"):
+    """Of a sampled stream. The server needs the GATE fault."""
+    sampled = {"temperature": 1, "seed": 7}
+    undisturbed = Stream(server, prompt, **sampled).result()
+    stream = held_stream(server, prompt, **sampled)
+    server.kill_shard(rank=rank)
+    release(server)
+    assert stream.result() == undisturbed
+    server.wait_restarts(1)

@@ -5,6 +5,7 @@ import torch
 
 from shard.architecture.families import FAMILIES
 from tests.support import checkpoints, oracle
+from tests.support.families import tiny as tiny_models
 from tests.support.local import Local, preflight
 from tests.support.ranks import local_ranks
 
@@ -44,7 +45,8 @@ def assert_matches(folder, like, monkeypatch):
 
 
 def test_no_family_goes_untested():
-    assert set(FAMILIES) == {*NATIVE, "internlm2", "kclgpt", "codeshell"}
+    elsewhere = [model_type for model_type, _ in (tiny_models.TEXT_MODELS | tiny_models.INNER_MODELS).values()]
+    assert set(FAMILIES) == {*NATIVE, *elsewhere, "internlm2", "kclgpt", "codeshell", "kimi_k2"}
 
 
 @pytest.mark.parametrize(

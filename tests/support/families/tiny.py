@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 
 from tests.support import checkpoints
@@ -136,6 +137,11 @@ INNER_MODELS = {
     "qwen3_vl": ("qwen3_vl_text", {**_QWEN_VL_ROPE, "head_dim": 16}),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", {**_QWEN_VL_ROPE, **_QWEN_EXPERTS}),
 }
+
+
+def cases(*quick):
+    """Every text model as a test's parameter. All but these are left to the long tests."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.long) for name in TEXT_MODELS]
 
 
 def randomized(model):

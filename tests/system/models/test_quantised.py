@@ -7,23 +7,12 @@ from benchmarks import random_model
 from tests.support import checkpoints, hardware, oracle
 from tests.support.formats import quantised
 from tests.support.formats.quantised import WRITERS
-from tests.support.streams import GATE, Stream, held_stream, release
-
-SAMPLED = {"temperature": 1, "seed": 7}
+from tests.support.streams import GATE, assert_same_through_a_kill
 
 
 @pytest.fixture(scope="module")
 def floats(tmp_path_factory):
     return checkpoints.make(tmp_path_factory.mktemp("floats"), "llama", **quantised.SHAPE)
-
-
-def assert_same_through_a_kill(server, rank=0):
-    undisturbed = Stream(server, "Once", **SAMPLED).result()
-    stream = held_stream(server, "Once", **SAMPLED)
-    server.kill_shard(rank=rank)
-    release(server)
-    assert stream.result() == undisturbed
-    server.wait_restarts(1)
 
 
 @pytest.mark.parametrize(
