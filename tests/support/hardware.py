@@ -58,7 +58,9 @@ CODESHELL_7B = {
     "num_query_groups": 8,
     "position_embedding_type": "rope",
 }
-ONE_OF_EACH_FAMILY = {name: {**LLAMA_1B, **_GPT2, "model_type": name} for name in FAMILIES}
+_EXPERTS = {"num_local_experts": 8, "n_routed_experts": 8, "moe_intermediate_size": 256, "n_group": 1, "topk_group": 1}
+_FOUR_LAYERS = {"num_hidden_layers": 4, "n_layer": 4}
+ONE_OF_EACH_FAMILY = {name: {**LLAMA_1B, **_GPT2, **_EXPERTS, **_FOUR_LAYERS, "model_type": name} for name in FAMILIES}
 
 
 def machine(*cards, build="cu126", **facts):

@@ -23,6 +23,9 @@ TABLE = {
     **dict.fromkeys(("A100", "A10", "L4", "H100"), ("cu126 cu129 cu130", "bfloat16", "bfloat16", NEWER)),
     **dict.fromkeys(("B200", "RTX5090"), ("cu129 cu130", "bfloat16", "bfloat16", NEWER)),
 }
+# These cap their scores, or have sinks, a latent, or heads of 512.
+BEYOND_FLASH = {"gemma2", "gemma4_text", "gemma4_unified_text", "gpt_oss", "deepseek_v3", "kimi_k2", "glm4_moe_lite"}
+OVERFLOW_FLOAT16 = BEYOND_FLASH | {"gemma3_text", "glm4_moe"}
 
 
 def devices(made):
@@ -46,10 +49,11 @@ def test_capabilities_against_families_and_torch_builds(card):
                 assert f"Install torch's {fitting} build" in refusal(model, machine(card, build=build))
                 continue
             dtype, compute, backends = expected
-            if family == "gemma2":  # float16 overflows, and FlashAttention cannot cap scores
+            if family in OVERFLOW_FLOAT16:
                 dtype, compute = (
                     each.replace("float16", "float32") if backends == OLDER else each for each in (dtype, compute)
                 )
+            if family in BEYOND_FLASH:
                 backends = [name for name in backends if name != "flash"]
             (group,) = plan(model, machine(card, build=build)).replicas
             assert (group.dtype, group.compute_dtype, group.backends) == (dtype, compute, backends), family
