@@ -215,7 +215,8 @@ class _TestRun:
             for name, value in vars(spec).items()
             if isinstance(value, Norm)
         }
-        return replace(spec, window=min(spec.window, _WINDOW), **norms)
+        scale = min(spec.scale, spec.head_dim**-0.5)  # with more, random scores are so large that rounding shows
+        return replace(spec, scale=scale, window=min(spec.window, _WINDOW), **norms)
 
     def _router(self, like: Router) -> None:
         settings = self._backend.settings

@@ -88,7 +88,7 @@ def launch(launch, model, tmp_path):
         "supervisor.stall_timeout": 15,
     }
 
-    def start(settings=None, *, fault="", **options):
+    def start(settings=None, *, fault="", model=model, **options):
         fault = stand_in.WITHOUT_TRITON + fault if IS_REHEARSAL else fault
         return on_gpus(defaults | (settings or {}), model=model, fault=fault, **options)
 
