@@ -130,7 +130,7 @@ def _runner_on_a_gpu(loaded: LoadedModel, assignment: Assignment, group: RankGro
 def _runner_on_the_cpu(loaded: LoadedModel, assignment: Assignment, group: RankGroup, progress: Progress) -> Runner:
     runner = Runner(loaded, assignment.plan, group, ProgressReporter(progress), progress)
     cache_tokens = assignment.plan.replicas[assignment.replica].cache_tokens
-    runner.allocate(runner.layout.size_for(cache_tokens))
+    runner.allocate(runner.size_for(cache_tokens))
     return runner
 
 

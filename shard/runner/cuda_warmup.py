@@ -45,7 +45,7 @@ def warm_up(runner: Runner, assignment: Assignment) -> StepMemory:
         room -= _GRAPH_BYTES + _GRAPH_BYTES_PER_LOGIT * runner.seats * plan.model.vocab_size
     reserve = int(total * (1 - plan.gpu_memory_fraction))
     cache_tokens = _size_cache(runner, assignment, room, reserve)
-    runner.allocate(runner.layout.size_for(cache_tokens))
+    runner.allocate(runner.size_for(cache_tokens))
     # The allocator keeps what is freed, so this claims the memory of a step before another tenant does.
     torch.empty(memory.transient, dtype=torch.uint8, device=backend.settings.device)
 

@@ -62,6 +62,11 @@ class Runner:
     def trial_state(self) -> int:
         return self.size.states + 1
 
+    def size_for(self, tokens: int) -> CacheSize:
+        """The same on all ranks, since rank 0 books for them all. Uneven shares would divide a cache differently."""
+        size = self.layout.size_for(tokens)
+        return CacheSize(*map(self.group.minimum, size)) if self.layout.window or size.states else size
+
     def allocate(self, size: CacheSize) -> None:
         self.model.allocate(CacheSize(size.pages + 1, size.window_pages + 1, size.states + SPARE_STATES))
         self.size = size
@@ -135,7 +140,7 @@ def _last_keys(batch: Batch) -> Integers | None:
     images = [image for image in batch.images if image.crop.is_bidirectional]
     if not images:
         return None
-    last_keys = numpy.repeat(batch.starts, batch.lengths) + count_within(numpy.array(batch.lengths))
+    last_keys: Integers = numpy.repeat(batch.starts, batch.lengths) + count_within(numpy.array(batch.lengths))
     for row, _, length, _ in images:
         last_keys[row : row + length] = last_keys[row + length - 1]
     return last_keys
