@@ -2,11 +2,17 @@
 #include <cstdio>
 
 #include "attention.h"
+#include "delta_net.h"
+#include "experts.h"
 #include "linear.h"
+#include "router.h"
 
 // Both leave a remainder for every size of vector, panel and task, and the inputs take more than one block.
 constexpr int kInputs = 2085;
 constexpr int kOutputs = 37;
+
+constexpr Span kPrefill{/*first_row=*/0, /*length=*/83, /*first_position=*/0, /*first_page=*/0};
+constexpr Span kDecode{/*first_row=*/0, /*length=*/1, /*first_position=*/83, /*first_page=*/0};
 
 static uint64_t progress = 0;
 static const ThreadPool thread_pool{/*threads=*/2, &progress};
@@ -111,7 +117,72 @@ static void print_norm() {
   print(out);
 }
 
-static void print_attention(bool rounds) {
+static void print_mixture() {
+  constexpr int kExperts = 6;
+  constexpr int kTopK = 2;
+  constexpr int kRows = 21;
+  constexpr int kWidth = kOutputs;
+  constexpr int kElements = kWidth * kWidth;
+  const auto floats = random_floats(3 * kExperts * kElements);
+  auto matrix = [&](int index, int rows) {
+    return Matrix{floats.data() + index * kElements, /*packed=*/nullptr, /*bias=*/nullptr, kFloat32, rows, kWidth};
+  };
+  std::vector<Linear> ups;
+  std::vector<Linear> downs;
+  for (int first = 0; first < 3 * kExperts; first += 3) {
+    ups.push_back({&thread_pool, {matrix(first, kWidth), matrix(first + 1, kWidth)}, /*part_count=*/2, kWidth, kWidth,
+                   kClampedSwiglu, /*gated=*/1});
+    downs.push_back({&thread_pool, {matrix(first + 2, kWidth)}, /*part_count=*/1, kWidth, kWidth});
+  }
+  const Experts mixture{&thread_pool, ups.data(), downs.data(), kExperts, kTopK};
+  const Linear logits{&thread_pool, {matrix(0, kExperts)}, /*part_count=*/1, kWidth, kExperts};
+
+  for (int64_t is_softmax : {0, 1}) {
+    const Router router{&logits, /*choice_bias=*/nullptr, /*scales=*/nullptr, kTopK, is_softmax, /*groups=*/3,
+                        /*top_groups=*/2, /*renormalizes=*/1};
+    const auto x = random_floats(kRows * kWidth);
+    std::vector<int32_t> experts(kRows * kTopK);
+    std::vector<float> weights(kRows * kTopK);
+    std::vector<float> out(kRows * kWidth);
+    route(router, x.data(), experts.data(), weights.data(), kRows);
+    mix_experts(mixture, x.data(), experts.data(), weights.data(), out.data(), kRows);
+    print(out);
+  }
+}
+
+static void print_delta_net() {
+  DeltaNet op{};
+  op.thread_pool = &thread_pool;
+  op.key_heads = 1;
+  op.value_heads = 2;
+  op.key_dim = 21;
+  op.value_dim = kOutputs;
+  op.taps = 4;
+  const auto convolution = random_floats(op.taps * op.channels());
+  const auto norm_weight = random_floats(op.value_dim);
+  const Norm norm{&thread_pool, norm_weight.data(), /*bias=*/nullptr, op.value_dim, /*centered=*/0, /*eps=*/1e-3};
+  const float decay_rates[] = {0.1f, 2.0f};
+  const float step_biases[] = {0.5f, -1.0f};
+  std::vector<float> state(op.memory_elements() + (op.taps - 1) * op.channels(), NAN);
+  op.states = state.data();
+  op.convolution = convolution.data();
+  op.decay_rates = decay_rates;
+  op.step_biases = step_biases;
+  op.norm = &norm;
+
+  const int64_t slot = 0;
+  for (const Span& span : {kPrefill, kDecode}) {
+    Step step{&span, /*pages=*/nullptr, /*span_count=*/1, span.length};
+    step.state_slots = &slot;
+    const auto qkv = random_floats(span.length * op.channels());
+    const auto gates = random_floats(span.length * (op.value_width() + 2 * op.value_heads));
+    std::vector<float> out(span.length * op.value_width());
+    delta_net(op, step, qkv.data(), gates.data(), out.data());
+    print(out);
+  }
+}
+
+static void print_attention(bool rounds, int64_t latent_dim) {
   constexpr int kPages = 6;
   const int32_t page_table[kPages] = {4, 1, 5, 0, 3, 2};
 
@@ -121,6 +192,7 @@ static void print_attention(bool rounds) {
   op.heads = 6;
   op.kv_heads = 2;
   op.head_dim = 24;
+  op.latent_dim = latent_dim;
   op.window = 70;
   op.rounds = rounds;
   op.scale = 0.2;
@@ -129,13 +201,13 @@ static void print_attention(bool rounds) {
   const auto rotary = random_floats(kPages * kPage * op.rotary_dim);
   op.cache = cache.data();
   op.rotary = rotary.data();
+  const auto sinks = random_floats(op.heads);
+  if (latent_dim) op.sinks = sinks.data();
 
-  const Span prefill{/*first_row=*/0, /*length=*/83, /*first_position=*/0, /*first_page=*/0};
-  const Span decode{/*first_row=*/0, /*length=*/1, /*first_position=*/83, /*first_page=*/0};
-  for (const Span& span : {prefill, decode}) {
-    const Step step{&span, page_table, /*span_count=*/1};
+  for (const Span& span : {kPrefill, kDecode}) {
+    const Step step{&span, page_table, /*span_count=*/1, span.length};
     auto qkv = random_floats(span.length * op.row_width());
-    auto out = random_floats(span.length * op.heads * op.head_dim);
+    auto out = random_floats(span.length * op.heads * op.value_dim());
     attention(op, step, qkv.data(), out.data());
     print(out);
   }
@@ -144,11 +216,13 @@ static void print_attention(bool rounds) {
 // With an argument, it prints only attention, over the narrowest cache that the build has.
 int main(int argument_count, char**) {
   if (argument_count > 1) {
-    print_attention(/*rounds=*/true);
+    for (int64_t latent_dim : {0, 18}) print_attention(/*rounds=*/true, latent_dim);
     return 0;
   }
   print_float_products();
   print_packed_products();
   print_norm();
-  print_attention(/*rounds=*/false);
+  print_mixture();
+  print_delta_net();
+  for (int64_t latent_dim : {0, 18}) print_attention(/*rounds=*/false, latent_dim);
 }
