@@ -1,0 +1,1 @@
+"""Measurements of particular kinds of model."""
