@@ -12,7 +12,7 @@ from tests.support.streams import assert_answers
 
 needs_simd = pytest.mark.skipif(len(ISAS) < 2 or "avx2" not in ISAS, reason="needs an x86 CPU with AVX2")
 CRASH_IN_A_KERNEL = """
-@around("shard_kernels.cpu.backend:_CpuMetadata.__init__")
+@around("shard_kernels.cpu.mixers:CpuMetadata.__init__")
 def in_kernel(*_):
     crash(signal.{name})
 """
