@@ -88,9 +88,7 @@ def max_positions(model: Any) -> int:
     config = model.config.get_text_config()
     given = [getattr(config, key, None) for key in _LENGTH_KEYS]
     limit = next((each for each in given if isinstance(each, int) and each > 0), _LENGTH_WITHOUT_A_LIMIT)
-    for module in model.modules():
-        if hasattr(module, "create_position_ids_from_input_ids"):  # RoBERTa's positions start after the padding's id
-            limit -= (getattr(module, "padding_idx", None) or 0) + 1
+    limit -= first_position(model)
     # Past its original length, longrope changes its factors, and every key that is cached by then is stale.
     switches = [
         rope.get("original_max_position_embeddings") or limit
@@ -98,6 +96,14 @@ def max_positions(model: Any) -> int:
         if rope.get("rope_type") == "longrope"
     ]
     return min([limit, *switches])
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa's positions start after the id of its padding."""
+    for module in model.modules():
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            return int(getattr(module, "padding_idx", None) or 0) + 1
+    return 0
 
 
 def _ropes(parameters: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from shard.via_transformers.architecture import layers_of
+from shard.via_transformers.architecture import first_position, layers_of
 from shard.via_transformers.sequences import Memory, SequenceRunner
 from shard_kernels.interface import Attention
 
@@ -35,6 +35,8 @@ def find_plain_attentions(runner: SequenceRunner, max_positions: int) -> list[At
         raise NotPlainError(f"it has layers of the kind {', '.join(others)}")
     if not model._supports_attention_backend or not runner.passes_positions or not runner.cache_argument:
         raise NotPlainError("transformers does not let its attention be replaced")
+    if first_position(model):
+        raise NotPlainError("it numbers its positions itself")
     try:
         return _Observer(runner, max_positions).observe()
     except NotPlainError:

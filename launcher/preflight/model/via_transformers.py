@@ -153,8 +153,8 @@ def _note_on_route(family: str, answer: Mapping[str, Any]) -> str:
 
 def _note_on_decoding(formats: str) -> str:
     return (
-        f"the quantised matrices, {formats}, are decoded while they load, and save no memory: every weight takes "
-        "4 bytes where the arithmetic is in float32, and otherwise 2"
+        f"the quantised matrices, {formats}, are decoded while they load, and save no memory: by default every "
+        "weight takes 4 bytes on a CPU, and 2 on a GPU"
     )
 
 

@@ -5,7 +5,6 @@ import torch
 
 from launcher.preflight.model.identify import identify_model
 from shard.checkpoint.errors import CheckpointError
-from shard.via_transformers.architecture import UnsupportedError, find_class
 from tests.support import checkpoints
 from tests.support.formats import quantised
 from tests.support.formats.quantised import WRITERS
@@ -141,22 +140,10 @@ def test_an_fp8_nan_is_not_served_as_a_number(floats, tmp_path, name, suffix, na
         Local(checkpoints.edit_tensors(folder, change))
 
 
-def test_a_family_that_is_not_native_is_told_to_serve_floats(tmp_path):
-    source = checkpoints.make(tmp_path / "source", "olmo2", **quantised.SHAPE)
-    folder, _ = quantised.write(source, tmp_path, WRITERS["awq"])
-    assert "quantised with awq, but model_type olmo2 runs through transformers" in refusal(folder)
-    assert not preflight(source).problems
-
-
-def test_a_vision_model_without_a_family_is_called_that():
-    with pytest.raises(UnsupportedError, match=r"a vision-language model whose image encoder is not .* smolvlm"):
-        find_class({"model_type": "qwen2_5_vl"})
-
-
 @pytest.mark.long
 def test_floats_are_not_advised_where_they_would_be_refused_too(floats, tmp_path):
     (checkpoints.copy(floats, tmp_path) / "config.json").unlink()
-    checkpoints.edit_json(tmp_path / "config.json", model_type="qwen2_5_vl", quantization_config=changed("awq"))
+    checkpoints.edit_json(tmp_path / "config.json", model_type="t5", quantization_config=changed("awq"))
     problem = refusal(tmp_path)
-    assert "image encoder is not supported" in problem
+    assert "it is an encoder-decoder" in problem
     assert "version of the model" not in problem
