@@ -51,7 +51,10 @@ class Shortfall:
     def _gpus_needed(self) -> str:
         builder = self.builder
         if builder.catalog.spec.via_transformers:
-            return "No number of these GPUs would hold it, since it runs through transformers, on one rank"
+            return (
+                "No number of these GPUs would hold it, since it runs through transformers, "
+                "on one rank and with every weight as a float"
+            )
         if is_mig(self.tightest):
             return "No number of MIG instances would hold it, since they cannot be joined"
         fewest = self._fewest_ranks(builder.memory, builder.least_cache_tokens)
