@@ -7,19 +7,21 @@ Preflight reads the headers, whose vocabulary makes that slow, and keeps the lit
 import re
 import struct
 from collections.abc import Mapping, Sequence
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from shard.architecture.catalog import Catalog
-from shard.architecture.gguf.spec import ROPE_TENSORS, read_architecture, read_gguf_spec
+from shard.architecture.gguf.places import Place, find_places
+from shard.architecture.gguf.source import ROPE_TENSORS
+from shard.architecture.gguf.spec import read_architecture, read_gguf_spec
 from shard.architecture.layers.attention import AttentionSpec
 from shard.architecture.spec import ModelSpec
-from shard.architecture.tensors import expected_tensors, matrices_of, whole_table
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.gguf.header import GgufTensor, Header, Metadata
 from shard.checkpoint.mismatch import abridged
-from shard.checkpoint.stored import StoredTensor
+from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
 from shard.formats.base import WeightFormat
 from shard.formats.gguf import BLOCK_TYPES, GgufBlocks, PairedFloats
 
@@ -54,11 +56,11 @@ def read_gguf_catalog(config: Mapping[str, Any], files: Sequence[Path]) -> Catal
     }
     header = Header(tuple(files), Metadata(files[0], description["metadata"]), tensors)
     spec = read_gguf_spec(header, description["rope_divisors"])
-    modules = [matrix.module for matrix in matrices_of(whole_table(spec))]
-    needed = _match_tensors(header, spec, modules)
-    stored = {name: _stored(header, tensors[name]) for name in needed}
+    places = find_places(spec, tensors)
+    _match_tensors(header, spec, places)
+    stored = {name: _stored(header, place) for name, place in places.items()}
     note = f"the weights are read from {files[0].name}"
-    return Catalog(spec, stored, header.files, (note,), _formats(header, spec, modules))
+    return Catalog(spec, stored, header.files, (note,), _formats(header, spec, places))
 
 
 def refuse_by_name(source: object, quantisation: str) -> None:
@@ -90,15 +92,12 @@ def _read_floats(header: Header, name: str) -> list[float]:
         return list(layout.unpack(file.read(layout.size)))
 
 
-def _match_tensors(header: Header, spec: ModelSpec, modules: Sequence[str]) -> list[str]:
-    """Returns the names of those that are loaded. One without a use would be a computation that is left out."""
-    shapes = {name: each.shape for name, each in expected_tensors(spec, {}).items()}
-    shapes |= {f"{module}.scale": (1,) for module in modules if _has_scale(header, module)}
-    matrices = {f"{module}.weight" for module in modules}
-
+def _match_tensors(header: Header, spec: ModelSpec, places: Mapping[str, Place]) -> None:
+    """A tensor without a use would be a computation that is left out."""
+    needed = {place.tensor: place for place in places.values()}
     names_by_flaw: dict[str, list[str]] = {}
-    for name in dict.fromkeys([*shapes, *header.tensors]):
-        if flaw := _flaw(name, header.tensors.get(name), shapes.get(name), is_matrix=name in matrices):
+    for name in dict.fromkeys([*needed, *header.tensors]):
+        if not name.startswith(spec.names.unused) and (flaw := _flaw(name, header.tensors.get(name), needed.get(name))):
             names_by_flaw.setdefault(flaw, []).append(name)
     problems = [
         f"{header.files[0]}: tensor {name} {flaw}"
@@ -107,38 +106,34 @@ def _match_tensors(header: Header, spec: ModelSpec, modules: Sequence[str]) -> l
     ]
     if problems:
         raise CheckpointError(*problems)
-    return list(shapes)
 
 
-def _flaw(name: str, tensor: GgufTensor | None, shape: tuple[int, ...] | None, *, is_matrix: bool) -> str:
+def _flaw(name: str, tensor: GgufTensor | None, place: Place | None) -> str:
     if tensor is None:
         return "is missing"
-    if shape is None:
+    if place is None:
         is_harmless = name in ROPE_TENSORS or name.endswith(".input_scale")  # for rounding activations to FP4
         return "" if is_harmless else "has no use in its architecture as it is computed here"
-    if tensor.shape != shape:
-        return f"has shape {list(tensor.shape)}, but the metadata calls for {list(shape)}"
-    if tensor.kind not in _FLOAT_TYPES and not is_matrix:
+    if not place.fits(tensor):
+        return f"has shape {list(tensor.shape)}, but the metadata calls for {list(place.whole_shape)}"
+    if tensor.kind not in _FLOAT_TYPES and not place.is_matrix:
         return f"has type {tensor.kind}, but can only be loaded as floats"
     return ""
 
 
-def _has_scale(header: Header, module: str) -> bool:
-    weight = header.tensors.get(f"{module}.weight")
-    return weight is not None and weight.kind == "NVFP4" and f"{module}.scale" in header.tensors
-
-
-def _stored(header: Header, tensor: GgufTensor) -> StoredTensor:
+def _stored(header: Header, place: Place) -> StoredTensor:
     """A quantised matrix is the bytes of its rows."""
-    shape = tensor.shape
+    tensor = header.tensors[place.tensor]
+    shape = place.shape
     if block_type := BLOCK_TYPES.get(tensor.kind):
         shape = (shape[0], shape[1] // block_type.weights * block_type.size)
     strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
     dtype = _FLOAT_TYPES.get(tensor.kind, "uint8")
-    return StoredTensor(header.files[tensor.part], dtype, shape, strides, tensor.offset)
+    offset = tensor.offset + place.piece * prod(shape) * ITEM_SIZES[dtype]
+    return StoredTensor(header.files[tensor.part], dtype, shape, strides, offset)
 
 
-def _formats(header: Header, spec: ModelSpec, modules: Sequence[str]) -> dict[str, WeightFormat]:
+def _formats(header: Header, spec: ModelSpec, places: Mapping[str, Place]) -> dict[str, WeightFormat]:
     architecture, _ = read_architecture(header.metadata)
     paired_rows = {}
     for index, layer in enumerate(spec.layers):
@@ -147,10 +142,15 @@ def _formats(header: Header, spec: ModelSpec, modules: Sequence[str]) -> dict[st
                 paired_rows[spec.names.layer.format(index) + name] = layer.mixer.head_dim
 
     formats: dict[str, WeightFormat] = {}
-    for module in modules:
-        kind = header.tensors[f"{module}.weight"].kind
+    blocks = cache(GgufBlocks)  # so that thousands of experts share one
+    for name, place in places.items():
+        if not place.is_matrix:
+            continue
+        module = name.removesuffix(".weight")
+        kind = header.tensors[place.tensor].kind
         if kind in BLOCK_TYPES:
-            formats[module] = GgufBlocks(kind, paired_rows.get(module, 0), _has_scale(header, module))
+            has_scale = kind == "NVFP4" and f"{module}.scale" in places
+            formats[module] = blocks(kind, paired_rows.get(module, 0), has_scale)
         elif module in paired_rows:
             formats[module] = PairedFloats(paired_rows[module])
     return formats

@@ -1,68 +1,52 @@
 """The architectures of GGUF that a native family computes, and how llama.cpp's converter writes each.
 
-To add one, enter it in ARCHITECTURES. If its family reads more of config.json than the keys that `spec.py` gives every
-family, write a function that makes them from the metadata.
+To add one, enter it in ARCHITECTURES. If its family reads more of config.json than `configs.common` gives, write a
+function beside that one.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from shard.architecture.gguf import configs
+from shard.architecture.gguf.source import Source
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.gguf.header import Metadata
-
-_GEMMA2_27B_LAYERS = 46
-
-
-def _gemma2(keys: Metadata) -> dict[str, Any]:
-    per_head = keys.count("embedding_length") // keys.count("attention.head_count")
-    # No key gives the scale of the scores. Only the 27B model does not take it from the size of a head.
-    is_27b = keys.count("block_count") == _GEMMA2_27B_LAYERS
-    return {
-        "query_pre_attn_scalar": per_head if is_27b else keys.count("attention.key_length", per_head),
-        "sliding_window": keys.count("attention.sliding_window", 4096),
-        "attn_logit_softcapping": keys.number("attn_logit_softcapping", 50.0),
-        "final_logit_softcapping": keys.number("final_logit_softcapping", 30.0),
-    }
-
-
-def _phi3(keys: Metadata) -> dict[str, Any]:
-    return {"sliding_window": int(keys.number("attention.sliding_window", 0))}
-
-
-def _starcoder2(keys: Metadata) -> dict[str, Any]:
-    return {"norm_epsilon": keys.number("attention.layer_norm_epsilon")}
-
-
-def _gpt2(keys: Metadata) -> dict[str, Any]:
-    return {
-        "n_embd": keys.count("embedding_length"),
-        "n_inner": keys.count("feed_forward_length"),
-        "n_layer": keys.count("block_count"),
-        "n_head": keys.count("attention.head_count"),
-        "n_positions": keys.count("context_length"),
-        "layer_norm_epsilon": keys.number("attention.layer_norm_epsilon"),
-    }
 
 
 class Architecture(NamedTuple):
     family: str  # a key of FAMILIES
-    own_config: Callable[[Metadata], dict[str, Any]] = lambda _: {}
+    own_config: Callable[[Source], configs.Config] = lambda _: {}
     has_rms_norm: bool = True
     # Whether each query and key head has its rows in rotated pairs, where transformers has its two halves.
     pairs_rows: bool = False
+    # Whether its layers differ in their sizes and their RoPE. Then `own_config` reads those, and the ROPE_TENSORS.
+    varies_by_layer: bool = False
 
 
-# By general.architecture.
+# By general.architecture. For text alone, Qwen's vision models are their language models.
 ARCHITECTURES = {
-    "llama": Architecture("llama", pairs_rows=True),  # Mistral too
+    "llama": Architecture("llama", configs.llama, pairs_rows=True),  # Mistral and Mixtral too
+    "mistral3": Architecture("ministral3", configs.mistral3, pairs_rows=True),
+    "granite": Architecture("granite", configs.granite, pairs_rows=True),
+    "granitemoe": Architecture("granitemoe", configs.granite, pairs_rows=True),
     "qwen2": Architecture("qwen2"),
+    "qwen2vl": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "gemma2": Architecture("gemma2", _gemma2),
-    "phi3": Architecture("phi3", _phi3),
+    "qwen3vl": Architecture("qwen3"),
+    "qwen3moe": Architecture("qwen3_moe", configs.qwen3_moe),
+    "qwen3vlmoe": Architecture("qwen3_moe", configs.qwen3_moe),
+    "qwen35": Architecture("qwen3_5_text", configs.qwen3_5),
+    "qwen35moe": Architecture("qwen3_5_moe_text", configs.qwen3_5_moe),
+    "gemma2": Architecture("gemma2", configs.gemma2),
+    "gemma3": Architecture("gemma3_text", configs.gemma3),
+    "gemma4": Architecture("gemma4_text", configs.gemma4, varies_by_layer=True),
+    "gpt-oss": Architecture("gpt_oss", configs.gpt_oss),
+    "deepseek2": Architecture("deepseek_v3", configs.deepseek),  # Kimi K2 and GLM-4.7-Flash too
+    "glm4moe": Architecture("glm4_moe", configs.glm4_moe),
+    "phi3": Architecture("phi3", configs.phi3),
     "internlm2": Architecture("internlm2", pairs_rows=True),
-    "starcoder2": Architecture("starcoder2", _starcoder2, has_rms_norm=False),
-    "starcoder": Architecture("gpt_bigcode", _gpt2, has_rms_norm=False),
-    "gpt2": Architecture("gpt2", _gpt2, has_rms_norm=False),
+    "starcoder2": Architecture("starcoder2", configs.starcoder2, has_rms_norm=False),
+    "starcoder": Architecture("gpt_bigcode", configs.gpt2, has_rms_norm=False),
+    "gpt2": Architecture("gpt2", configs.gpt2, has_rms_norm=False),
 }
 
 

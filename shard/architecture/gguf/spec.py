@@ -2,23 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from shard.architecture.families import FAMILIES
+from shard.architecture.gguf import configs
 from shard.architecture.gguf.families import Architecture, require_family
-from shard.architecture.layers.attention import AttentionNames, AttentionSpec
-from shard.architecture.layers.base import LayerNormNames, LayerSpec
-from shard.architecture.layers.mlp import MlpNames, MlpSpec
-from shard.architecture.rope import Rope
-from shard.architecture.spec import ModelNames, ModelSpec
+from shard.architecture.gguf.parts import LAYER_INPUTS_NAMES, as_stored
+from shard.architecture.gguf.source import MODEL_NAMES, ROPE_TENSORS, Source
+from shard.architecture.layers.attention import AttentionSpec
+from shard.architecture.layers.base import LayerSpec
+from shard.architecture.layers.latent_attention import LatentAttentionSpec
+from shard.architecture.spec import ModelSpec
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.gguf.header import Header, Metadata
-
-# Tensors with a divisor for each RoPE frequency: Llama 3's, and Phi-3's for short and for long contexts.
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-
-_NAMES = ModelNames(embedding="token_embd", layer="blk.{}.", final_norm="output_norm", head="output")
 
 
 def read_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
@@ -30,8 +27,6 @@ def read_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
         raise CheckpointError(f"{path} is an importance matrix (imatrix), and no model; give the model's file")
     name = metadata.text("general.architecture")
     keys = metadata.under(name)
-    if experts := keys.get("expert_count"):
-        raise CheckpointError(f"{path} is a mixture of {experts} experts, which does not load from GGUF files")
     architecture = require_family(path, name)
     if not keys.flag("attention.causal", True) or keys.get("pooling_type"):
         raise CheckpointError(f"{path} is a model for embedding or ranking, and only models that write text are served")
@@ -41,122 +36,65 @@ def read_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
 def read_gguf_spec(header: Header, rope_divisors: Mapping[str, Sequence[float]]) -> ModelSpec:
     """`rope_divisors` has the values of those ROPE_TENSORS that are in the files."""
     architecture, keys = read_architecture(header.metadata)
-    config = _common_config(header, keys, architecture) | architecture.own_config(keys)
-    try:
-        spec = FAMILIES[architecture.family](ConfigJson(config))
-    except CheckpointError as error:
-        raise CheckpointError(str(error).replace("config.json", str(keys.path))) from None
+    source = Source(keys, header.tensors, rope_divisors)
+    spec = _read_family(source, architecture)
+    _check_heads(spec, source, architecture)
 
-    layers = []
-    for index, layer in enumerate(spec.layers):
-        prefix = _NAMES.layer.format(index)
-        stored = {name.removeprefix(prefix) for name in header.tensors if name.startswith(prefix)}
-        layers.append(_as_stored(layer, stored, keys, rope_divisors))
+    layers = [as_stored(layer, partial(source.has, index)) for index, layer in enumerate(spec.layers)]
+    if not architecture.varies_by_layer:
+        layers = [_with_stored_rope(layer, source) for layer in layers]
     is_short = ROPE_TENSORS[1] in rope_divisors  # Its long factors would void all that is cached.
     return replace(
         spec,
         layers=tuple(layers),
         max_positions=keys.count("rope.scaling.original_context_length") if is_short else spec.max_positions,
-        names=replace(_NAMES, positions="position_embd" if spec.names.positions else ""),
+        names=replace(MODEL_NAMES, positions=spec.names.positions and "position_embd", unused=_unused(layers, source)),
         norm=replace(spec.norm, weight_offset=0.0),  # the converter has added it to the weights
+        layer_inputs=spec.layer_inputs and replace(spec.layer_inputs, names=LAYER_INPUTS_NAMES),
     )
 
 
-def _common_config(header: Header, keys: Metadata, architecture: Architecture) -> dict[str, Any]:
-    """In the words of config.json, so that a family is written only once."""
-    embedding = header.tensors.get(f"{_NAMES.embedding}.weight")
-    if embedding is None or len(embedding.shape) != 2:
-        raise CheckpointError(f"{keys.path} has no matrix {_NAMES.embedding}.weight, so it holds no whole model")
-    layers = keys.count("block_count")
-    if layers > len(header.tensors):
-        raise CheckpointError(f"{keys.path} counts {layers:,} layers, but has only {len(header.tensors)} tensors")
-    width = keys.count("embedding_length")
-    heads = keys.count("attention.head_count")
-    kv_heads = keys.count("attention.head_count_kv", heads)
-    head_dim = keys.count("attention.key_length", width // heads)
-    if heads % kv_heads:
-        raise CheckpointError(f"{keys.path} has {heads} heads, which {kv_heads} KV heads do not divide")
-    if keys.count("attention.value_length", head_dim) != head_dim:
-        raise CheckpointError(f"{keys.path} has keys and values of different sizes, which is not supported")
-    rotated = keys.count("rope.dimension_count", head_dim)
+def _read_family(source: Source, architecture: Architecture) -> ModelSpec:
+    eps = source.keys.number("attention.layer_norm_rms_epsilon", None if architecture.has_rms_norm else 0)
+    config = configs.common(source, varies_by_layer=architecture.varies_by_layer)
+    config |= {"model_type": architecture.family, "rms_norm_eps": eps} | architecture.own_config(source)
+    try:
+        spec = FAMILIES[config.get("computed_as", architecture.family)](ConfigJson(config))
+        for part in spec.parts:
+            part.check()
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace("config.json", str(source.keys.path))) from None
+    return spec
+
+
+def _check_heads(spec: ModelSpec, source: Source, architecture: Architecture) -> None:
+    head_dim = source.head_dim
+    if spec.attentions and source.keys.count("attention.value_length", head_dim) != head_dim:
+        raise source.error("has keys and values of different sizes, which is not supported")
+    rotated = source.keys.count("rope.dimension_count", head_dim)
     if architecture.pairs_rows and rotated != head_dim:
-        raise CheckpointError(
-            f"{keys.path} rotates {rotated} of a head's {head_dim} dimensions; its family rotates all"
-        )
-    return {
-        "model_type": architecture.family,
-        "vocab_size": embedding.shape[0],
-        "hidden_size": width,
-        "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-        "max_position_embeddings": keys.count("context_length"),
-        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", None if architecture.has_rms_norm else 0),
-        "tie_word_embeddings": f"{_NAMES.head}.weight" not in header.tensors,
-        "partial_rotary_factor": (rotated + 0.5) / head_dim,  # it is multiplied and then rounded down
-        "rope_parameters": _rope_parameters(keys),
-    }
+        raise source.error(f"rotates {rotated} of a head's {head_dim} dimensions; its family rotates all")
 
 
-def _rope_parameters(keys: Metadata) -> dict[str, Any]:
-    scaling = keys.under("rope.scaling")
-    kind = scaling.text("type", "linear")
-    parameters: dict[str, Any] = {"rope_theta": keys.number("rope.freq_base", 10000.0)}
-    factor = scaling.number("factor", keys.number("rope.scale_linear", 0))
-    if kind in ("none", "longrope") or not factor:  # The factors of longrope are tensors.
-        return parameters
-    return parameters | {
-        "rope_type": kind,
-        "factor": factor,
-        "original_max_position_embeddings": scaling.count("original_context_length", keys.count("context_length")),
-        "beta_fast": scaling.number("yarn_beta_fast", 32),
-        "beta_slow": scaling.number("yarn_beta_slow", 1),
-    }
+def _unused(layers: Sequence[LayerSpec], source: Source) -> tuple[str, ...]:
+    """The blocks for predicting several tokens at once, and the keys and values of layers that share a cache."""
+    unused = [MODEL_NAMES.layer.format(index) for index in range(len(layers), source.keys.count("block_count"))]
+    for index, layer in enumerate(layers):
+        if isinstance(layer.mixer, AttentionSpec) and layer.mixer.reads_layer is not None:
+            unused += [MODEL_NAMES.layer.format(index) + start for start in ("attn_k", "attn_v")]
+    return tuple(unused)
 
 
-def _as_stored(
-    layer: LayerSpec, stored: set[str], keys: Metadata, rope_divisors: Mapping[str, Sequence[float]]
-) -> LayerSpec:
-    """No key tells which matrices are fused, or have a bias. `stored` has the names of the layer's tensors."""
-    attention = layer.mixer
-    mlp = layer.feed_forward
-    assert isinstance(attention, AttentionSpec) and isinstance(mlp, MlpSpec)
-    attention_names = AttentionNames(
-        query="attn_q",
-        key="attn_k",
-        value="attn_v",
-        fused_qkv="attn_qkv" if attention.names.fused_qkv and "attn_qkv.weight" in stored else "",
-        output="attn_output",
-        query_norm="attn_q_norm" if attention.names.query_norm else "",
-        key_norm="attn_k_norm" if attention.names.key_norm else "",
-    )
-    attention = replace(
-        attention,
-        names=attention_names,
-        qkv_bias=f"{attention_names.fused_qkv or attention_names.query}.bias" in stored,
-        output_bias="attn_output.bias" in stored,
-        rope=_adjusted(attention.rope, keys, rope_divisors) if attention.rope else None,
-    )
-    gate = "ffn_up" if mlp.names.gate == mlp.names.up else "ffn_gate"
-    mlp = replace(mlp, names=MlpNames(gate if mlp.gated else "", "ffn_up", "ffn_down"), bias="ffn_up.bias" in stored)
-    norms = LayerNormNames(
-        before_mixer="attn_norm",
-        after_mixer="post_attention_norm" if layer.norms.after_mixer else "",
-        before_feed_forward="ffn_norm",
-        after_feed_forward="post_ffw_norm" if layer.norms.after_feed_forward else "",
-    )
-    return LayerSpec(attention, mlp, norms)
-
-
-def _adjusted(rope: Rope, keys: Metadata, rope_divisors: Mapping[str, Sequence[float]]) -> Rope:
-    rope = replace(rope, magnitude=rope.magnitude * keys.number("rope.scaling.attn_factor", 1))
-    name = next((name for name in ROPE_TENSORS[:2] if name in rope_divisors), None)
-    if name is None:
-        return rope
-    divisors = rope_divisors[name]
-    if len(divisors) != len(rope.frequencies) or not all(divisor > 0 for divisor in divisors):
-        raise CheckpointError(f"{keys.path} needs {len(rope.frequencies)} positive numbers in {name}")
-    pairs = zip(rope.frequencies, divisors, strict=True)
-    return replace(rope, frequencies=tuple(frequency / divisor for frequency, divisor in pairs))
+def _with_stored_rope(layer: LayerSpec, source: Source) -> LayerSpec:
+    """Applies what the files say of RoPE beyond any config.json."""
+    mixer = layer.mixer
+    if not isinstance(mixer, AttentionSpec | LatentAttentionSpec) or mixer.rope is None:
+        return layer
+    rope = replace(mixer.rope, magnitude=mixer.rope.magnitude * source.keys.number("rope.scaling.attn_factor", 1))
+    if name := next((name for name in ROPE_TENSORS[:2] if name in source.rope_divisors), None):
+        divisors = source.rope_divisors[name]
+        if len(divisors) != len(rope.frequencies) or not all(divisor > 0 for divisor in divisors):
+            raise source.error(f"needs {len(rope.frequencies)} positive numbers in {name}")
+        pairs = zip(rope.frequencies, divisors, strict=True)
+        rope = replace(rope, frequencies=tuple(frequency / divisor for frequency, divisor in pairs))
+    return replace(layer, mixer=replace(mixer, rope=rope))

@@ -49,6 +49,8 @@ def _holds_a_model(name: str) -> bool:
     is_hidden = any(part.startswith(".") for part in path.parts)
     if not is_gguf(name) or is_hidden or path.is_absolute() or "mmproj" in path.name:
         return False
+    if path.name.startswith("mtp-"):  # only a model's blocks for predicting several tokens at once
+        return False
     # An importance matrix is a GGUF file too. A model that was made with one may say so, beside its quantisation.
     return "imatrix" not in path.name or bool(quantisation_of(path.name))
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from shard.architecture.gguf.families import ARCHITECTURES
 from shard.formats.gguf import BLOCK_TYPES
 from tests.support import checkpoints, oracle
 from tests.support.formats import gguf_files
@@ -18,6 +17,8 @@ FLOAT32 = {"model.dtype": "float32"}
 SOURCES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2vl": ("qwen2", {}),
+    "qwen3vl": ("qwen3", {"head_dim": 32}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "gemma2": (
         "gemma2",
@@ -43,7 +44,7 @@ def wide(tmp_path_factory):
     return checkpoints.make(tmp_path_factory.mktemp("wide"), "llama", **gguf_files.WIDE)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", SOURCES)
 @pytest.mark.parametrize(("kind", "ranks"), [("Q8_0", 2), pytest.param("BF16", 3, marks=pytest.mark.long)])
 def test_each_architecture(tmp_path, monkeypatch, architecture, kind, ranks):
     family, options = SOURCES[architecture]

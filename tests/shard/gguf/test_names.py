@@ -53,7 +53,7 @@ def test_a_suffix_chooses_one_model(wanted, chosen):
 
 
 def test_the_only_model_needs_no_suffix():
-    assert choose_files("org/model", [*SPLIT, "mmproj-F16.gguf", "model-imatrix.gguf"], "") == SPLIT
+    assert choose_files("org/model", [*SPLIT, "mmproj-F16.gguf", "model-imatrix.gguf", "mtp-Q8_0.gguf"], "") == SPLIT
 
 
 @pytest.mark.parametrize("wanted", ["F16", "Q4_K", "mmproj-Model-3B-F16.gguf"])

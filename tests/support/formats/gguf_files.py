@@ -9,11 +9,10 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from tests.support import checkpoints
+from tests.support.formats import gguf_layout
 
 # The K types need whole blocks of 256 inputs. Three ranks cut inside those, and the odd vocabulary inside a panel.
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
-_ARCHITECTURES = {"mistral": "llama", "gpt_bigcode": "starcoder"}
-_PAIRED = ("llama", "internlm2")
 # Where a block has its float16 scales, in the types that the library cannot write.
 _SCALE_OFFSETS = {
     Type.Q2_K: (80, 82),
@@ -46,45 +45,15 @@ def random_blocks(kind, outputs, inputs, rng):
 
 def _stored(floats, kind, rng):
     if kind in _SCALE_OFFSETS or kind == Type.NVFP4:
-        return random_blocks(kind, *floats.shape, rng)
+        *rows, inputs = floats.shape
+        return random_blocks(kind, floats.size // inputs, inputs, rng).reshape(*rows, -1)
     return gguf.quantize(np.ascontiguousarray(floats), kind)
 
 
-def _row_order(name, architecture, rows, head_dim):
-    """Which of transformers' rows each stored row is."""
-    order = np.arange(rows)
-    if architecture in _PAIRED and (".attn_q." in name or ".attn_k." in name):
-        head, place = np.divmod(order, head_dim)
-        order = head * head_dim + place // 2 + place % 2 * (head_dim // 2)
-    return order
-
-
-def _model_keys(config, architecture):
-    width = config.get("n_embd") or config["hidden_size"]
-    heads = config.get("n_head") or config["num_attention_heads"]
-    rope = config.get("rope_parameters") or {}
-    is_gpt = "n_embd" in config
-    keys = {
-        "context_length": config.get("n_positions") or config["max_position_embeddings"],
-        "embedding_length": width,
-        "block_count": config.get("n_layer") or config["num_hidden_layers"],
-        "feed_forward_length": (config["n_inner"] or 4 * width) if is_gpt else config["intermediate_size"],
-        "attention.head_count": heads,
-        "attention.head_count_kv": (1 if config.get("multi_query") else None)
-        if is_gpt
-        else config["num_key_value_heads"],
-        "attention.key_length": config.get("head_dim"),
-        "attention.value_length": config.get("head_dim"),
-        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps"),
-        "attention.layer_norm_epsilon": config.get("layer_norm_epsilon") or config.get("norm_epsilon"),
-        "attention.sliding_window": config.get("sliding_window") if architecture in ("gemma2", "phi3") else None,
-        "attn_logit_softcapping": config.get("attn_logit_softcapping"),
-        "final_logit_softcapping": config.get("final_logit_softcapping"),
-        "rope.freq_base": rope.get("rope_theta"),
-    }
-    if architecture == "phi3":
-        keys["rope.dimension_count"] = int(rope["partial_rotary_factor"] * width) // heads
-    return {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
+def _is_matrix(name, array):
+    """Whether the converter would quantise it."""
+    stays_exact = any(module in name for module in ("position_embd", "ffn_gate_inp", "ssm_conv1d"))
+    return array.ndim > 1 and name.endswith(".weight") and not stays_exact
 
 
 def tokenizer_keys():
@@ -129,25 +98,28 @@ def convert(source, path, kind="F32", *, twin=None, architecture=None, keys=None
     `keys` and `tensors` are added to those of the checkpoint, or replace them.
     """
     config = json.loads((source / "config.json").read_text())
-    architecture = architecture or _ARCHITECTURES.get(config["model_type"], config["model_type"])
-    model_keys = _model_keys(config, architecture)
-    (arch,) = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA if architecture in _PAIRED else arch, 8)
+    architecture = architecture or gguf_layout.ARCHITECTURES.get(config["model_type"], config["model_type"])
     rng = np.random.default_rng(0)
 
-    stored = {}
-    floats = {}
-    for old_name, tensor in load_file(source / "model.safetensors").items():
-        name = names.get_name(old_name, try_suffixes=(".weight", ".bias"))
-        is_matrix = tensor.ndim == 2 and name != "position_embd.weight"
-        is_transposed = is_matrix and architecture == "gpt2" and name.startswith("blk.")
-        offset = 1 if architecture == "gemma2" and name.endswith("norm.weight") else 0
-        array = tensor.float().numpy().T if is_transposed else tensor.float().numpy()
-        order = _row_order(name, architecture, len(array), config.get("head_dim"))
-        own_kind = Type[kind(name) if callable(kind) else kind] if is_matrix else Type.F32
-        stored[name] = _stored(array[order] + offset, own_kind, rng), own_kind
-        read = gguf.dequantize(*stored[name])[order.argsort()] - offset
-        floats[old_name] = torch.from_numpy(read.T if is_transposed else read).float()
+    # All weights in one array, and their indices, which show where each stored weight belongs in the twin.
+    originals = load_file(source / "model.safetensors")
+    weights = torch.cat([tensor.float().flatten() for tensor in originals.values()]).numpy()
+    indices = {}
+    start = 0
+    for name, tensor in originals.items():
+        indices[name] = np.arange(start, start + tensor.numel()).reshape(tensor.shape)
+        start += tensor.numel()
+
+    stored = {name: (array, Type.F32) for name, array in gguf_layout.extra_tensors(config, architecture).items()}
+    for name, own in gguf_layout.rearranged(indices, config, architecture).items():
+        if not _is_matrix(name, own):
+            stored[name] = np.ascontiguousarray(gguf_layout.stored_values(name, weights[own], architecture)), Type.F32
+            continue
+        own_kind = Type[kind(name) if callable(kind) else kind]
+        stored[name] = _stored(weights[own], own_kind, rng), own_kind
+        weights[own] = gguf.dequantize(*stored[name])
     if twin:
+        floats = {name: torch.from_numpy(weights[own]) for name, own in indices.items()}
         checkpoints.edit_tensors(checkpoints.copy(source, twin), lambda _: floats)
-    return write(path, architecture, model_keys | tokenizer_keys() | (keys or {}), stored | (tensors or {}), **options)
+    all_keys = gguf_layout.model_keys(config, architecture) | tokenizer_keys() | (keys or {})
+    return write(path, architecture, all_keys, stored | (tensors or {}), **options)

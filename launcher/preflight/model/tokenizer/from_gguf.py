@@ -24,6 +24,11 @@ _END_TOKENS = (
     "<EOT>",
     "<eos>",
     "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
+    "[EOT]",
+    "[EOS]",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 # By the name that a chat template knows each by. The format itself misspells the last.
@@ -74,6 +79,8 @@ class _Vocabulary:
             self.ids[self.texts[token_id]] = token_id
         declared = [self.named(key) for key in ("eos", "eot", "eom")]
         self.end_tokens = [text for text in dict.fromkeys([*declared, *_END_TOKENS]) if text in self.ids]
+        if {"<|return|>", "<|call|>", "<|end|>"} <= self.ids.keys():
+            self.end_tokens.remove("<|end|>")  # for gpt-oss it ends the reasoning, and the answer follows
 
     def per_token(self, key: str, default: Any) -> list[Any]:
         values = self.keys.array(key, type(default), [default] * len(self.texts))
@@ -181,7 +188,8 @@ def _add_bos_and_eos(tokenizer: Tokenizer, vocabulary: _Vocabulary, *, bos_by_de
     template = ["$A"]
     special_tokens = []
     for key, default, place in (("bos", bos_by_default, 0), ("eos", False, 2)):
-        if not vocabulary.keys.flag(f"add_{key}_token", default):
+        is_required = key == "bos" and vocabulary.model == "gemma4"  # though its first files say otherwise
+        if not is_required and not vocabulary.keys.flag(f"add_{key}_token", default):
             continue
         text = vocabulary.named(key)
         if not text:

@@ -35,6 +35,10 @@ _DEEPSEEK_SIGNS = r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F
 _DEEPSEEK_V3 = _any_of(
     r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+" + _NEWLINES, _SPACES
 )
+_HAN = r"[\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2EBEF}\x{2F800}-\x{2FA1F}]"
+_KIMI = _any_of(
+    _HAN + "+", rf"{_WORD_LEAD}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?", _THREE_DIGITS, _SIGNS + _NEWLINES, _SPACES
+)
 
 
 def _like_gpt4(digits: str, word: str = _WORD, signs: str = _SIGNS + _NEWLINES) -> str:
@@ -69,6 +73,7 @@ _NAMES_BY_RULES = {
     WordRules((_THREE_DIGITS, r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", _DEEPSEEK_V3)): (
         "deepseek-v3 hunyuan-dense joyai-llm"
     ),
+    WordRules((_KIMI,)): "kimi-k2",
     WordRules((_BLOOM,)): "bloom poro-chat gpt3-finnish",
     WordRules((_BLOOM, _DIGIT)): "viking",
 }
