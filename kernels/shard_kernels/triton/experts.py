@@ -19,10 +19,11 @@ class _Tile(NamedTuple):
     rows: int
     outputs: int
     inputs: int
+    warps: int
 
 
-_SMALL_TILE = _Tile(16, 64, 128)
-_LARGE_TILE = _Tile(64, 128, 64)
+_SMALL_TILE = _Tile(16, 64, 128, warps=4)
+_LARGE_TILE = _Tile(64, 128, 64, warps=8)  # with fewer warps, registers spill
 _LEAST_EXPERT_BLOCK = 512  # so that the self-test's few experts compile the kernels that a model's many take
 _SORT_BLOCK = 1024
 _SUM_BLOCK = 512
@@ -116,6 +117,7 @@ def _project(projection: Projection, x: Tensor, by_expert: _SortedPairs) -> Tens
             BLOCK_N=tile.outputs,
             BLOCK_K=tile.inputs,
             BLOCK_E=max(_LEAST_EXPERT_BLOCK, next_power_of_2(projection.experts)),
+            num_warps=tile.warps,
             **_weight_arguments(stack),
         )
     return out
