@@ -56,7 +56,6 @@ def describe(config_json: Mapping[str, Any], processor_settings: Mapping[str, An
         "images": MessageToDict(images),
         "resample": int(features.processor.resample),
         "token_ids": {name: getattr(config, name) for name in token_names},
-        "heads": getattr(config.vision_config, "num_attention_heads", 0),
         "widest": getattr(config.vision_config, "intermediate_size", 0) or CHANNELS * images.token_side**2,
     }
 

@@ -42,8 +42,12 @@ class ImageFeatures:
         return {name: list(tensor.shape) for name, tensor in self.model.state_dict().items()}
 
     def matrix_names(self) -> list[str]:
-        """Those that may be narrower than the arithmetic. The first may not, since pixels are cast to its type."""
-        return [f"{name}.weight" for name, each in self.model.named_modules() if isinstance(each, nn.Linear)][1:]
+        """Those of numbered layers, which may stay narrower than the arithmetic.
+
+        The modules before and after the layers may cast their input to the type of their matrix.
+        """
+        linears = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
+        return [f"{name}.weight" for name in linears if any(part.isdigit() for part in name.split("."))]
 
     def assign(self, weights: Mapping[str, Tensor], device: torch.device) -> None:
         _compute_buffers(self.model, self.model)

@@ -1,7 +1,7 @@
 """Preflight for a vision tower that is taken whole from transformers. Whatever is wrong with it, text is served."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import prod
 from string import Formatter
 from typing import Any
@@ -16,18 +16,19 @@ from launcher.preflight.model.identify import IdentifiedModel
 from shard.architecture.catalog import read_all
 from shard.architecture.vision.sizing import crop_of_size, largest_size, limit_tokens
 from shard.architecture.vision.whole import WHOLE_TOWERS, WholeTower, read_processor_settings
+from shard.checkpoint.config_json import read_json
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.listing import PROCESSORS
 from shard.checkpoint.mismatch import mismatches
-from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from shard.checkpoint.stored import StoredTensor
 from shard_proto.child import EXIT_TEMPORARY
 from shard_proto.v1.control_pb2 import VisionPlan
 
 # Qwen's processors allow four times as many, and the work of the tower's attention grows with the square.
 _MOST_IMAGE_TOKENS = 4096
-_QUERIES_AT_ONCE = 1024  # as in shard.vision.blocks
+_INDEX = "model.safetensors.index.json"
+_SIGNS_OF_QUANTISATION = (".qweight", ".scales", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _COPIES_OF_ACTIVATIONS = 6  # of the widest, which is that inside a layer's MLP
-_COPIES_OF_SCORES = 4  # without a fused kernel, attention holds them twice, in float32
 _COPIES_OF_RESULTS = 3
 
 
@@ -72,7 +73,7 @@ def _make_plan(model: IdentifiedModel, tokenizer_file: str, interpreter: ChildIn
     _settle_markers(plan, family, answer["token_ids"], Tokenizer.from_file(tokenizer_file))
     if plan.token >= model.spec.vocab_size:  # its embedding is replaced, so any other does as well
         plan.token = 0
-    plan.workspace_elements = _workspace(plan, family, answer, model.spec.hidden_size)
+    plan.workspace_elements = _workspace(plan, family, answer["widest"], model.spec.hidden_size)
     return plan
 
 
@@ -85,17 +86,23 @@ def _read_settings(model: IdentifiedModel) -> dict[str, Any]:
 
 
 def _find_weights(model: IdentifiedModel, family: WholeTower) -> dict[str, StoredTensor] | None:
-    """None on a cluster's head, which has no weights. Anywhere else, their absence ends the start."""
+    """None on a cluster's head, which has at most their index. Anywhere else, absent weights end the start."""
     try:
         found = read_all(model.find_catalog().files)
     except CheckpointError:
+        if index := read_json(model.folder / _INDEX, required=False).get("weight_map"):
+            _check_names(family.stored_names(index))
         return None
-    stored = {name: found[name] for name in family.stored_names(found).values()}
-    if not stored:
+    names = family.stored_names(found)
+    _check_names(names)
+    return {name: found[name] for name in names.values()}
+
+
+def _check_names(names: Collection[str]) -> None:
+    if not names:
         raise _TextOnly("its weight files hold no vision tower; serve a checkpoint that has one")
-    if any(tensor.dtype not in FLOAT_TYPES and not name.endswith("position_ids") for name, tensor in stored.items()):
+    if any(name.endswith(_SIGNS_OF_QUANTISATION) for name in names):
         raise _TextOnly("its vision tower is quantised; serve a checkpoint in which only the language model is")
-    return stored
 
 
 def _ask_transformers(
@@ -145,14 +152,13 @@ def _settle_markers(plan: VisionPlan, family: WholeTower, token_ids: Mapping[str
         plan.whole.row_end = row_end
 
 
-def _workspace(plan: VisionPlan, family: WholeTower, answer: Mapping[str, Any], decoder_width: int) -> int:
-    """An estimate for the largest image. On a GPU, the shard then measures it."""
+def _workspace(plan: VisionPlan, family: WholeTower, widest: int, decoder_width: int) -> int:
+    """An estimate for the largest image, with attention that keeps no scores. On a GPU, the shard then measures it."""
     images = plan.whole
     size = largest_size(images)
     tokens = size.width * size.height // images.token_side**2
     patches = tokens * images.patches_per_token
-    activations = _COPIES_OF_ACTIVATIONS * patches * answer["widest"]
-    scores = _COPIES_OF_SCORES * answer["heads"] * min(patches, _QUERIES_AT_ONCE) * patches
+    activations = _COPIES_OF_ACTIVATIONS * patches * widest
     mask = patches**2 if family.builds_mask else 0
     results = _COPIES_OF_RESULTS * (1 + images.additions) * tokens * decoder_width
-    return int(max(activations, activations // 2 + scores) + mask + results)
+    return activations + mask + results
