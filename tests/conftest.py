@@ -84,6 +84,14 @@ def seeing(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def with_whole_tower(tmp_path_factory):
+    """Gives a tiny model by its name in tests.support.families.towers."""
+    from tests.support.families import towers
+
+    return functools.cache(lambda name: towers.make(tmp_path_factory.mktemp("whole tower"), name))
+
+
+@pytest.fixture(scope="session")
 def smol():
     return checkpoints.download(checkpoints.SMOL)
 
