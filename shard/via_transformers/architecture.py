@@ -55,8 +55,10 @@ def find_architecture(config_json: Mapping[str, Any]) -> Architecture:
     config = config_class.from_dict(config_class._decode_special_floats(_without_quantisation(config_json)))
     if model_type == "rwkv":
         config.rescale_every = 0  # it would divide weights in their read-only files, and only float16 needs that
-    model_class = _generating_class(config)
     has_other_inputs = any(getattr(config, section, None) for section in _SECTIONS_OF_OTHER_INPUTS)
+    if model_type == "gemma3n":  # its tower cannot even be built without timm
+        config = config.get_text_config()
+    model_class = _generating_class(config)
     if model_class.config_class is config.sub_configs.get("text_config"):  # the class is the language model alone
         config = config.get_text_config()
     return Architecture(config, model_class, has_other_inputs)

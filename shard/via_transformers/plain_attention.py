@@ -12,13 +12,14 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from shard.via_transformers.architecture import first_position, layers_of
+from shard.via_transformers.architecture import layers_of
 from shard.via_transformers.sequences import Memory, SequenceRunner
 from shard_kernels.interface import Attention
 
 _OBSERVER_NAME = "shardkeeper_observer"
 _PLAIN_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
-_KNOWN_OPTIONS = {"dropout", "scaling", "softcap", "sliding_window", "position_ids", "use_cache", "return_dict"}
+_KNOWN_OPTIONS = {"dropout", "scaling", "softcap", "sliding_window"}  # of which the mask has the last
+_OUR_OWN_ARGUMENTS = {"position_ids", "use_cache", "return_dict", "logits_to_keep"}  # which a model may pass on
 _TOKENS = 5
 _FARTHEST_PROBED = 1 << 20
 
@@ -33,9 +34,9 @@ def find_plain_attentions(runner: SequenceRunner, max_positions: int) -> list[At
     config = model.config.get_text_config()
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYER_TYPES):
         raise NotPlainError(f"it has layers of the kind {', '.join(others)}")
-    if not model._supports_attention_backend or not runner.passes_positions or not runner.cache_argument:
+    if not model._supports_attention_backend or not runner.cache_argument:
         raise NotPlainError("transformers does not let its attention be replaced")
-    if first_position(model):
+    if not runner.passes_positions:
         raise NotPlainError("it numbers its positions itself")
     try:
         return _Observer(runner, max_positions).observe()
@@ -107,7 +108,7 @@ class _Observer:
         if window is None or not getattr(module, "is_causal", True):
             raise NotPlainError("its attention has a mask of its own")
         given = {name for name, option in options.items() if option is not None and option is not False}
-        if unknown := sorted(given - _KNOWN_OPTIONS):
+        if unknown := sorted(given - _KNOWN_OPTIONS - _OUR_OWN_ARGUMENTS):
             raise NotPlainError(f"its attention takes {', '.join(unknown)} as well")
         _, heads, tokens, head_dim = query.shape
         if tokens != _TOKENS or key.shape[2:] != query.shape[2:] or value.shape[-1] > head_dim:

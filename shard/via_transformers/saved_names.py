@@ -34,7 +34,7 @@ def find_layouts(model: Any) -> Layouts:
         shapes.insert(1, _with_separate_experts(shapes[0]))
 
     base_prefix = f"{model.base_model_prefix}."
-    aliases = {}
+    aliases: dict[str, list[str]] = {}
     for name, tensor in in_memory.items():
         if re.search(r"\.\d+\.", name):
             continue

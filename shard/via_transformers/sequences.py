@@ -10,6 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from shard.via_transformers.architecture import first_position
+
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # by model and by version of transformers
 _ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
@@ -35,10 +37,9 @@ def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Te
     if isinstance(value, Tensor):
         yield path, value
         return
+    members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
     if isinstance(value, list | tuple):
         members = dict(enumerate(value))
-    else:
-        members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
     for key, member in members.items():
         yield from _tensors_in(member, f"{path}.{key}", seen)
 
@@ -51,7 +52,7 @@ class SequenceRunner:
         self.arithmetic = arithmetic
         self._parameters = inspect.signature(module.forward).parameters
         self.cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._parameters), None)
-        self.passes_positions = "position_ids" in self._parameters
+        self.passes_positions = "position_ids" in self._parameters and not first_position(module)
         # The places in which a module could keep a tensor from one call to the next, and what they hold at first.
         self._places = {
             f"{path}.{name}": (vars(owner), name, value)
@@ -69,14 +70,15 @@ class SequenceRunner:
         assert self.cache_argument
         if memory.cache is None and self.module._supports_default_dynamic_cache():  # the others make their own
             memory.cache = transformers.DynamicCache(config=self.module.config.get_text_config(decoder=True))
-        output = self._call(memory, tokens, last, use_cache=True, **{self.cache_argument: memory.cache})
+        arguments = {self.cache_argument: memory.cache}
+        if self.passes_positions:
+            arguments["position_ids"] = torch.arange(len(tokens), device=tokens.device)[None] + memory.length
+        output = self._call(memory, tokens, last, use_cache=True, **arguments)
         memory.cache = output.get(self.cache_argument, memory.cache)
         memory.length += len(tokens)
         return self._logits(output, last or len(tokens))
 
     def _call(self, memory: Memory, tokens: Tensor, last: int, **arguments: Any) -> Any:
-        if self.passes_positions:
-            arguments["position_ids"] = torch.arange(len(tokens), device=tokens.device)[None] + memory.length
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = last
         with self._lending(memory), self.arithmetic:

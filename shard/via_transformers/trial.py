@@ -20,14 +20,7 @@ class Trial:
         lengths = [sum(sizes) for sizes in _CHUNK_SIZES]
         tokens = torch.arange(sum(lengths), device=settings.device) + _FIRST_TOKEN
         self.sequences: tuple[Tensor, ...] = torch.split(tokens, lengths)
-
-        # A model's own numbering of positions is the right one, and RoBERTa's does not start at 0.
-        takes_positions = runner.passes_positions
-        runner.passes_positions = False
         self._expected = [runner.uncached(sequence) for sequence in self.sequences]
-        runner.passes_positions = takes_positions
-        if takes_positions and self.flaw(runner.uncached(self.sequences[0]), sequence=0):
-            runner.passes_positions = False
 
     def flaw(self, logits: Tensor, sequence: int) -> str:
         """Nothing if these are that sequence's logits."""

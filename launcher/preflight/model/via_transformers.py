@@ -120,9 +120,9 @@ def _spec_for_planning(family: str, answer: Mapping[str, Any]) -> ModelSpec:
     mixers: list[MixerSpec] = [AttentionSpec(**each) for each in answer["attentions"]]
     keeps_own_cache = not mixers
     if keeps_own_cache:
-        keys = [KvCacheSpec(**each) for each in answer["own_keys"]]
-        states = [StateSpec(**each) for each in answer["own_states"]]
-        mixers = [_OwnCacheMixer(cache, answer["scores_per_token"]) for cache in [*keys, *states] or [None]]
+        caches: list[CacheSpec | None] = [KvCacheSpec(**each) for each in answer["own_keys"]]
+        caches += [StateSpec(**each) for each in answer["own_states"]]
+        mixers = [_OwnCacheMixer(cache, answer["scores_per_token"]) for cache in caches or [None]]
     feed_forward = MlpSpec(answer["mlp_size"], activation="")
     return ModelSpec(
         family=family,
