@@ -92,7 +92,10 @@ def serve(row, folder, model, options):
     if checked.problems:
         return row.ended(Outcome.REFUSED, "; ".join(checked.problems))
 
-    with (serving.through_launcher if options.server else serving.in_process)(folder, settings) as answer:
+    way = (
+        serving.through_launcher(folder, settings) if options.server else serving.in_process(folder, settings, checked)
+    )
+    with way as answer:
         row = replace(row, error=comparison.error(model, answer))
     route = Outcome.NATIVE if is_native else Outcome.TRANSFORMERS
     if row.error > comparison.TOLERANCE:

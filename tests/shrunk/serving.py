@@ -39,9 +39,11 @@ _SAMPLING = {
 
 
 @contextmanager
-def in_process(folder, settings):
+def in_process(folder, settings, checked):
+    """`checked` is preflight's result, which is slow to get again where it asks transformers."""
     count = settings.get("shards.tensor_parallel", 1)
     with pytest.MonkeyPatch.context() as monkeypatch, ThreadPoolExecutor(count) as pool:
+        monkeypatch.setattr("tests.support.local.preflight", lambda *_: checked)
         if count == 1:
             local = Local(folder, settings)
         else:

@@ -74,7 +74,10 @@ class Section:
             self.values[self._spelling(key)] = value
 
     def limit(self, key, ceiling):
-        self[key] = min(self[key], ceiling)
+        if isinstance(by_layer := self.values.get(key), list):
+            self.values[key] = [each and min(each, ceiling) for each in by_layer]
+        else:
+            self[key] = min(self[key], ceiling)
 
 
 def parts(config, resolved):
@@ -97,7 +100,7 @@ def shrink(original):
     resolved = sources.resolve(original)
     text, towers = parts(config, resolved)
     hidden = text["hidden_size"]
-    _shrink_text(text)
+    _shrink_text(text, has_towers=bool(towers))
     top = Section(config, resolved)
     for tower in towers:
         _shrink_tower(tower, top, {hidden: text["hidden_size"]})
@@ -105,7 +108,7 @@ def shrink(original):
     return config
 
 
-def _shrink_text(text):
+def _shrink_text(text, has_towers):
     overrides = [Section(each) for each in (text.values.get("per_layer_config") or {}).values()]
     hidden = text["hidden_size"]
     heads = text["num_attention_heads"]
@@ -115,12 +118,15 @@ def _shrink_text(text):
             _shrink_heads([text], keys)
 
     if heads and not (text["head_dim"] or text["kv_lora_rank"]):
-        text["hidden_size"] = text["num_attention_heads"] * _shrink_implied_head(text, hidden // heads)
+        width = _shrink_implied_head(text, hidden // heads, has_towers)
+        text["hidden_size"] = text["num_attention_heads"] * width
     else:
         text.limit("hidden_size", _HIDDEN)
     for count, width, expansion in _MAMBA_HEADS:
         if text[count] and text[count] * text[width] == text[expansion] * hidden:
             text[count] = text[expansion] * text["hidden_size"] // text[width]
+            text.limit("n_groups", 2)
+            text.limit("mamba_n_groups", 2)
 
     for section in (text, *overrides):
         for key, ceiling in _CEILINGS.items():
@@ -142,9 +148,10 @@ def _shrink_heads(sections, keys):
             section[key] = count
 
 
-def _shrink_implied_head(text, width):
+def _shrink_implied_head(text, width, has_towers):
     """A head whose width follows from the model's is halved, since the model would otherwise stay wide."""
-    if width % 128:
+    may_have_default_sections = has_towers and not any("mrope_section" in rope for rope in _ropes(text))
+    if width % 128 or may_have_default_sections:
         return width
     text["rotary_dim"] //= 2
     for rope in _ropes(text):
@@ -186,18 +193,23 @@ def _shrink_context(text):
 
 def _shrink_tower(tower, top, new_widths):
     """`new_widths` has the language model's width, before and after."""
+    outputs = ["out_hidden_size", "text_hidden_size", "mm_hidden_size"]
+    width_key = "hidden_size"
+    if tower["embed_dim"]:  # Qwen2-VL, whose `hidden_size` is the language model's
+        outputs.append(width_key)
+        width_key = "embed_dim"
     for prefix in ("", "vt_"):
-        hidden = tower[f"{prefix}hidden_size"]
+        hidden = tower[prefix + width_key]
         heads = tower[f"{prefix}num_attention_heads"] or tower["num_heads"]
         if not (hidden and heads):
             continue
         new_widths = {**new_widths, hidden: hidden // heads * 2}
         ratio, remainder = divmod(tower[f"{prefix}intermediate_size"], hidden)
         tower[f"{prefix}intermediate_size"] = 256 if remainder else ratio * new_widths[hidden]
-        tower[f"{prefix}hidden_size"] = new_widths[hidden]
+        tower[prefix + width_key] = new_widths[hidden]
         for key in ("num_attention_heads", "num_key_value_heads", "num_heads"):
             tower.limit(prefix + key, 2)
-    for key in ("out_hidden_size", "text_hidden_size", "mm_hidden_size"):
+    for key in outputs:
         tower[key] = new_widths.get(tower[key], tower[key])
     top["projection_hidden_size"] = new_widths.get(top["projection_hidden_size"], top["projection_hidden_size"])
     for key in ("projector_input_dim", "projector_output_dim", "vision_output_dim", "output_proj_dims"):

@@ -1,6 +1,5 @@
 """The configs in a folder, and the classes that transformers has for each."""
 
-import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,9 +74,14 @@ def model_class(config):
 
 def resolve(config):
     """transformers' view of it, with every default filled in, and without quantisation."""
-    config = copy.deepcopy(config)
+    config = json.loads(json.dumps(config), object_hook=_special_float)
     for section in (config, config.get("text_config") or {}):
         section.pop("quantization_config", None)
     config_class = model_class(config).config_class
     config.pop("model_type", None)
     return config_class.from_dict(config, attn_implementation="eager")
+
+
+def _special_float(values):
+    """transformers writes infinity as an object, which it decodes only when it reads a file."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
