@@ -51,7 +51,7 @@ class LatentAttention(Mixer):
 
         if spec.query_rank:
             queries = self._query(self._query_norm(queries.contiguous(), None), step)
-        plain_queries, rotated_queries = queries.unflatten(1, (self._heads, -1)).tensor_split([spec.plain_dim], dim=2)
+        plain_queries, rotated_queries = queries.view(rows, self._heads, -1).tensor_split([spec.plain_dim], dim=2)
         rotated[:, :-1] = self._in_halves(rotated_queries)
         unrotated[:, :-1] = self._to_latent(plain_queries.contiguous().flatten(1)).view(rows, self._heads, -1)
 
@@ -61,7 +61,7 @@ class LatentAttention(Mixer):
         """The kernels turn one half of the dimensions with the other."""
         if not self._spec.pairs_neighbours:
             return rotated
-        return rotated.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        return torch.unflatten(rotated, -1, (-1, 2)).mT.flatten(-2)
 
 
 def _load_expansions(spec: LatentAttentionSpec, binder: Binder, heads: int) -> list[Tensor]:
