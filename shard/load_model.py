@@ -1,29 +1,22 @@
 """Self-tests the back end, and builds this rank's part of the model on it."""
 
 import json
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import torch
 
 from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
 from shard.architecture.gguf.catalog import is_gguf_description, read_gguf_catalog
-from shard.architecture.layers.mlp import MlpSpec
 from shard.architecture.sharding import RankShare
-from shard.architecture.tensors import matrices_of, parameter_table
-from shard.formats.base import PackedFormat
+from shard.kernels_used import kernels_used
 from shard.models.decoder import Decoder
-from shard.models.layers.attention import attention_kernel
-from shard.models.layers.binder import Binder, make_rotary_table
+from shard.models.layers.binder import Binder
 from shard.models.loader import Loader
 from shard.models.mapped_files import WeightFiles
 from shard.models.model import Model
 from shard.models.repack_store import open_store
 from shard.parallel.group import RankGroup
 from shard_kernels import self_test
-from shard_kernels.interface import Backend, BackendSettings, Norm
-from shard_kernels.packed.scheme import Scheme
+from shard_kernels.interface import Backend, BackendSettings
 from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
@@ -69,7 +62,7 @@ def _load_native(
     plan = assignment.plan
     spec = catalog.spec
     share = RankShare(assignment.rank, group.size, catalog.cut_unit)
-    _self_test(assignment, backend.settings, _kernels_used(catalog, share))
+    _self_test(assignment, backend.settings, kernels_used(catalog, share))
 
     takes_images = spec.vision is not None or plan.model.vision.HasField("whole")
     if takes_images:
@@ -81,29 +74,6 @@ def _load_native(
     binder = Binder(spec, share, loader, backend, plan.max_context)
     tower = load_tower(plan.model, binder, files, group) if takes_images else None
     return LoadedModel(backend, Decoder(binder, group), tower)
-
-
-def _kernels_used(catalog: Catalog, share: RankShare) -> KernelsUsed:
-    spec = catalog.spec
-    attentions = []
-    for attention in (each for each in spec.attentions if each.reads_layer is None):
-        rotary = make_rotary_table(attention.rope, 1) if attention.rope else None  # the self-test reads only its width
-        kernel = attention_kernel(attention, share, rotary)
-        if attention.names.query_norm:
-            norm = Norm(torch.empty(0), None, spec.norm.eps, centered=False)  # the self-test draws its own weights
-            kernel = replace(kernel, query_norm=norm, key_norm=norm)
-        attentions.append(kernel)
-    activations = {part.activation for part in spec.parts if isinstance(part, MlpSpec)}
-    return KernelsUsed(attentions, activations, _schemes_used(catalog, share))
-
-
-def _schemes_used(catalog: Catalog, share: RankShare) -> list[Scheme]:
-    schemes = []
-    for matrix in matrices_of(parameter_table(catalog.spec, share)):
-        weight_format = catalog.format_of(matrix)
-        if isinstance(weight_format, PackedFormat):
-            schemes.append(weight_format.packed_scheme(matrix))
-    return list(dict.fromkeys(schemes))
 
 
 def _self_test(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:

@@ -58,7 +58,10 @@ def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_pa
     scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles, pacer)
     sampler = Sampler(runner.backend, runner.seats, most_drafted_tokens(plan.draft_tokens))
     overlaps = _overlaps(plan) and not runner.model.keeps_own_cache
-    return Engine(scheduler, run, sampler, runner.reporter, MaskWorkers(plan.model), overlaps=overlaps)
+    why = plan.model.vision.refusal or "it has no vision tower"
+    refusal = "" if runner.tower else f"this replica serves only text, because {why}"
+    masks = MaskWorkers(plan.model)
+    return Engine(scheduler, run, sampler, runner.reporter, masks, overlaps=overlaps, image_refusal=refusal)
 
 
 def _cache_manager(assignment: Assignment, runner: Runner) -> CacheManager:

@@ -154,9 +154,9 @@ class AttentionOp(ABC):
     def __call__(self, qkv: Tensor, metadata: Any) -> Tensor:
         """Caches the step's keys and values, and attends. It may overwrite `qkv`. `metadata` is from `begin`."""
 
+    @abstractmethod
     def share(self, spec: Attention) -> "AttentionOp":
-        """For a later layer that has only queries, and reads whatever cache this one has. It allocates nothing."""
-        raise NotImplementedError
+        """For a later layer that has only queries, and reads whatever cache this one has."""
 
 
 class RecurrentOp(ABC):
@@ -208,18 +208,18 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, spec: Attention) -> AttentionOp: ...
 
+    @abstractmethod
     def head_linear(self, weights: Tensor) -> LinearOp:
         """Floats [head, outputs, inputs]. From [row, head * inputs] to [row, head * outputs], each head by its own."""
-        raise NotImplementedError
 
-    def router(self, spec: Router) -> RouterOp:
-        raise NotImplementedError
+    @abstractmethod
+    def router(self, spec: Router) -> RouterOp: ...
 
-    def experts(self, spec: Experts) -> ExpertsOp:
-        raise NotImplementedError
+    @abstractmethod
+    def experts(self, spec: Experts) -> ExpertsOp: ...
 
-    def delta_net(self, spec: DeltaNet) -> RecurrentOp:
-        raise NotImplementedError
+    @abstractmethod
+    def delta_net(self, spec: DeltaNet) -> RecurrentOp: ...
 
     @abstractmethod
     def begin(self, spans: Spans) -> Any:

@@ -25,6 +25,7 @@ _QUANTISATION = ("quantize_config.json", "quant_config.json", "hf_quant_config.j
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_NEED_A_PROCESSOR = ("idefics3", "smolvlm", "internvl")  # the others serve text without one
 # Each set of files that makes a tokenizer, in order of preference.
 _TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",))
 
@@ -154,8 +155,7 @@ def is_servable(folder: Path) -> bool:
     if not tokenizer_files(names):
         return False
     config = read_json(folder / "config.json", required=False)
-    needs_processor = "vision_config" in config and "text_config" in config
-    if needs_processor and set(PROCESSORS).isdisjoint(names):
+    if config.get("model_type") in _NEED_A_PROCESSOR and set(PROCESSORS).isdisjoint(names):
         return False
     return any(_is_whole(folder, names, files) for files in weight_sets(folder, names))
 
@@ -167,9 +167,12 @@ def _is_whole(folder: Path, names: Collection[str], files: list[str]) -> bool:
 
 
 def has_usual_small_files(folder: Path) -> bool:
-    """Whether the optional files that most models have are there: those with its end tokens and its chat template."""
+    """Whether the optional files that most models have are there: for end tokens, chats and any images."""
     names = names_in(folder)
     if "generation_config.json" not in names or "tokenizer_config.json" not in names:
+        return False
+    config = read_json(folder / "config.json", required=False)
+    if "vision_config" in config and "llm_config" not in config and set(PROCESSORS).isdisjoint(names):
         return False
     if any(name in names for name in _TEMPLATES):
         return True

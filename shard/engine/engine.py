@@ -62,8 +62,12 @@ class Engine:
         masks: MaskWorkers,
         *,
         overlaps: bool,
+        image_refusal: str = "",
     ) -> None:
-        """An engine that `overlaps` needs a scheduler without drafts, since a draft follows from the last token."""
+        """An engine that `overlaps` needs a scheduler without drafts, since a draft follows from the last token.
+
+        `image_refusal` says why this replica has no vision tower. In a cluster, the router may not know of that.
+        """
         self.scheduler = scheduler
         self.is_stuck = False  # whether the last step had requests, and neither it nor a grammar's thread ran any
         self._run = run
@@ -71,6 +75,7 @@ class Engine:
         self._reporter = reporter
         self._masks = masks
         self._overlaps = overlaps
+        self._image_refusal = image_refusal
         self._in_flight: _LaunchedStep | None = None  # with overlap, the step whose sampling comes next
         self._held: dict[SequenceState, tuple[Chunk, Tensor]] = {}  # the logits that wait for a late mask
         self._refusals: list[tuple[SequenceState, str]] = []  # for the next output
@@ -85,7 +90,9 @@ class Engine:
         """Takes on a request, in place of any earlier attempt at it."""
         self.remove(sequence.request)
         self.sequences[sequence.request] = sequence
-        if crop := self.scheduler.cache.oversized_crop(sequence):
+        if sequence.crops and self._image_refusal:
+            self._refusals.append((sequence, self._image_refusal))
+        elif crop := self.scheduler.cache.oversized_crop(sequence):
             self._refusals.append(
                 (sequence, f"an image of {crop.length} tokens does not fit in the sliding layers' cache")
             )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shard.architecture.cache import CacheSize, CacheSpec, KvCacheSpec, StateSpec
+from shard.architecture.cache_layout import SPARE_STATES
 from shard.models.model import Model
 from shard.models.step import Step
 from shard.via_transformers.architecture import layers_of, unsupported
@@ -40,6 +41,8 @@ class OwnCacheModel(Model):
         self.feeding = Feeding.CHUNKS
         self._runner = runner
         self._memories: dict[int, Memory] = {}  # by seat
+        self._has_state = any(isinstance(cache, StateSpec) for cache in caches)
+        self._forgets = False
         self._layer_done = on_layer
         for layer in layers_of(runner.module):
             layer.register_forward_hook(lambda *_: self._layer_done())
@@ -50,6 +53,8 @@ class OwnCacheModel(Model):
 
     def allocate(self, size: CacheSize) -> None:
         self._memories.clear()
+        # A GPU's warm-up has room for no state, and would count those of its made-up sequences as workspace.
+        self._forgets = self._has_state and size.states <= SPARE_STATES
 
     def release(self, seat: int) -> None:
         self._memories.pop(seat, None)
@@ -66,6 +71,8 @@ class OwnCacheModel(Model):
             last = end - int(wanted[wanted >= first].min(initial=end))
             logits += self._feed(self._memory_at(seat, start), step.tokens[first:end], last)
             rows_with_logits += range(end - last, end)
+            if self._forgets:
+                self.release(seat)
         if not len(wanted):
             return None
         return torch.cat(logits)[numpy.searchsorted(rows_with_logits, wanted).tolist()]
@@ -123,8 +130,8 @@ class OwnCacheModel(Model):
         for sequence, own_logits in enumerate(logits):
             if flaw := trial.flaw(torch.cat(own_logits), sequence):
                 return flaw
-        has_state = any(isinstance(cache, StateSpec) for cache in self.caches)
-        if self.feeding is Feeding.CHUNKS and has_state and self._restarts_a_state(memories[0], trial.sequences[1]):
+        may_restart = self.feeding is Feeding.CHUNKS and self._has_state
+        if may_restart and self._restarts_a_state(memories[0], trial.sequences[1]):
             return "a chunk ignores the state before it"
         return ""
 

@@ -179,7 +179,7 @@ def test_no_code_in_a_bin_file_is_run(folder, tmp_path):
     [
         (["adapter_config.json", "adapter_model.safetensors"], "only an adapter (LoRA)"),
         (["model.onnx"], "holds ONNX weights; only config.json with safetensors or PyTorch .bin"),
-        (["config.json"], "has no weight files"),
+        (["config.json", "tokenizer.json"], "has no weight files"),
         ([], "has no config.json"),
     ],
 )

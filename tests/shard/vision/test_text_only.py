@@ -11,8 +11,10 @@ from launcher.preflight.model import whole_tower
 from launcher.preflight.model.identify import identify_model
 from launcher.preflight.model.vision import settle_vision
 from launcher.router.requests.errors import RequestError
+from launcher.router.requests.request import Encoded
 from launcher.router.requests.served_model import ServedModel
 from shard_proto.progress import Progress
+from shard_proto.v1.engine_pb2 import Crop
 from tests.support import checkpoints
 from tests.support.families.towers import encode
 from tests.support.local import Local, preflight
@@ -116,3 +118,13 @@ def test_the_settings_may_be_a_section_of_the_combined_file(with_whole_tower, tm
     (checkpoints.copy(model.folder, tmp_path) / "preprocessor_config.json").unlink()
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": model.family.image_processor}))
     assert preflight(tmp_path).plan.model.vision == preflight(model.folder).plan.model.vision
+
+
+def test_a_replica_without_the_tower_refuses_an_image_that_its_router_took(with_whole_tower, tmp_path):
+    """As on a cluster's node whose files or extras differ from the head's."""
+    prompt = Encoded([5] * 8, [Crop(position=2, length=4, tiles=1, key=b"a")])
+    (checkpoints.copy(with_whole_tower("qwen3_vl").folder, tmp_path) / "preprocessor_config.json").unlink()
+    refused, text = Local(tmp_path).generate([prompt, [5, 6]])
+    assert refused.error.startswith("this replica serves only text, because ")
+    assert "no image processor's settings" in refused.error
+    assert text.finish_reason
