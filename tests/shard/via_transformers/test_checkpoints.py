@@ -199,7 +199,7 @@ def test_deepseek_v4_loads_with_its_own_names_and_fp4_experts(tmp_path):
 
 @pytest.mark.long
 def test_gemma3n_serves_text_without_the_library_of_its_tower(tmp_path):
-    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "activation_sparsity_pattern": [0.9, 0, 0, 0]}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "activation_sparsity_pattern": [0.9] * 4}
     sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "sliding_window": 11, "laurel_rank": 8}
     per_layer = {"vocab_size_per_layer_input": checkpoints.VOCAB, "hidden_size_per_layer_input": 24}
     text = checkpoints.make(tmp_path / "text", "gemma3n_text", **kinds, **sizes, **per_layer)

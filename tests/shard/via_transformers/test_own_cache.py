@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
 
-from shard.architecture.cache import KvCacheSpec, StateSpec
+from shard.architecture.cache import CacheSize, KvCacheSpec, StateSpec
 from shard.batch import Batch
 from shard.via_transformers import own_cache, trial
 from shard.via_transformers.own_cache import Feeding
@@ -161,3 +161,11 @@ def test_a_hybrid_runs_in_the_16_bits_of_a_gpu(tmp_path):
     local = Local(folder, {"shards.backend": "sdpa", "model.dtype": "bfloat16"})
     assert local.runner.model.feeding is Feeding.CHUNKS
     oracle.assert_logits(folder, [local], tolerance=0.1)
+
+
+@pytest.mark.long
+def test_the_made_up_sequences_of_a_warm_up_leave_no_state(tmp_path):
+    local = Local(make(tmp_path, "lfm2"))
+    local.runner.allocate(CacheSize(pages=1, window_pages=1, states=0))
+    assert local.run(Batch.of([0] * 3, [Span(0, 1, [0])] * 3, range(3))).isfinite().all()
+    assert not local.runner.model._memories
