@@ -166,6 +166,7 @@ def test_a_hybrid_runs_in_the_16_bits_of_a_gpu(tmp_path):
 @pytest.mark.long
 def test_the_made_up_sequences_of_a_warm_up_leave_no_state(tmp_path):
     local = Local(make(tmp_path, "lfm2"))
-    local.runner.allocate(CacheSize(pages=1, window_pages=1, states=0))
+    with torch.inference_mode():
+        local.runner.allocate(CacheSize(pages=1, window_pages=1, states=0))
     assert local.run(Batch.of([0] * 3, [Span(0, 1, [0])] * 3, range(3))).isfinite().all()
     assert not local.runner.model._memories
