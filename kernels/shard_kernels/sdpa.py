@@ -7,9 +7,9 @@ Three things keep SDPA right and on its fused kernels:
 - Padding repeats one of the sequence's own slots. A mask does not hide a NaN that another sequence left behind.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from math import ceil
 from typing import NamedTuple
 
@@ -63,14 +63,15 @@ class _SdpaCall:
 
     rows: Tensor  # [blocks, queries]
     slots: Tensor  # [blocks, keys]
-    allowed: Tensor  # [blocks, queries, keys]
+    allowed: Callable[[], Tensor]  # gives booleans [blocks, queries, keys]
 
     def mask(self, queries_per_kv_head: int, dtype: torch.dtype) -> Tensor:
         """What is added to the scores, as [blocks, 1, queries * queries_per_kv_head, keys].
 
         It is made anew for each layer, since all of a step's masks at once can take gigabytes.
         """
-        mask = torch.full_like(self.allowed, -torch.inf, dtype=dtype).masked_fill_(self.allowed, 0)
+        allowed = self.allowed()
+        mask = torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)
         for_each_head = mask[:, None, :, None].expand(-1, -1, -1, queries_per_kv_head, -1)
         return for_each_head.flatten(2, 3).contiguous()
 
@@ -109,9 +110,10 @@ class _SdpaMetadata(EagerMetadata):
         key_positions = first_keys + torch.arange(padded_key_count, device=table.device)
         rows = first_rows + query_offsets
         last_visible = self.last_keys[rows][:, :, None] if pattern.sees_ahead else None
-        allowed = visible(query_positions[:, :, None], key_positions[:, None], pattern.window, last_visible)
+        allowed = partial(visible, query_positions[:, :, None], key_positions[:, None], pattern.window, last_visible)
         slots = self.slots_of(seats, key_positions.minimum(last_keys))  # padding repeats the last key
-        return _SdpaCall(rows, slots, allowed)
+        # Single tokens keep theirs for all layers. A prompt's would grow with its tokens times its context.
+        return _SdpaCall(rows, slots, cache(allowed) if longest.length == 1 else allowed)
 
 
 def _buckets(blocks: Iterable[_QueryBlock]) -> Iterator[list[_QueryBlock]]:

@@ -16,6 +16,7 @@ from shard_kernels.recurrent.definition import L2_EPS, placed
 
 _CHUNK = 64  # tokens
 _BATCH_ELEMENTS = 1 << 25  # of the states that are copied out at a time
+_BATCH_TOKENS = 1024  # with padding, so that many short prompts take no more memory than the one long one of a warm-up
 
 
 class ChunkedDeltaNet(RecurrentOp):
@@ -58,11 +59,11 @@ class ChunkedDeltaNet(RecurrentOp):
 
     def _batches(self, spans: Spans) -> Iterator[tuple[slice, int]]:
         """Runs of the sorted spans whose lengths differ by less than a factor of two, and what they are padded to."""
-        most_spans = max(1, _BATCH_ELEMENTS // self.spec.state_elements)
         first = 0
         for _, group in groupby(sorted(spans.lengths.tolist()), key=lambda length: (length - 1).bit_length()):
             lengths = list(group)
             padded_length = round_up(lengths[-1], min(_CHUNK, lengths[-1]))
+            most_spans = max(1, min(_BATCH_ELEMENTS // self.spec.state_elements, _BATCH_TOKENS // padded_length))
             end = first + len(lengths)
             for start in range(first, end, most_spans):
                 yield slice(start, min(end, start + most_spans)), padded_length
