@@ -4,7 +4,7 @@ import importlib.util
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -98,8 +98,8 @@ def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> T
         raise CheckpointError(
             f"model_type {model_type} cannot be served: {answer['problem']}. docs/models.md lists the models that can"
         )
-    read_formats(config_json)  # an unknown method is refused before any weight is downloaded
-    spec = _spec_for_planning(model_type, answer)
+    # An unknown method is refused here, before any weight is downloaded.
+    spec = replace(_spec_for_planning(model_type, answer), quantization=read_formats(config_json))
     notes = [_note_on_route(model_type, answer)]
     if spec.has_other_parts:
         notes.append(f"{model_type} serves only text: images need a native family, and requests with one are refused")

@@ -1,6 +1,7 @@
 """Lays a model out on the CPU."""
 
 from dataclasses import dataclass
+from math import prod
 
 from launcher.errors import StartError
 from launcher.preflight.plan.builder import PlanBuilder
@@ -95,8 +96,10 @@ def _weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan, memo
 
 def _rearranged_bytes(catalog: Catalog, replica: ReplicaPlan) -> int:
     """Of the float matrices that the kernels cannot read in place, so that each replica has a copy."""
-    if catalog.spec.via_transformers:
-        return 0
+    if catalog.spec.via_transformers:  # it copies experts to stack them, and all weights if they are decoded
+        is_decoded = catalog.spec.quantization is not None
+        copied = [each for name, each in catalog.tensors.items() if is_decoded or "expert" in name]
+        return sum(prod(each.shape) for each in copied) * ITEM_SIZES[replica.weight_dtype]
     total = 0
     for matrix in matrices_of(whole_table(catalog.spec)):
         is_loaded_as_floats = matrix.as_floats or isinstance(catalog.format_of(matrix), FloatFormat)

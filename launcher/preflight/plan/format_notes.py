@@ -12,7 +12,7 @@ def format_notes(catalog: Catalog, quantize: str) -> list[str]:
     """`catalog` has `model.quantize` applied. A model of floats needs no note."""
     packed = [each for each in catalog.formats.values() if isinstance(each, PackedFormat)]
     declared = catalog.spec.quantization
-    if declared and not packed:
+    if declared and not packed and not catalog.spec.via_transformers:  # that route says what it decodes
         return [f"config.json names the quantisation {declared.method}, but every matrix is stored as floats"]
     if not packed:
         return []
