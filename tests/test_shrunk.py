@@ -3,6 +3,7 @@
 import json
 import signal
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,6 +112,29 @@ def test_a_small_difference_from_transformers_is_found(mistral, tmp_path, change
     folder, model = mistral
     checkpoints.edit_json(checkpoints.copy(folder, tmp_path) / "config.json", **changes)
     assert serve(Row("mistral"), tmp_path, model, OPTIONS).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("scores", "wrong_answers", "is_forgiven"),
+    [
+        ([1, 2e-6, 0], 1, True),
+        ([1, 2e-6, 0], 3, False),
+        ([1, 0.1, 0], 1, False),
+        ([1, -torch.inf, -torch.inf], 1, False),
+    ],
+)
+def test_only_a_near_tie_earns_other_prompts(scores, wrong_answers, is_forgiven):
+    logits = torch.tensor([[[0.0, 1.0]]])
+    offsets = iter([0.1] * wrong_answers + [0])
+
+    def model(**_):
+        torch.tensor(scores).topk(2)
+        return SimpleNamespace(logits=logits)
+
+    def answer(prompts):
+        return [([0], [float(logits.log_softmax(-1)[0, 0, 0]) + next(offsets)])] * len(prompts)
+
+    assert (comparison.error(model, answer) <= comparison.TOLERANCE) == is_forgiven
 
 
 @pytest.mark.long

@@ -10,7 +10,7 @@ from tests.shrunk.sizes import FIRST_PLAIN_TOKEN
 
 TOLERANCE = 2e-4  # of the logits' standard deviation, which some models scale
 PROMPT_LENGTHS = (301, 77, 5)  # the first passes two of DeepSeek V4's compressed runs of 128
-_NEAR_TIE = 1e-5
+_NEAR_TIE = 1e-5  # of the greatest score
 _ATTEMPTS = 3
 
 
@@ -57,7 +57,9 @@ class _Choices(TorchFunctionMode):
         if function in (torch.topk, torch.Tensor.topk):
             scores = args[0]
             count = result.values.shape[-1]
-            if 0 < count < scores.shape[-1]:
-                last, following = scores.topk(count + 1).values[..., -2:].unbind(-1)
-                self.has_near_tie |= bool((last - following < _NEAR_TIE * last.abs()).any())
+            if scores.is_floating_point() and 0 < count < scores.shape[-1]:
+                best = scores.topk(count + 1).values
+                is_close = best[..., -2] - best[..., -1] < _NEAR_TIE * best[..., 0].abs()
+                is_masked = best[..., -1] <= torch.finfo(best.dtype).min
+                self.has_near_tie |= bool((is_close & ~is_masked).any())
         return result
