@@ -2,7 +2,8 @@
 
 The full layers get a page for every token. Short sequences would rather have that memory as window pages or as states,
 and a long one as pages, but the division is fixed at the start. So window pages and states each get at most as many
-bytes as the pages do, which leaves either kind of traffic about half of what it could have had at best.
+bytes as the pages do, which leaves either kind of traffic about half of what it could have had at best. Only
+where the context is too short for long sequences do the window pages get more.
 """
 
 from bisect import bisect_right
@@ -29,6 +30,7 @@ class CacheLayout:
     item_size: int  # of a key's or a value's element
     seats: int  # how many sequences may run at once
     step_tokens: int
+    max_context: int
     page_size: int = 16
 
     @cached_property
@@ -87,7 +89,10 @@ class CacheLayout:
             return tokens
         wanted = max(self._windows_of(self.seats), tokens // _PREFIX_SHARE)
         if self._full_bytes and self.window < _LONG_WINDOW:
-            wanted = min(wanted, tokens * self._full_bytes // self._window_bytes)
+            equal_bytes = tokens * self._full_bytes // self._window_bytes
+            # With a short context, pages would lie idle for want of windows, even if requests used half of it.
+            for_the_pages = tokens * 2 * (self.window + 2 * self.page_size) // self.max_context
+            wanted = min(wanted, max(equal_bytes, for_the_pages))
         return min(tokens, max(wanted, self._windows_of(min(self.seats, _FEWEST_SEQUENCES))))
 
     def _windows_of(self, sequences: int) -> int:

@@ -90,12 +90,8 @@ class Engine:
         """Takes on a request, in place of any earlier attempt at it."""
         self.remove(sequence.request)
         self.sequences[sequence.request] = sequence
-        if sequence.crops and self._image_refusal:
-            self._refusals.append((sequence, self._image_refusal))
-        elif crop := self.scheduler.cache.oversized_crop(sequence):
-            self._refusals.append(
-                (sequence, f"an image of {crop.length} tokens does not fit in the sliding layers' cache")
-            )
+        if sequence.crops and (reason := self._image_refusal or self.scheduler.refuse_crops(sequence)):
+            self._refusals.append((sequence, reason))
         elif sequence.constraint:
             self._masks.request(sequence.constraint)
         else:

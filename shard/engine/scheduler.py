@@ -67,6 +67,18 @@ class Scheduler:
     def __contains__(self, sequence: SequenceState) -> bool:
         return self._by_request.get(sequence.request) is sequence
 
+    def refuse_crops(self, sequence: SequenceState) -> str | None:
+        """Why no step could take one of its crops that cannot be cut, if that is so."""
+        if crop := self.cache.oversized_crop(sequence):
+            return f"an image of {crop.length} tokens does not fit in the sliding layers' cache"
+        longest = max((crop.length for crop in sequence.crops if crop.is_bidirectional), default=0)
+        if sequence.scoring and longest > self._max_running:
+            return (
+                f"the prompt cannot be scored: this model reads an image's {longest} tokens in one step, "
+                f"which has room for the log-probabilities of {self._max_running}; ask without them"
+            )
+        return None
+
     def add(self, sequence: SequenceState) -> None:
         """Queues a sequence, in place of any earlier attempt at its request."""
         self.remove(sequence.request)

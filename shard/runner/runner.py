@@ -50,7 +50,10 @@ class Runner:
         self.page_table = PageTable(self.seats + 1, width, settings.page_size, settings.device)
         self.window_table: PageTable | None = None  # unless the layers with a window use the same pages as the others
         caches = tuple(self.model.caches)
-        self.layout = CacheLayout(caches, settings.dtype.itemsize, self.seats, plan.max_step_tokens, settings.page_size)
+        item_size = settings.dtype.itemsize
+        self.layout = CacheLayout(
+            caches, item_size, self.seats, plan.max_step_tokens, plan.max_context, settings.page_size
+        )
         self._device = settings.device
         self._progress = progress
 

@@ -57,6 +57,7 @@ class PlanBuilder:
             replica.compute_dtype,
             plan.max_step_tokens,
             plan.max_batch_size,
+            plan.max_context,
             on_gpu=plan.device == "cuda",
         )
 

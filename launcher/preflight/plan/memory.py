@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import NamedTuple
 
 from shard.architecture.cache import KvCacheSpec, cache_bytes_per_token
 from shard.architecture.cache_layout import CacheLayout
 from shard.architecture.catalog import Catalog
+from shard.architecture.layers.mixture import MixtureSpec
 from shard.architecture.sharding import RankShare, rank_shares
+from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import WeightSizes
 from shard.architecture.vision.spec import VisionSpec
 from shard.checkpoint.stored import FLOAT_TYPES, ITEM_SIZES
@@ -38,6 +40,7 @@ class Conditions(NamedTuple):
     compute_dtype: str
     step_tokens: int
     seats: int
+    max_context: int
     on_gpu: bool
 
 
@@ -106,6 +109,7 @@ class ModelMemory:
         self._advance = advance
         self._cut_unit = catalog.cut_unit
         self._layers = set(catalog.spec.layers)
+        self._table_bytes = cache(partial(_table_bytes, catalog.spec))
         self._sizes = WeightSizes(catalog.spec, catalog.formats)
         self._decoder_bytes = cache(self._add_up_decoder)
 
@@ -132,7 +136,8 @@ class ModelMemory:
         if share.is_first:
             weights += self.tower_bytes(conditions)
         caches = tuple(self.catalog.spec.caches(share))
-        layout = CacheLayout(caches, ITEM_SIZES[conditions.compute_dtype], conditions.seats, conditions.step_tokens)
+        item_size = ITEM_SIZES[conditions.compute_dtype]
+        layout = CacheLayout(caches, item_size, conditions.seats, conditions.step_tokens, conditions.max_context)
         return RankFootprint(weights, self._workspace(share, conditions), layout)
 
     def _add_up_decoder(self, share: RankShare, float_size: int) -> int:
@@ -150,6 +155,8 @@ class ModelMemory:
 
         workspace = conditions.step_tokens * per_token * compute_size
         workspace += spec.vocab_size * (conditions.seats * _BYTES_PER_LOGIT + _DRAW_BYTES_PER_VOCABULARY_ENTRY)
+        if not spec.via_transformers:
+            workspace += self._table_bytes(conditions)
         if spec.vision:
             workspace += _tile_workspace(spec.vision, compute_size)
         if share.is_first:
@@ -159,6 +166,16 @@ class ModelMemory:
         if conditions.on_gpu and share.ranks > 1:
             workspace += _NCCL_BUFFERS
         return workspace
+
+
+def _table_bytes(spec: ModelSpec, conditions: Conditions) -> int:
+    """What every rank keeps in float32 beside its weights: RoPE's cosines and sines, and the routers."""
+    ropes = {each.rope for each in spec.attentions if each.rope} | {each.rope for each in spec.latent_attentions}
+    rotary = sum(2 * len(rope.frequencies) for rope in ropes) * conditions.max_context
+    parts = [part for layer in spec.layers for part in layer.feed_forward.parts]
+    routers = sum(part.experts * part.hidden_size for part in parts if isinstance(part, MixtureSpec))
+    float32_size = ITEM_SIZES["float32"]
+    return rotary * float32_size + routers * (float32_size - ITEM_SIZES[conditions.weight_dtype])
 
 
 def _bytes_without_windows(layout: CacheLayout) -> int:

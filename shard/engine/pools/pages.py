@@ -16,7 +16,7 @@ class PagePool:
 
     def __init__(self, count: int, max_idle: int = 0) -> None:
         self.count = count
-        self._max_idle = max_idle
+        self.max_idle = max_idle
         self._references = [0] * count
         # A stack: reusing the latest pages leaves the others untouched, and so not in memory.
         self._free = list(reversed(range(count)))
@@ -76,7 +76,7 @@ class PagePool:
         self.discard(page_hash)
         if was_favoured:
             self._favoured.add(page_hash)
-        if self._max_idle and page_hash not in self._page_by_hash:
+        if self.max_idle and page_hash not in self._page_by_hash:
             self._page_by_hash[page_hash] = page
             self._hash_by_page[page] = page_hash
 
@@ -110,7 +110,7 @@ class PagePool:
                 self._favoured_idle[page] = None
             else:
                 self._idle[page] = None
-        while len(self._idle) + len(self._favoured_idle) > self._max_idle:
+        while len(self._idle) + len(self._favoured_idle) > self.max_idle:
             self._evict_oldest()
 
     def _evict_oldest(self) -> None:

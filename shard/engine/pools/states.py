@@ -9,6 +9,8 @@ from shard.engine.pools.hashes import PageHashes
 from shard.engine.pools.pages import PagePool
 from shard.engine.sequence import SequenceState
 
+_SNAPSHOTS_PER_SEQUENCE = 2  # the end of its prompt, and the latest of its answer
+
 
 @dataclass(slots=True)
 class _State:
@@ -27,6 +29,7 @@ class StateSlots:
         self.pool = PagePool(count, max_idle=max_snapshots)
         self._page_size = page_size
         self._takes_snapshots = max_snapshots > 0
+        self._max_snapshots = max_snapshots
         self._interval = max(1, interval // page_size) * page_size
         self._states: dict[SequenceState, _State] = {}
         self._copies: list[int] = []
@@ -58,6 +61,9 @@ class StateSlots:
             landmarks.add(fork * self._page_size)
         ahead = sorted(each for each in landmarks if each > start and self._takes_snapshots)
         self._states[sequence] = _State(hashes, slot, ahead, saved=start)
+        if self._takes_snapshots:  # the running sequences' own must not push out one that they all began from
+            own = _SNAPSHOTS_PER_SEQUENCE * (len(self._states) - 1)
+            self.pool.max_idle = max(self.pool.max_idle, self._max_snapshots + own)
 
     def end_chunk(self, sequence: SequenceState, end: int) -> int:
         """Where a chunk has to end that could go on to that position."""

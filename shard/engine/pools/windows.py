@@ -8,6 +8,8 @@ from shard.engine.pools.hashes import PageHashes
 from shard.engine.pools.pages import PagePool
 from shard.engine.sequence import SequenceState
 
+_LANDMARKS = 3  # of a sequence: where it left the cached pages, the end of its prompt, and its own end
+
 
 @dataclass(slots=True)
 class _Window:
@@ -32,7 +34,9 @@ class WindowPages:
     """
 
     def __init__(self, count: int, page_size: int, window: int, step_tokens: int, prefix_cache_tokens: int) -> None:
-        self.pool = PagePool(count, max_idle=prefix_cache_tokens // page_size)
+        # The full layers keep a prompt's first pages, and these its last. Without more room, they might never meet.
+        idle_tokens = prefix_cache_tokens and prefix_cache_tokens + _LANDMARKS * window
+        self.pool = PagePool(count, max_idle=idle_tokens // page_size)
         self._page_size = page_size
         self._window = window
         self._step_tokens = step_tokens

@@ -41,8 +41,8 @@ def continuation(prompt, count):
 class CheckingModel(Model):
     """A slot of any kind holds all tokens up to the one that was last written there."""
 
-    def __init__(self, window, has_states, keeps_own_cache):
-        self.caches = [KvCacheSpec(1, 1), KvCacheSpec(1, 1, window), *[StateSpec(1)] * has_states]
+    def __init__(self, window, has_states, keeps_own_cache, state_elements):
+        self.caches = [KvCacheSpec(1, 1), KvCacheSpec(1, 1, window), *[StateSpec(state_elements)] * has_states]
         self.keeps_own_cache = keeps_own_cache
         self.window = window
         self.has_states = has_states
@@ -124,6 +124,7 @@ class Simulation:
         *,
         window=0,
         keeps_own_cache=False,
+        state_elements=1,
         seats=8,
         step_tokens=32,
         prefix_tokens=10**6,
@@ -131,7 +132,7 @@ class Simulation:
         overlaps=False,
         mask_is_ready=lambda: True,
     ):
-        self.model = CheckingModel(window, size.states > 0, keeps_own_cache)
+        self.model = CheckingModel(window, size.states > 0, keeps_own_cache, state_elements)
         settings = BackendSettings(torch.device("cpu"), torch.float32, torch.float32, PAGE)
         backend = SimpleNamespace(settings=settings, begin=lambda spans: spans)
         tower = SimpleNamespace(embed=lambda *_: ImageEmbeddings(None, None))
@@ -156,8 +157,8 @@ class Simulation:
         self.errors = {}
         self.totals = Counter()
 
-    def add(self, prompt, max_tokens=1, grammar="", **submitted):
-        sampling = Sampling(max_tokens=max_tokens, grammar=grammar)
+    def add(self, prompt, max_tokens=1, grammar="", score_prompt=False, **submitted):
+        sampling = Sampling(max_tokens=max_tokens, grammar=grammar, score_prompt=score_prompt)
         submit = Submit(request=len(self.sequences) + 1, prompt=prompt, sampling=sampling, **submitted)
         self.sequences.append(SequenceState(submit))
         self.engine.add(self.sequences[-1])

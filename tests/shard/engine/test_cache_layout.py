@@ -22,8 +22,8 @@ each_model = pytest.mark.parametrize("model", MODELS)
 TOKENS = st.integers(1, 3000) | st.integers(1, 3_000_000)
 
 
-def layout_of(model, seats=128, page_size=16):
-    return CacheLayout(MODELS[model], 2, seats, 2048, page_size)
+def layout_of(model, seats=128, page_size=16, context=262_144):
+    return CacheLayout(MODELS[model], 2, seats, 2048, context, page_size)
 
 
 @each_model
@@ -59,6 +59,13 @@ def test_gemma_4_has_its_whole_context_in_a_fifth_of_the_bytes_and_still_runs_ma
     assert layout.size_for(262_144).window_pages * 16 > 24 * 1024
 
 
+def test_a_short_context_gives_the_windows_what_long_sequences_would_have_had():
+    layout = layout_of("gemma4", context=2048)
+    size = layout.size_for(layout.tokens_in(40 * GIB))
+    assert size.window_pages == size.pages
+    assert size.pages * 16 == pytest.approx(40 * GIB / layout.bytes_per_token, abs=16)
+
+
 def test_states_grow_with_the_cache_up_to_a_few_for_each_seat():
     layout = layout_of("qwen3_5", seats=16)
     assert [layout.size_for(tokens).states for tokens in (512, 65_536, 262_144)] == [7, 28, 48]
@@ -66,7 +73,7 @@ def test_states_grow_with_the_cache_up_to_a_few_for_each_seat():
 
 
 def test_a_model_with_only_states_has_one_for_each_seat_and_any_context():
-    layout = CacheLayout((StateSpec(1000),), 2, seats=8, step_tokens=240)
+    layout = CacheLayout((StateSpec(1000),), 2, seats=8, step_tokens=240, max_context=4096)
     assert layout.size_for(100).states == 8
     assert layout.tokens_in(layout.bytes_for(0) - 1) == 0
     assert layout.tokens_in(layout.bytes_for(0)) > 1_000_000

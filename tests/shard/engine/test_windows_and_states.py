@@ -176,3 +176,30 @@ def test_an_image_that_the_window_pages_could_never_hold_fails_its_request():
     simulation.add(text(300, seed=0), crops=[Crop(position=20, length=200, is_bidirectional=True)])
     simulation.serve(text(10, seed=1))
     assert simulation.errors == {1: "an image of 200 tokens does not fit in the sliding layers' cache"}
+
+
+def test_a_whole_image_is_not_scored_beyond_the_rows_that_have_memory():
+    simulation = Simulation(**WINDOWS, seats=8)
+    crop = Crop(position=2, length=9, is_bidirectional=True)
+    sequence = simulation.add(text(20, 1), crops=[crop], score_prompt=True)
+    simulation.finish()
+    assert "the prompt cannot be scored" in simulation.errors[sequence.request]
+
+
+@pytest.mark.parametrize("clients", [2, 4, 8])
+def test_a_small_prefix_cache_keeps_the_snapshot_that_concurrent_clients_share(clients):
+    simulation = Simulation(CacheSize(800, 800, 40), prefix_tokens=400, state_elements=10**6)
+    system = text(96, 0)
+    rng = random.Random(0)
+    while len(simulation.sequences) < 40:
+        if len(simulation.engine.sequences) < clients:
+            simulation.add(system + text(9, rng.random()), max_tokens=rng.randint(20, 40))
+        simulation.step()
+    simulation.finish()
+    assert all(sequence.reused_tokens == 96 for sequence in simulation.sequences[10:])
+
+
+def test_a_window_as_long_as_the_prefix_cache_still_finds_a_shared_beginning():
+    simulation = Simulation(CacheSize(400, 200, 0), window=128, prefix_tokens=128)
+    sequences = [simulation.serve(text(96, 0) + text(64, seed), max_tokens=8) for seed in range(1, 6)]
+    assert [sequence.reused_tokens for sequence in sequences[2:]] == [96] * 3
