@@ -19,7 +19,7 @@ def as_dict(result: "PreflightResult") -> dict[str, Any]:
         "ok": not result.problems,
         "problems": list(result.problems),
         "hardware": json.loads(result.hardware_json) if result.hardware_json else None,
-        "plan": _describe_plan(result.plan) if result.HasField("plan") else None,
+        "plan": next((_describe_plan(model.plan) for model in result.models if model.HasField("plan")), None),
         "worker_gpus": {name: list(gpus.devices) for name, gpus in sorted(result.worker_gpus.items())},
     }
 

@@ -66,7 +66,7 @@ def _node_config(config: Config, plan: Plan) -> Config:
         "threads": plan.threads or "auto",
     }
     return Config(
-        model=config.model.model_copy(update=model),
+        model=(config.model.model_copy(update=model),),
         shards=config.shards.model_copy(update=shards),
         supervisor=config.supervisor,
         log=LogConfig(format="json", level=config.log.level),

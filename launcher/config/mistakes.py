@@ -2,15 +2,16 @@
 
 import difflib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from launcher.config.schema import KEYS, Config, SamplingConfig
+from launcher.config.schema import KEYS, Config, SamplingConfig, WorkerConfig
 
 _MAY_HOLD_SECRETS = ("api_key", "env", "command")
+_INNER_TABLES = {("model", "sampling"): list(SamplingConfig.model_fields), ("model", "shards"): KEYS["shards"]}
 
 
 def located(where: str, problem: str) -> str:
@@ -20,19 +21,23 @@ def located(where: str, problem: str) -> str:
 def position(error: ErrorDetails) -> tuple[tuple[str, ...], int]:
     """The section and key of an error as the user wrote them, and which of several [[tables]] it is in."""
     location = error["loc"]
-    names = tuple(part for part in location if isinstance(part, str))
+    names = _names_in(error)
     if len(location) > 1 and isinstance(location[1], int):
         return names[:2], location[1]
     return names[:2], 0
 
 
+def _names_in(error: ErrorDetails) -> tuple[str, ...]:
+    return tuple(part for part in error["loc"] if isinstance(part, str))
+
+
 def describe(keys: tuple[str, ...], error: ErrorDetails) -> str:
     name = ".".join(keys)
-    if keys == ("model", "sampling") and len(error["loc"]) > len(keys):
-        name = ".".join(map(str, error["loc"]))
+    if keys in _INNER_TABLES and len(path := _names_in(error)) > len(keys):
+        name = ".".join(path[: len(keys) + 1])
         if error["type"] == "extra_forbidden":
-            meant = _nearest(_normalised(str(error["loc"][-1])), list(SamplingConfig.model_fields))
-            return f"unknown key {name}; did you mean model.sampling.{meant}?"
+            meant = _nearest(_normalised(path[-1]), _INNER_TABLES[keys])
+            return f"unknown key {name}; did you mean {'.'.join(keys)}.{meant}?"
     if error["type"] == "missing":
         return f"{name} is required"
     if error["type"] == "extra_forbidden":
@@ -67,8 +72,41 @@ def contradictions(config: Config) -> Iterator[str]:
             yield f"worker {worker.name} has both gpus and env.CUDA_VISIBLE_DEVICES; keep gpus"
     if config.cluster.ray_address == "local":
         yield "cluster.ray_address must name a running cluster; start one with `ray start --head`"
-    if config.cluster.ray_address and config.shards.gpus != "auto":
+    if config.cluster.ray_address and any(config.only(model).shards.gpus != "auto" for model in config.models):
         yield "shards.gpus cannot be set in a cluster, where Ray hands out the GPUs"
+    if config.cluster.ray_address and any(model.adapters for model in config.models):
+        yield "model.adapters cannot be used in a cluster; merge the adapter into its model, and serve that"
+    yield from _names_given_twice(config)
+    for model in config.models:
+        if model.idle_timeout is not None and model.load != "demand":
+            yield f'model {model.name} has idle_timeout, which needs load = "demand"'
+    for worker in config.worker:
+        yield from _half_routed(worker)
+
+
+def _names_given_twice(config: Config) -> Iterator[str]:
+    """A request names one thing, and /status does too."""
+    owners: defaultdict[str, list[str]] = defaultdict(list)
+    for model in config.models:
+        for name in model.names:
+            owners[name].append(f"model {model.id}")
+        for name in model.adapters:
+            owners[name].append(f"an adapter of {model.name}")
+    for worker in config.routed_workers:
+        for name in dict.fromkeys([worker.name, *worker.serves]):
+            owners[name].append(f"worker {worker.name}")
+    for name, named in owners.items():
+        if len(named) > 1:
+            yield f"{name!r} is the name of {' and of '.join(named)}; give each its own, as with model.served_name"
+
+
+def _half_routed(worker: WorkerConfig) -> Iterator[str]:
+    if bool(worker.url) != bool(worker.serves):
+        yield f"worker {worker.name} needs both url and serves, so that requests can be passed to it"
+    elif worker.load == "demand" and not worker.serves:
+        yield f'worker {worker.name} has load = "demand", which needs url and serves'
+    if worker.idle_timeout is not None and worker.load != "demand":
+        yield f'worker {worker.name} has idle_timeout, which needs load = "demand"'
 
 
 def suggest_key(keys: tuple[str, ...]) -> str:

@@ -6,6 +6,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, JsonValue
 from pydantic.fields import FieldInfo
 
 from launcher.config.values import (
+    Adapters,
     AnyCase,
     ApiKey,
     AutoAmount,
@@ -20,6 +21,7 @@ from launcher.config.values import (
     Names,
     NonNegative,
     Number,
+    OneOrMoreTables,
     Origins,
     Pattern,
     Port,
@@ -33,6 +35,8 @@ from launcher.config.values import (
     Word,
     WorkerGpus,
 )
+
+Load = Annotated[Literal["start", "demand"], AnyCase]
 
 
 class Section(BaseModel):
@@ -50,20 +54,6 @@ class SamplingConfig(Section):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100), Number] | None = None
     presence_penalty: Annotated[float, Field(ge=-2, le=2), Number] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2), Number] | None = None
-
-
-class ModelConfig(Section):
-    id: Text | None = None  # Only a server of workers has none.
-    revision: Text | None = None
-    served_name: Text | None = None
-    chat_template: Text | None = None
-    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
-    max_context: AutoCount = "auto"
-    quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] = "none"
-    aliases: Names = ()
-    sampling: Annotated[SamplingConfig | None, SamplingTable] = None
-    template_kwargs: Annotated[dict[str, JsonValue], Table] = {}
-    reasoning: Annotated[Literal["inline", "separate"], AnyCase] = "inline"
 
 
 class ShardsConfig(Section):
@@ -95,6 +85,33 @@ class ShardsConfig(Section):
     def attention(self) -> str:
         """The first release's name for `backend`."""
         return self.backend
+
+
+class ModelConfig(Section):
+    id: Text | None = None  # Only a server of workers has none.
+    revision: Text | None = None
+    served_name: Text | None = None
+    chat_template: Text | None = None
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
+    max_context: AutoCount = "auto"
+    quantize: Annotated[Literal["none", "int8", "int4"], AnyCase] = "none"
+    aliases: Names = ()
+    sampling: Annotated[SamplingConfig | None, SamplingTable] = None
+    template_kwargs: Annotated[dict[str, JsonValue], Table] = {}
+    reasoning: Annotated[Literal["inline", "separate"], AnyCase] = "inline"
+    adapters: Adapters = {}
+    load: Load = "start"
+    idle_timeout: StallSeconds | None = None
+    shards: ShardsConfig | None = None  # Once loaded, it also has all that it does not set itself from [shards].
+
+    @property
+    def name(self) -> str:
+        return self.served_name or self.id or ""
+
+    @property
+    def names(self) -> list[str]:
+        """All that a request may call it, but for its adapters."""
+        return list(dict.fromkeys([self.name, *self.aliases]))
 
 
 class ServerConfig(Section):
@@ -151,10 +168,16 @@ class WorkerConfig(Section):
     restart: Annotated[Literal["on-failure", "always"], AnyCase] = "on-failure"
     ready_log: Pattern | None = None
     ready_url: Url | None = None
+    url: Url | None = None
+    serves: Names = ()
+    load: Load = "start"
+    idle_timeout: StallSeconds | None = None
 
 
 class Config(Section):
-    model: ModelConfig = ModelConfig()
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    models: Annotated[tuple[ModelConfig, ...], OneOrMoreTables, Field(alias="model")] = ()
     shards: ShardsConfig = ShardsConfig()
     server: ServerConfig = ServerConfig()
     supervisor: SupervisorConfig = SupervisorConfig()
@@ -163,8 +186,27 @@ class Config(Section):
     worker: tuple[WorkerConfig, ...] = ()
 
     @property
+    def model(self) -> ModelConfig:
+        """The first, which is the only one in what `only` gives."""
+        return self.models[0] if self.models else ModelConfig()
+
+    @property
+    def routed_workers(self) -> list[WorkerConfig]:
+        return [worker for worker in self.worker if worker.serves]
+
+    @property
+    def serves_several(self) -> bool:
+        """Whether something would be left to serve without one of its models."""
+        return len(self.models) + len(self.routed_workers) > 1
+
+    @property
     def has_local_shards(self) -> bool:
-        return bool(self.model.id) and not self.cluster.ray_address
+        return bool(self.models) and not self.cluster.ray_address
+
+    def only(self, model: ModelConfig) -> "Config":
+        """The config as one model sees it: with no other model, and with its own shard settings."""
+        alone = model.model_copy(update={"shards": None})
+        return self.model_copy(update={"models": (alone,), "shards": model.shards or self.shards})
 
 
 SECTIONS: dict[str, type[Section]] = {

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from launcher.config import mistakes
 from launcher.config.credentials import with_credentials
 from launcher.config.file import ConfigFile
 from launcher.config.schema import KEYS, OLD_NAMES, Config
-from launcher.config.values import fold_case
+from launcher.config.values import Adapters, fold_case
 from launcher.errors import StartError
 
 _ENVIRONMENT_PREFIX = "LAUNCHER_"
+_ADAPTERS = TypeAdapter[dict[str, str]](Adapters)
 _PATH_KEYS = (
     ("model", "id"),
     ("model", "chat_template"),
@@ -64,6 +66,7 @@ class _RawConfig:
         self._problems: list[str] = []
         if file:
             self._values.update(file.values)
+            self._unwrap_only_model()
             self._keep_one_name_of_each_setting()
 
     def override(self, source: Sequence[Override]) -> None:
@@ -78,6 +81,8 @@ class _RawConfig:
             section, _, key = name.partition(".")
             if section == "worker":
                 raise StartError(f"{origin}: workers can be set only in the config file")
+            if section == "model" and self._has_several_models():
+                raise StartError(f"{origin}: the config has several models, so set {name} in one of their tables")
             if section not in KEYS:
                 self._origins[(section,)] = origin
             self._set(section, key, value, origin)
@@ -93,21 +98,23 @@ class _RawConfig:
 
     def fill_in_dependent_defaults(self) -> None:
         """This comes before `resolve_paths`, so that clients name the model as the user wrote it."""
-        model = self._table("model")
-        model_id = model.get("id")
-        if isinstance(model_id, str) and model_id.strip():
-            model.setdefault("served_name", model_id)
+        for model in self._tables("model"):
+            model_id = model.get("id")
+            if isinstance(model_id, str) and model_id.strip():
+                model.setdefault("served_name", model_id)
         self._table("cluster").setdefault("ray_address", "auto")
 
     def resolve_paths(self) -> None:
         """A relative path starts at the file's folder if the file gave it, and otherwise at the current one."""
         file_folder = self._file.path.parent if self._file else Path()
         for section, key in _PATH_KEYS:
-            table = self._table(section)
-            if isinstance(table.get(key), str):
-                base = Path() if (section, key) in self._origins else file_folder
-                table[key] = _resolve(table[key], base, may_be_hub_id=key == "id")
-        for worker in self._worker_tables():
+            base = Path() if (section, key) in self._origins else file_folder
+            for table in self._tables(section):
+                if isinstance(table.get(key), str):
+                    table[key] = _resolve(table[key], base, may_be_hub_id=key == "id")
+        for model in self._tables("model"):
+            _resolve_adapters(model, Path() if ("model", "adapters") in self._origins else file_folder)
+        for worker in self._tables("worker"):
             cwd = worker.get("cwd", ".")
             if isinstance(cwd, str):
                 worker["cwd"] = _resolve(cwd, file_folder, may_be_hub_id=False)
@@ -115,9 +122,11 @@ class _RawConfig:
     def validate(self) -> Config:
         """Raises StartError with every problem at once."""
         problems = list(self._problems)
-        if self._lacks_model_id():
-            missing = "model.id is required: set it in the config file, or pass --model"
-            problems.append(mistakes.located(self._where(("model",)), missing))
+        for table_index in self._models_without_id():
+            missing = "model.id is required"
+            if not self._has_several_models():
+                missing += ": set it in the config file, or pass --model"
+            problems.append(mistakes.located(self._where(("model",), table_index), missing))
         try:
             config = Config.model_validate(self._values)
         except ValidationError as invalid:
@@ -125,6 +134,7 @@ class _RawConfig:
                 keys, table_index = mistakes.position(error)
                 problems.append(mistakes.located(self._where(keys, table_index), mistakes.describe(keys, error)))
             raise StartError(*problems) from None
+        config = _with_shards_of_models_completed(config)
         problems.extend(mistakes.contradictions(config))
         if problems:
             raise StartError(*problems)
@@ -135,10 +145,20 @@ class _RawConfig:
         table = self._values.get(section)
         return table if isinstance(table, dict) else {}
 
-    def _worker_tables(self) -> Iterator[dict[str, Any]]:
-        workers = self._values.get("worker")
-        if isinstance(workers, list):
-            yield from (worker for worker in workers if isinstance(worker, dict))
+    def _tables(self, section: str) -> Iterator[dict[str, Any]]:
+        """The one [section], or each [[section]]."""
+        value = self._values.get(section)
+        tables = value if isinstance(value, list) else [value]
+        return (table for table in tables if isinstance(table, dict))
+
+    def _unwrap_only_model(self) -> None:
+        """A single [[model]] is the same as [model], so flags and variables apply to it."""
+        models = self._values["model"]
+        if isinstance(models, list) and len(models) <= 1:
+            self._values["model"] = models[0] if models else {}
+
+    def _has_several_models(self) -> bool:
+        return isinstance(self._values["model"], list)
 
     def _set(self, section: str, key: str, value: Any, origin: str) -> None:
         table = self._values.setdefault(section, {})
@@ -160,11 +180,10 @@ class _RawConfig:
     def _has_only_workers(self) -> bool:
         return bool(self._values.get("worker")) and not self._values["model"]
 
-    def _lacks_model_id(self) -> bool:
+    def _models_without_id(self) -> list[int]:
         if self._has_only_workers() and "cluster" not in self._values:
-            return False
-        model = self._values["model"]
-        return isinstance(model, dict) and model.get("id") is None
+            return []
+        return [index for index, model in enumerate(self._tables("model")) if model.get("id") is None]
 
     def _where(self, keys: tuple[str, ...], table_index: int = 0) -> str:
         """The flag, variable or line that gave these keys. It is empty if there is none to name."""
@@ -172,6 +191,25 @@ class _RawConfig:
         if origin:
             return origin
         return self._file.where(keys, table_index) if self._file else ""
+
+
+def _with_shards_of_models_completed(config: Config) -> Config:
+    """A model's own shard settings go over those of [shards]."""
+    models = []
+    for model in config.models:
+        if model.shards:
+            own = {key: getattr(model.shards, key) for key in model.shards.model_fields_set}
+            model = model.model_copy(update={"shards": config.shards.model_copy(update=own)})
+        models.append(model)
+    return config.model_copy(update={"models": tuple(models)})
+
+
+def _resolve_adapters(model: dict[str, Any], base: Path) -> None:
+    if "adapters" not in model:
+        return
+    with suppress(ValidationError):  # it is reported with all the others
+        written = _ADAPTERS.validate_python(model["adapters"])
+        model["adapters"] = {name: _resolve(source, base, may_be_hub_id=True) for name, source in written.items()}
 
 
 def _from_environment(environment: Mapping[str, str]) -> list[Override]:

@@ -92,6 +92,12 @@ def _table(value: Any) -> Any:
     return value
 
 
+def _one_or_more_tables(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value
+    return [value] if value != {} else []
+
+
 def _sampling_table(value: Any) -> Any:
     if value is None:
         return None
@@ -194,6 +200,8 @@ Names = Annotated[tuple[Text, ...], BeforeValidator(_names)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origins)]
 RootPath = Annotated[str, BeforeValidator(_root_path)]
 Table = BeforeValidator(_table)
+Adapters = Annotated[dict[Text, Text], Table]
+OneOrMoreTables = BeforeValidator(_one_or_more_tables)
 SamplingTable = BeforeValidator(_sampling_table)
 WorkerGpus = Annotated[list[str], BeforeValidator(_worker_gpus)]
 Name = Annotated[str, AfterValidator(_name)]

@@ -55,7 +55,7 @@ def pin_gpus(
         uuids = [gpu.uuid for gpu in gpus]
         result.worker_gpus[worker.name].devices.extend(uuids)
         taken.update(uuids)
-    used_by_shards = {uuid for replica in running.plan.replicas for uuid in replica.devices}
+    used_by_shards = {uuid for model in running.models for replica in model.plan.replicas for uuid in replica.devices}
     if moved := taken & used_by_shards:
         raise StartError(f"only a restart can move {', '.join(sorted(moved))} from the shards to a worker")
     return taken

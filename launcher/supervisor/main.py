@@ -33,7 +33,7 @@ def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
     with open_host(config, sink) as host:
         setup = Setup(
             config_json=config.model_dump_json(),
-            tokenizer_file=MemoryFile.create("tokenizer").path,
+            tokenizer_files=[MemoryFile.create("tokenizer").path for _ in config.models],
             hardware_json=hardware_json,
             check_only=True,
         )

@@ -50,6 +50,11 @@ class Decoder(Model):
             layer.mixer.copy_state(source, target)
 
     def forward(self, step: Step) -> Tensor | None:
+        hidden = self.hidden_states(step)
+        return None if hidden is None else self._logits(hidden)
+
+    def hidden_states(self, step: Step) -> Tensor | None:
+        """Like `forward`, but it stops before the head, and every rank gets the result."""
         if self._spec.adapter_rank:
             step = _with_adapters_at_images(step)
         *earlier_layers, last_layer = self._layers
@@ -81,7 +86,7 @@ class Decoder(Model):
 
         delta = last_layer.finish(residual, mixed, step)
         self._group.check_all_reduce_count(all_reduces + ALL_REDUCES_PER_LAYER)
-        return self._logits(self._final_norm(residual, delta))
+        return self._final_norm(residual, delta)
 
     def _embed(self, step: Step) -> Tensor:
         x = self._embedding(step.tokens)

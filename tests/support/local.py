@@ -14,7 +14,7 @@ from shard.engine.sequence import SequenceState
 from shard.models.mapped_files import WeightFiles
 from shard.startup import build_engine, start
 from shard_proto.progress import Progress
-from shard_proto.v1.control_pb2 import Assignment, Setup
+from shard_proto.v1.control_pb2 import Assignment, PlannedModel, Setup
 from shard_proto.v1.engine_pb2 import Sampling, Submit
 
 _RUN = tempfile.TemporaryDirectory()
@@ -26,12 +26,23 @@ def config(model, settings=None, file=None):
 
 
 def preflight(model, settings=None, hardware=None, file=None, retired_gpus=None):
+    """The plan or the problems of a config with one model."""
+    return only_model(preflight_of(config(model, settings, file), hardware, retired_gpus=retired_gpus))
+
+
+def only_model(result):
+    (model,) = result.models or [PlannedModel()]
+    plan = model.plan if model.HasField("plan") else None
+    return PlannedModel(plan=plan, problems=result.problems, exit_code=result.exit_code)
+
+
+def preflight_of(whole_config, hardware=None, **setup_fields):
     setup = Setup(
-        config_json=config(model, settings, file).model_dump_json(),
-        tokenizer_file=f"{tempfile.mkdtemp(dir=_RUN.name)}/tokenizer.json",
+        config_json=whole_config.model_dump_json(),
+        tokenizer_files=[f"{tempfile.mkdtemp(dir=_RUN.name)}/tokenizer.json" for _ in whole_config.models],
         hardware_json=json.dumps({"gpus": []} if hardware is None else hardware),
         check_only=True,
-        retired_gpus=retired_gpus,
+        **setup_fields,
     )
     return check(setup, Progress())
 

@@ -10,7 +10,8 @@ _GPU_WORKSPACE = 2 << 30
 def without_running(now: Hardware, running: PreflightResult) -> Hardware:
     """Our own GPUs, and the host's memory, count as free as they were before the running shards took them."""
     before = Hardware.model_validate_json(running.hardware_json)
-    ours = {uuid for replica in running.plan.replicas for uuid in (*replica.devices, *replica.standby)}
+    replicas = [replica for model in running.models for replica in model.plan.replicas]
+    ours = {uuid for replica in replicas for uuid in (*replica.devices, *replica.standby)}
     ours_before = {gpu.uuid: gpu for gpu in before.gpus if gpu.uuid in ours}
     gpus = [gpu if gpu.error else ours_before.get(gpu.uuid, gpu) for gpu in now.gpus]
     available = max(now.host_memory_available, before.host_memory_available)

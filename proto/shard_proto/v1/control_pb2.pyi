@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from shard_proto.v1 import engine_pb2 as _engine_pb2
 from shard_proto.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
@@ -74,6 +75,7 @@ class Plan(_message.Message):
     gpu_memory_fraction: _builtins.float
     cuda_graphs: _builtins.bool
     generation: _builtins.int
+    """set by the supervisor; no two models, and no two loads of one, have the same"""
     preload: _builtins.str
     """a module that shards need, and that is slow to import"""
     via_transformers: _builtins.bool
@@ -171,6 +173,7 @@ class ReplicaPlan(_message.Message):
     BYTES_PER_STATE_FIELD_NUMBER: _builtins.int
     TOTAL_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     BYTES_PER_OLD_TOKEN_FIELD_NUMBER: _builtins.int
+    CLAIM_BYTES_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """what model.dtype came to"""
     compute_dtype: _builtins.str
@@ -203,6 +206,8 @@ class ReplicaPlan(_message.Message):
     """of all its shards together"""
     bytes_per_old_token: _builtins.int
     """as bytes_per_token, without the layers that keep only a window"""
+    claim_bytes: _builtins.int
+    """what each of its shards takes of its device's `PreflightResult.capacity`"""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """by rank"""
@@ -241,10 +246,11 @@ class ReplicaPlan(_message.Message):
         bytes_per_state: _builtins.int = ...,
         total_weight_bytes: _builtins.int = ...,
         bytes_per_old_token: _builtins.int = ...,
+        claim_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "bytes_per_old_token", b"bytes_per_old_token", "bytes_per_state", b"bytes_per_state", "bytes_per_token", b"bytes_per_token", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "prefix_cache_tokens", b"prefix_cache_tokens", "quantised", b"quantised", "rejected", b"rejected", "rounds_activations", b"rounds_activations", "shared", b"shared", "standby", b"standby", "total_weight_bytes", b"total_weight_bytes", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "bytes_per_old_token", b"bytes_per_old_token", "bytes_per_state", b"bytes_per_state", "bytes_per_token", b"bytes_per_token", "cache_bytes", b"cache_bytes", "cache_is_fixed", b"cache_is_fixed", "cache_tokens", b"cache_tokens", "claim_bytes", b"claim_bytes", "compute_dtype", b"compute_dtype", "devices", b"devices", "dtype", b"dtype", "memory_budget", b"memory_budget", "prefix_cache_tokens", b"prefix_cache_tokens", "quantised", b"quantised", "rejected", b"rejected", "rounds_activations", b"rounds_activations", "shared", b"shared", "standby", b"standby", "total_weight_bytes", b"total_weight_bytes", "triton", b"triton", "weight_bytes", b"weight_bytes", "weight_dtype", b"weight_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -291,6 +297,7 @@ class ModelPlan(_message.Message):
     VISION_FIELD_NUMBER: _builtins.int
     TOOL_TEMPLATE_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     family: _builtins.str
@@ -322,6 +329,10 @@ class ModelPlan(_message.Message):
 
     @_builtins.property
     def requests(self) -> Global___RequestDefaults: ...
+    @_builtins.property
+    def pooling(self) -> Global___PoolingPlan:
+        """if it embeds or reranks, and so does not generate"""
+
     def __init__(
         self,
         *,
@@ -342,14 +353,53 @@ class ModelPlan(_message.Message):
         vision: Global___VisionPlan | None = ...,
         tool_template: _builtins.str = ...,
         requests: Global___RequestDefaults | None = ...,
+        pooling: Global___PoolingPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "vision", b"vision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "requests", b"requests", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "requests", b"requests", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_checksum", b"tokenizer_checksum", "tokenizer_file", b"tokenizer_file", "tool_template", b"tool_template", "vision", b"vision", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_stops", b"chat_stops", "chat_template", b"chat_template", "commit", b"commit", "config_json", b"config_json", "family", b"family", "folder", b"folder", "name", b"name", "no_chat_reason", b"no_chat_reason", "pooling", b"pooling", "requests", b"requests", "special_tokens", b"special_tokens", "stop_token_ids", b"stop_token_ids", "tokenizer_checksum", b"tokenizer_checksum", "tokenizer_file", b"tokenizer_file", "tool_template", b"tool_template", "vision", b"vision", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelPlan: _TypeAlias = ModelPlan  # noqa: Y015
+
+@_typing.final
+class PoolingPlan(_message.Message):
+    """For a model that gives one vector for each input."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    NORMALISES_FIELD_NUMBER: _builtins.int
+    HEAD_JSON_FIELD_NUMBER: _builtins.int
+    INPUTS_JSON_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """embed or rerank"""
+    dimensions: _builtins.int
+    """of that vector; a reranker's is its one score, before any sigmoid"""
+    normalises: _builtins.bool
+    """whether the vector has the length 1"""
+    head_json: _builtins.str
+    """for shards: how hidden states become the vector"""
+    inputs_json: _builtins.str
+    """for the router: how texts become tokens, and a score a relevance"""
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        dimensions: _builtins.int = ...,
+        normalises: _builtins.bool = ...,
+        head_json: _builtins.str = ...,
+        inputs_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "head_json", b"head_json", "inputs_json", b"inputs_json", "normalises", b"normalises", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingPlan: _TypeAlias = PoolingPlan  # noqa: Y015
 
 @_typing.final
 class RequestDefaults(_message.Message):
@@ -361,12 +411,17 @@ class RequestDefaults(_message.Message):
     SAMPLING_JSON_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     SEPARATES_REASONING_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     sampling_json: _builtins.str
     """an object, by the names of a request's parameters"""
     template_kwargs_json: _builtins.str
     separates_reasoning: _builtins.bool
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.Adapter]:
+        """a request that names one takes it to its shards"""
+
     def __init__(
         self,
         *,
@@ -374,10 +429,11 @@ class RequestDefaults(_message.Message):
         sampling_json: _builtins.str = ...,
         template_kwargs_json: _builtins.str = ...,
         separates_reasoning: _builtins.bool = ...,
+        adapters: _abc.Iterable[_engine_pb2.Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "sampling_json", b"sampling_json", "separates_reasoning", b"separates_reasoning", "template_kwargs_json", b"template_kwargs_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "sampling_json", b"sampling_json", "separates_reasoning", b"separates_reasoning", "template_kwargs_json", b"template_kwargs_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -648,6 +704,26 @@ class Setup(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
+    class HopelessModelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class RetiredGpusEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -668,32 +744,44 @@ class Setup(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
-    TOKENIZER_FILE_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FILES_FIELD_NUMBER: _builtins.int
     GRPC_ADDRESS_FIELD_NUMBER: _builtins.int
     HARDWARE_JSON_FIELD_NUMBER: _builtins.int
     CHECK_ONLY_FIELD_NUMBER: _builtins.int
-    GENERATION_FIELD_NUMBER: _builtins.int
+    HOPELESS_MODELS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    RUNNING_CONFIG_JSON_FIELD_NUMBER: _builtins.int
+    LOADED_MODELS_FIELD_NUMBER: _builtins.int
     LINK_SECRET_FIELD_NUMBER: _builtins.int
     REMOTE_ACCESS_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     RETIRED_GPUS_FIELD_NUMBER: _builtins.int
     ROUTER_FIELD_NUMBER: _builtins.int
     config_json: _builtins.str
-    tokenizer_file: _builtins.str
-    """for preflight to write"""
     grpc_address: _builtins.str
     hardware_json: _builtins.str
     """facts that replace this machine's"""
     check_only: _builtins.bool
-    generation: _builtins.int
+    running_config_json: _builtins.str
     link_secret: _builtins.bytes
     """the router's key for links to other machines; it never leaves the head"""
     replica: _builtins.int
     """for a node"""
     @_builtins.property
+    def tokenizer_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """for preflight to write, one for each model"""
+
+    @_builtins.property
+    def hopeless_models(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """by name, how each has ended an earlier preflight; they are left out"""
+
+    @_builtins.property
     def running(self) -> Global___PreflightResult:
-        """in a reload: what is being served, whose memory will be free again"""
+        """In a reload: what is being served, whose memory will be free again, and the config that it came from."""
+
+    @_builtins.property
+    def loaded_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """those of `running` that hold memory now"""
 
     @_builtins.property
     def remote_access(self) -> Global___RemoteAccess:
@@ -709,12 +797,14 @@ class Setup(_message.Message):
         self,
         *,
         config_json: _builtins.str = ...,
-        tokenizer_file: _builtins.str = ...,
+        tokenizer_files: _abc.Iterable[_builtins.str] | None = ...,
         grpc_address: _builtins.str = ...,
         hardware_json: _builtins.str = ...,
         check_only: _builtins.bool = ...,
-        generation: _builtins.int = ...,
+        hopeless_models: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         running: Global___PreflightResult | None = ...,
+        running_config_json: _builtins.str = ...,
+        loaded_models: _abc.Iterable[_builtins.str] | None = ...,
         link_secret: _builtins.bytes = ...,
         remote_access: Global___RemoteAccess | None = ...,
         replica: _builtins.int = ...,
@@ -723,7 +813,7 @@ class Setup(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["remote_access", b"remote_access", "router", b"router", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "generation", b"generation", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "link_secret", b"link_secret", "remote_access", b"remote_access", "replica", b"replica", "retired_gpus", b"retired_gpus", "router", b"router", "running", b"running", "tokenizer_file", b"tokenizer_file"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_only", b"check_only", "config_json", b"config_json", "grpc_address", b"grpc_address", "hardware_json", b"hardware_json", "hopeless_models", b"hopeless_models", "link_secret", b"link_secret", "loaded_models", b"loaded_models", "remote_access", b"remote_access", "replica", b"replica", "retired_gpus", b"retired_gpus", "router", b"router", "running", b"running", "running_config_json", b"running_config_json", "tokenizer_files", b"tokenizer_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -953,6 +1043,7 @@ class View(_message.Message):
     abort_reason: _builtins.str
     """fail the live ones with this, then exit"""
     latest_generation: _builtins.int
+    """the greatest number that any has had"""
     workers_remain: _builtins.bool
     """so a drained router stays, to answer probes"""
     @_builtins.property
@@ -967,7 +1058,7 @@ class View(_message.Message):
     def intake(self) -> Global___Intake: ...
     @_builtins.property
     def generations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """those that have neither failed nor ended"""
+        """of all models, those that have neither failed nor ended"""
 
     @_builtins.property
     def reloads(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -1004,33 +1095,101 @@ Global___View: _TypeAlias = View  # noqa: Y015
 
 @_typing.final
 class Intake(_message.Message):
-    """Which generation gets new requests."""
+    """Where new requests go."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SERIAL_FIELD_NUMBER: _builtins.int
-    GENERATION_FIELD_NUMBER: _builtins.int
+    DESTINATIONS_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """rises with every change"""
-    generation: _builtins.int
-    """that new requests get; with 0, they wait"""
+    @_builtins.property
+    def destinations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Destination]:
+        """the first gets the requests that name none"""
+
     def __init__(
         self,
         *,
         serial: _builtins.int = ...,
-        generation: _builtins.int = ...,
+        destinations: _abc.Iterable[Global___Destination] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "serial", b"serial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "serial", b"serial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Intake: _TypeAlias = Intake  # noqa: Y015
 
 @_typing.final
+class Destination(_message.Message):
+    """One of our models, or a worker that requests are passed to."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    IS_OPEN_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    INFO_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """as in /status"""
+    is_open: _builtins.bool
+    """otherwise new requests wait"""
+    error: _builtins.str
+    """why it will not serve again, if so"""
+    generation: _builtins.int
+    """Of a model:
+    that new requests get; 0 while it is unloaded
+    """
+    commit: _builtins.str
+    max_batch_size: _builtins.int
+    url: _builtins.str
+    """Of a worker:"""
+    starts: _builtins.int
+    """tells each of its processes from the one before"""
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """all that a request may give, but for those of adapters"""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def info(self) -> _inference_pb2.Info:
+        """once it has a plan"""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
+        is_open: _builtins.bool = ...,
+        error: _builtins.str = ...,
+        generation: _builtins.int = ...,
+        info: _inference_pb2.Info | None = ...,
+        commit: _builtins.str = ...,
+        max_batch_size: _builtins.int = ...,
+        url: _builtins.str = ...,
+        starts: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "commit", b"commit", "error", b"error", "generation", b"generation", "info", b"info", "is_open", b"is_open", "max_batch_size", b"max_batch_size", "name", b"name", "names", b"names", "starts", b"starts", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Destination: _TypeAlias = Destination  # noqa: Y015
+
+@_typing.final
 class RouterGenerations(_message.Message):
-    """The router's answer to plans and to changes of the intake."""
+    """What the router has loaded and what it uses. That is its answer to plans and to changes of the intake."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1054,21 +1213,58 @@ class RouterGenerations(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class VisitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SERIAL_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
     UNLOADABLE_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
+    VISITS_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """of the intake that it follows"""
     @_builtins.property
     def loaded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def in_use(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """generations that have requests, or that the intake names"""
+        """generations that have requests, or that are open for new ones"""
 
     @_builtins.property
     def unloadable(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """by generation, why its plan could not be loaded"""
+
+    @_builtins.property
+    def busy(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These name destinations.
+        those with requests that have been let in
+        """
+
+    @_builtins.property
+    def awaited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """those with requests that wait to be let in"""
+
+    @_builtins.property
+    def visits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """how many requests this router has let in"""
 
     def __init__(
         self,
@@ -1077,10 +1273,13 @@ class RouterGenerations(_message.Message):
         loaded: _abc.Iterable[_builtins.int] | None = ...,
         in_use: _abc.Iterable[_builtins.int] | None = ...,
         unloadable: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        busy: _abc.Iterable[_builtins.str] | None = ...,
+        awaited: _abc.Iterable[_builtins.str] | None = ...,
+        visits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_use", b"in_use", "loaded", b"loaded", "serial", b"serial", "unloadable", b"unloadable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "busy", b"busy", "in_use", b"in_use", "loaded", b"loaded", "serial", b"serial", "unloadable", b"unloadable", "visits", b"visits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1230,6 +1429,8 @@ class Route(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     CRASH_FIELD_NUMBER: _builtins.int
     REMEDY_REMAINS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     endpoint: _builtins.str
     """new for each start; empty unless the replica serves"""
     requests_suspected: _builtins.bool
@@ -1242,6 +1443,9 @@ class Route(_message.Message):
     """names the replica's latest failure"""
     remedy_remains: _builtins.bool
     """whether a setting that has not yet been tried may get past that failure"""
+    id: _builtins.int
+    """the replica's number in the whole server, as operators see it"""
+    model: _builtins.str
     @_builtins.property
     def replica(self) -> Global___ReplicaId: ...
     def __init__(
@@ -1254,10 +1458,12 @@ class Route(_message.Message):
         key: _builtins.bytes = ...,
         crash: _builtins.int = ...,
         remedy_remains: _builtins.bool = ...,
+        id: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash", "endpoint", b"endpoint", "key", b"key", "prefix_tokens", b"prefix_tokens", "remedy_remains", b"remedy_remains", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash", "endpoint", b"endpoint", "id", b"id", "key", b"key", "model", b"model", "prefix_tokens", b"prefix_tokens", "remedy_remains", b"remedy_remains", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1313,19 +1519,22 @@ class IncidentCount(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     PROCESS_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     cause: _builtins.str
     process: _builtins.str
     count: _builtins.int
+    model: _builtins.str
     def __init__(
         self,
         *,
         cause: _builtins.str = ...,
         process: _builtins.str = ...,
         count: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "count", b"count", "process", b"process"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "count", b"count", "model", b"model", "process", b"process"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1353,9 +1562,12 @@ class Report(_message.Message):
     UNATTENDED_FIELD_NUMBER: _builtins.int
     SILENT_FIELD_NUMBER: _builtins.int
     STEP_MEMORY_FIELD_NUMBER: _builtins.int
+    INSPECTING_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """the child's version"""
     ready: _builtins.bool
+    inspecting: _builtins.str
+    """from preflight: the model that it works on from now; empty if on none"""
     @_builtins.property
     def log(self) -> Global___Log: ...
     @_builtins.property
@@ -1415,12 +1627,13 @@ class Report(_message.Message):
         unattended: Global___ReplicaId | None = ...,
         silent: Global___ReplicaId | None = ...,
         step_memory: Global___StepMemory | None = ...,
+        inspecting: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "inspecting", b"inspecting", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "inspecting", b"inspecting", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable", "unattended", "silent", "step_memory"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable", "unattended", "silent", "step_memory", "inspecting"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1510,18 +1723,43 @@ class PreflightResult(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    PLAN_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class CapacityEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODELS_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     HARDWARE_JSON_FIELD_NUMBER: _builtins.int
     CROWDED_FIELD_NUMBER: _builtins.int
     WORKER_GPUS_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
     exit_code: _builtins.int
     hardware_json: _builtins.str
     @_builtins.property
-    def plan(self) -> Global___Plan: ...
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedModel]:
+        """in the config's order"""
+
     @_builtins.property
-    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """with any of these, nothing can be served"""
+
     @_builtins.property
     def crowded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """in a reload: devices with no room for a new shard beside an old one"""
@@ -1530,23 +1768,62 @@ class PreflightResult(_message.Message):
     def worker_gpus(self) -> _containers.MessageMap[_builtins.str, Global___ReplicaPlan]:
         """by name, for those that list any; only `devices` is set"""
 
+    @_builtins.property
+    def capacity(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By device, the bytes that the claims of all loaded models may add up to. Those that load at the start fit together,
+        also beside any one that loads on demand. It is empty where nothing has to share.
+        """
+
     def __init__(
         self,
         *,
-        plan: Global___Plan | None = ...,
+        models: _abc.Iterable[Global___PlannedModel] | None = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
         exit_code: _builtins.int = ...,
         hardware_json: _builtins.str = ...,
         crowded: _abc.Iterable[_builtins.str] | None = ...,
         worker_gpus: _abc.Mapping[_builtins.str, Global___ReplicaPlan] | None = ...,
+        capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowded", b"crowded", "exit_code", b"exit_code", "hardware_json", b"hardware_json", "plan", b"plan", "problems", b"problems", "worker_gpus", b"worker_gpus"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "crowded", b"crowded", "exit_code", b"exit_code", "hardware_json", b"hardware_json", "models", b"models", "problems", b"problems", "worker_gpus", b"worker_gpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PreflightResult: _TypeAlias = PreflightResult  # noqa: Y015
+
+@_typing.final
+class PlannedModel(_message.Message):
+    """It has either a plan or problems."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    EXIT_CODE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    exit_code: _builtins.int
+    @_builtins.property
+    def plan(self) -> Global___Plan: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        plan: Global___Plan | None = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+        exit_code: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_code", b"exit_code", "name", b"name", "plan", b"plan", "problems", b"problems"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlannedModel: _TypeAlias = PlannedModel  # noqa: Y015
 
 @_typing.final
 class Blame(_message.Message):

@@ -190,7 +190,7 @@ class GenerateRequest(_message.Message):
     logprobs: _builtins.int
     """If set, each token comes with its log-probability and those of this many likeliest tokens."""
     model: _builtins.str
-    """if set, must be the served name"""
+    """a model or an adapter; by default the first model"""
     json_schema: _builtins.str
     """the answer is JSON that fits this schema"""
     regex: _builtins.str
@@ -432,8 +432,10 @@ class TokenizeRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Give exactly one of these two."""
+    model: _builtins.str
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     def __init__(
@@ -441,10 +443,11 @@ class TokenizeRequest(_message.Message):
         *,
         prompt: _builtins.str = ...,
         messages: _abc.Iterable[Global___ChatMessage] | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -474,12 +477,16 @@ Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
 class GetInfoRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -497,6 +504,7 @@ class Info(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     TAKES_IMAGES_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """the served name"""
     version: _builtins.str
@@ -506,6 +514,8 @@ class Info(_message.Message):
     dtype: _builtins.str
     has_chat_template: _builtins.bool
     takes_images: _builtins.bool
+    task: _builtins.str
+    """generate, embed or rerank"""
     def __init__(
         self,
         *,
@@ -517,10 +527,11 @@ class Info(_message.Message):
         dtype: _builtins.str = ...,
         has_chat_template: _builtins.bool = ...,
         takes_images: _builtins.bool = ...,
+        task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "has_chat_template", b"has_chat_template", "max_context", b"max_context", "model", b"model", "takes_images", b"takes_images", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "has_chat_template", b"has_chat_template", "max_context", b"max_context", "model", b"model", "takes_images", b"takes_images", "task", b"task", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -562,6 +573,7 @@ class Status(_message.Message):
     RELOAD_FIELD_NUMBER: _builtins.int
     INSTALLED_VERSION_FIELD_NUMBER: _builtins.int
     HELPER_PID_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """starting, ready, degraded, recovering, draining or failed"""
     detail: _builtins.str
@@ -570,6 +582,7 @@ class Status(_message.Message):
     router_pid: _builtins.int
     version: _builtins.str
     model: _builtins.str
+    """the first"""
     http_port: _builtins.int
     grpc_port: _builtins.int
     generation: _builtins.int
@@ -593,6 +606,8 @@ class Status(_message.Message):
     def reload(self) -> Global___Reload:
         """the latest one"""
 
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]: ...
     def __init__(
         self,
         *,
@@ -613,10 +628,11 @@ class Status(_message.Message):
         reload: Global___Reload | None = ...,
         installed_version: _builtins.str = ...,
         helper_pid: _builtins.int | None = ...,
+        models: _abc.Iterable[Global___ModelStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "helper_pid", b"helper_pid", "model", b"model", "reload", b"reload", "router_pid", b"router_pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "detail", b"detail", "generation", b"generation", "grpc_port", b"grpc_port", "helper_pid", b"helper_pid", "http_port", b"http_port", "incidents", b"incidents", "installed_version", b"installed_version", "launcher_pid", b"launcher_pid", "model", b"model", "reload", b"reload", "remedies", b"remedies", "replicas", b"replicas", "router_pid", b"router_pid", "spares", b"spares", "state", b"state", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "detail", b"detail", "generation", b"generation", "grpc_port", b"grpc_port", "helper_pid", b"helper_pid", "http_port", b"http_port", "incidents", b"incidents", "installed_version", b"installed_version", "launcher_pid", b"launcher_pid", "model", b"model", "models", b"models", "reload", b"reload", "remedies", b"remedies", "replicas", b"replicas", "router_pid", b"router_pid", "spares", b"spares", "state", b"state", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__helper_pid: _TypeAlias = _typing.Literal["helper_pid"]  # noqa: Y015
     _WhichOneofArgType__helper_pid: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid"]  # noqa: Y015
@@ -636,6 +652,38 @@ class Status(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__router_pid) -> _WhichOneofReturnType__router_pid | None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class ModelStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    task: _builtins.str
+    """generate, embed or rerank, once its checkpoint has been read"""
+    state: _builtins.str
+    """one of the server's, or unloaded"""
+    detail: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        task: _builtins.str | None = ...,
+        state: _builtins.str = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "detail", b"detail", "name", b"name", "state", b"state", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__task: _TypeAlias = _typing.Literal["task"]  # noqa: Y015
+    _WhichOneofArgType__task: _TypeAlias = _typing.Literal["_task", b"_task"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__task) -> _WhichOneofReturnType__task | None: ...
+
+Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
 
 @_typing.final
 class Reload(_message.Message):
@@ -675,10 +723,13 @@ class ReplicaStatus(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
+    """unique in the server"""
     state: _builtins.str
     restarts: _builtins.int
     node: _builtins.str
+    model: _builtins.str
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]: ...
     def __init__(
@@ -689,10 +740,11 @@ class ReplicaStatus(_message.Message):
         restarts: _builtins.int = ...,
         node: _builtins.str = ...,
         shards: _abc.Iterable[Global___ShardStatus] | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "node", b"node", "restarts", b"restarts", "shards", b"shards", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "model", b"model", "node", b"node", "restarts", b"restarts", "shards", b"shards", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -765,7 +817,7 @@ class WorkerStatus(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
-    """starting, ready, recovering, draining, exited or failed"""
+    """starting, ready, recovering, draining, unloaded, exited or failed"""
     pid: _builtins.int
     restarts: _builtins.int
     def __init__(
@@ -807,6 +859,7 @@ class Incident(_message.Message):
     ACTION_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     time: _builtins.str
     cause: _builtins.str
     signal: _builtins.str
@@ -825,6 +878,7 @@ class Incident(_message.Message):
     """its name"""
     node: _builtins.str
     """in a cluster"""
+    model: _builtins.str
     @_builtins.property
     def evidence(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -849,13 +903,16 @@ class Incident(_message.Message):
         action: _builtins.str = ...,
         worker: _builtins.str | None = ...,
         node: _builtins.str | None = ...,
+        model: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_node", b"_node", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "_worker", b"_worker", "exit_code", b"exit_code", "node", b"node", "pid", b"pid", "rank", b"rank", "replica", b"replica", "signal", b"signal", "worker", b"worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_model", b"_model", "_node", b"_node", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "_worker", b"_worker", "exit_code", b"exit_code", "model", b"model", "node", b"node", "pid", b"pid", "rank", b"rank", "replica", b"replica", "signal", b"signal", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_node", b"_node", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "_worker", b"_worker", "action", b"action", "advice", b"advice", "cause", b"cause", "evidence", b"evidence", "exit_code", b"exit_code", "log_tail", b"log_tail", "node", b"node", "phase", b"phase", "pid", b"pid", "process", b"process", "rank", b"rank", "replica", b"replica", "signal", b"signal", "stack", b"stack", "summary", b"summary", "time", b"time", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_model", b"_model", "_node", b"_node", "_pid", b"_pid", "_rank", b"_rank", "_replica", b"_replica", "_signal", b"_signal", "_worker", b"_worker", "action", b"action", "advice", b"advice", "cause", b"cause", "evidence", b"evidence", "exit_code", b"exit_code", "log_tail", b"log_tail", "model", b"model", "node", b"node", "phase", b"phase", "pid", b"pid", "process", b"process", "rank", b"rank", "replica", b"replica", "signal", b"signal", "stack", b"stack", "summary", b"summary", "time", b"time", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
+    _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
     _WhichOneofReturnType__node: _TypeAlias = _typing.Literal["node"]  # noqa: Y015
     _WhichOneofArgType__node: _TypeAlias = _typing.Literal["_node", b"_node"]  # noqa: Y015
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
@@ -870,6 +927,8 @@ class Incident(_message.Message):
     _WhichOneofArgType__worker: _TypeAlias = _typing.Literal["_worker", b"_worker"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__node) -> _WhichOneofReturnType__node | None: ...
     @_typing.overload
@@ -894,20 +953,25 @@ class Remedy(_message.Message):
     SETTING_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     setting: _builtins.str
     value: _builtins.str
     reason: _builtins.str
+    model: _builtins.str
     def __init__(
         self,
         *,
         setting: _builtins.str = ...,
         value: _builtins.str = ...,
         reason: _builtins.str = ...,
+        model: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "setting", b"setting", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "model", b"model", "reason", b"reason", "setting", b"setting", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
+    _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
 
 Global___Remedy: _TypeAlias = Remedy  # noqa: Y015
