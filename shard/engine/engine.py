@@ -90,7 +90,9 @@ class Engine:
         """Takes on a request, in place of any earlier attempt at it."""
         self.remove(sequence.request)
         self.sequences[sequence.request] = sequence
-        if sequence.crops and (reason := self._image_refusal or self.scheduler.refuse_crops(sequence)):
+        if sequence.pooling is not None:
+            self._refusals.append((sequence, "this model generates text, and can neither embed nor rerank"))
+        elif sequence.crops and (reason := self._image_refusal or self.scheduler.refuse_crops(sequence)):
             self._refusals.append((sequence, reason))
         elif sequence.constraint:
             self._masks.request(sequence.constraint)

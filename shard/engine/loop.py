@@ -1,11 +1,10 @@
 """Rank 0's loop: commands from the router in, one message of tokens per step out."""
 
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from typing import NoReturn, Protocol
 
 import zmq
 
-from shard.engine.engine import Engine
 from shard.engine.sequence import SequenceState
 from shard_proto.progress import IDLE_TICK, Progress
 from shard_proto.v1.engine_pb2 import Command, RollCall, StepOutput
@@ -13,8 +12,23 @@ from shard_proto.v1.engine_pb2 import Command, RollCall, StepOutput
 _IDLE_POLL_MS = int(IDLE_TICK * 1000)
 
 
+class Stepper(Protocol):
+    """What the loop needs of an engine. `Engine` explains these."""
+
+    is_stuck: bool
+
+    @property
+    def sequences(self) -> Mapping[int, SequenceState]: ...
+    @property
+    def is_busy(self) -> bool: ...
+    def add(self, sequence: SequenceState) -> None: ...
+    def remove(self, request: int) -> None: ...
+    def clear(self) -> None: ...
+    def step(self) -> StepOutput: ...
+
+
 class EngineLoop:
-    def __init__(self, engine: Engine, socket: "zmq.Socket[bytes]", progress: Progress) -> None:
+    def __init__(self, engine: Stepper, socket: "zmq.Socket[bytes]", progress: Progress) -> None:
         self._engine = engine
         self._socket = socket
         self._progress = progress

@@ -15,6 +15,7 @@ class SequenceState:
         self.attempt = submit.attempt
         self.arrival = 0  # its place in the order in which the scheduler got its sequences
         self.sampling = submit.sampling
+        self.pooling = submit.pooling if submit.HasField("pooling") else None
         self.prompt_length = len(submit.prompt)
         # Only ever appended to, except that it may end in a placeholder while the next step is being scheduled.
         self.tokens = [*submit.prompt, *submit.generated]
