@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shard.architecture.catalog import Catalog, read_catalog
 from shard.architecture.families import is_native, read_spec
 from shard.architecture.gguf.catalog import is_gguf_description, read_gguf_catalog
+from shard.architecture.pooling import PoolingSpec
 from shard.architecture.sharding import RankShare
 from shard.kernels_used import kernels_used
 from shard.models.decoder import Decoder
@@ -21,7 +22,7 @@ from shard_kernels.self_test import KernelsUsed
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import Assignment
+from shard_proto.v1.control_pb2 import Assignment, ModelPlan
 
 if TYPE_CHECKING:
     from shard.vision.tower import Tower
@@ -40,19 +41,24 @@ def load_model(
     backend = self_test.create_backend(assignment.backend, settings)
     config = json.loads(assignment.plan.model.config_json)
     if is_gguf_description(config) or is_native(config):
-        catalog = _read_catalog(config, files).rounded(assignment.plan.quantize)
+        catalog = _read_catalog(assignment.plan.model, config, files).rounded(assignment.plan.quantize)
         return _load_native(assignment, catalog, backend, group, files, progress)
 
     progress.enter(Phase.IMPORTING)
     from shard.via_transformers.loading import load_via_transformers  # importing transformers takes seconds
 
-    model = load_via_transformers(config, files, backend, progress, lambda used: _self_test(assignment, settings, used))
+    model = load_via_transformers(
+        config, files, backend, progress, lambda used: run_self_test(assignment, settings, used)
+    )
     return LoadedModel(backend, model)
 
 
-def _read_catalog(config: dict[str, Any], files: WeightFiles) -> Catalog:
+def _read_catalog(model: ModelPlan, config: dict[str, Any], files: WeightFiles) -> Catalog:
     if is_gguf_description(config):
         return read_gguf_catalog(config, files.paths)
+    if model.HasField("pooling"):
+        pooling = PoolingSpec.from_json(model.pooling.head_json)
+        return read_catalog(pooling.read_native_spec(config), pooling.model_files(files.paths))
     return read_catalog(read_spec(config), files.paths)
 
 
@@ -62,7 +68,7 @@ def _load_native(
     plan = assignment.plan
     spec = catalog.spec
     share = RankShare(assignment.rank, group.size, catalog.cut_unit)
-    _self_test(assignment, backend.settings, kernels_used(catalog, share))
+    run_self_test(assignment, backend.settings, kernels_used(catalog, share))
 
     takes_images = spec.vision is not None or plan.model.vision.HasField("whole")
     if takes_images:
@@ -76,7 +82,7 @@ def _load_native(
     return LoadedModel(backend, Decoder(binder, group), tower)
 
 
-def _self_test(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:
+def run_self_test(assignment: Assignment, settings: BackendSettings, used: KernelsUsed) -> None:
     try:
         self_test.self_test(assignment.backend, settings, used)
     except self_test.SelfTestError as error:

@@ -1,16 +1,17 @@
 """A shard's life. Every shard starts as a spare: torch imported, no device touched, waiting for an assignment."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
 
-from shard.engine.loop import EngineLoop
+from shard.engine.loop import EngineLoop, Stepper
 from shard.engine.router_socket import listen_for, listen_locally
 from shard.gpu_errors import naming_gpu_errors
 from shard.models.mapped_files import WeightFiles
 from shard.runner.followers import Follower, Leader
 from shard.runner.runner import Runner
-from shard.startup import build_engine, start
+from shard.startup import build_decoder_engine, build_engine, reads_inputs_whole, start, start_encoder
 from shard_proto.child import SupervisorLink
 from shard_proto.imports import import_for_good
 from shard_proto.progress import Phase
@@ -24,6 +25,8 @@ def main(supervisor: SupervisorLink) -> None:
     progress = supervisor.progress
     progress.enter(Phase.CHECKING)
     files = WeightFiles(assignment.plan.model.weights, progress)
+    if reads_inputs_whole(assignment.plan):
+        _serve(supervisor, assignment, start_encoder(assignment, files, progress), files, when_idle=lambda: None)
     runner = start(assignment, files, progress)
     if runner.step_memory:
         supervisor.report(Report(step_memory=runner.step_memory))
@@ -49,17 +52,31 @@ def _serve_as_leader(
 ) -> NoReturn:
     """Rank 0 takes the router's requests, and decides the steps of all ranks."""
     leader = Leader(runner, assignment.rendezvous, supervisor.progress)
+    engine: Stepper
+    if assignment.plan.model.HasField("pooling"):
+        engine = build_decoder_engine(assignment, runner, leader.run, files)
+    else:
+        engine = build_engine(assignment, runner, leader.run)
+    _serve(supervisor, assignment, engine, files, leader.capture_if_due)
+
+
+def _serve(
+    supervisor: SupervisorLink,
+    assignment: Assignment,
+    engine: Stepper,
+    files: WeightFiles,
+    when_idle: Callable[[], None],
+) -> NoReturn:
     if assignment.HasField("remote_access"):
         router_socket = listen_for(assignment.remote_access)
     else:
         router_socket = listen_locally(assignment.rendezvous)
     supervisor.report(Report(listening=router_socket.route))
-    engine = build_engine(assignment, runner, leader.run)
     loop = EngineLoop(engine, router_socket.socket, supervisor.progress)
     files.verify()  # they may have changed while they were read
     _report_ready(supervisor)
     reads_files = assignment.plan.device == "cpu"  # a GPU has its own copy by now
-    loop.serve(files.verify if reads_files else lambda: None, when_idle=leader.capture_if_due)
+    loop.serve(files.verify if reads_files else lambda: None, when_idle)
 
 
 def _serve_as_follower(supervisor: SupervisorLink, assignment: Assignment, runner: Runner) -> NoReturn:

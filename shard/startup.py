@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from shard.architecture.pooling import PoolingSpec
 from shard.batch import Batch, most_drafted_tokens, placeholder
 from shard.engine.cache_manager import CacheManager
 from shard.engine.engine import Engine, RunBatch
@@ -17,6 +18,11 @@ from shard.load_model import LoadedModel, load_model
 from shard.models.mapped_files import WeightFiles
 from shard.parallel.distributed import DistributedGroup
 from shard.parallel.group import RankGroup
+from shard.pooling.answers import Refusals
+from shard.pooling.decoder_engine import DecoderEngine, with_output
+from shard.pooling.encoder_engine import EncoderEngine
+from shard.pooling.head import Head
+from shard.pooling.load_encoder import load_encoder
 from shard.runner import cuda_device, cuda_warmup
 from shard.runner.cuda_progress import CudaProgressReporter
 from shard.runner.progress import ProgressReporter
@@ -39,6 +45,8 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     settings = _open(assignment, progress)
     group = _connect(assignment, settings.device, progress)
     loaded = load_model(assignment, settings, group, files, progress)
+    if pooling := _pooling_of(assignment.plan):
+        loaded = loaded._replace(model=with_output(loaded.model, pooling, assignment.rank))
     _release_freed_memory()
     group.barrier()  # here the supervisor sees which rank is late, which it cannot for collectives queued on a GPU
 
@@ -47,6 +55,29 @@ def start(assignment: Assignment, files: WeightFiles, progress: Progress) -> Run
     runner = make_runner(loaded, assignment, group, progress)
     _run_small_steps(runner)
     return runner
+
+
+def reads_inputs_whole(plan: Plan) -> bool:
+    """Whether the model is an encoder, which has neither a cache nor a runner, and is started by `start_encoder`."""
+    pooling = _pooling_of(plan)
+    return pooling is not None and pooling.route != "decoder"
+
+
+def start_encoder(assignment: Assignment, files: WeightFiles, progress: Progress) -> EncoderEngine:
+    progress.enter(Phase.OPENING_DEVICE)
+    settings = _open(assignment, progress)
+    lanes = load_encoder(assignment, settings, files, progress)
+    _release_freed_memory()
+    return EncoderEngine(lanes, assignment.plan.max_batch_size, _refusals(assignment.plan))
+
+
+def build_decoder_engine(assignment: Assignment, runner: Runner, run: RunBatch, files: WeightFiles) -> DecoderEngine:
+    """Like `build_engine`, for a decoder that embeds or reranks."""
+    plan = assignment.plan
+    pooling = PoolingSpec.from_json(plan.model.pooling.head_json)
+    scheduler = Scheduler(_cache_manager(assignment, runner), plan.max_batch_size, plan.max_step_tokens)
+    head = Head(pooling, files, runner.backend.settings.device)
+    return DecoderEngine(scheduler, run, head, runner.reporter, _refusals(plan))
 
 
 def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_paced: bool = True) -> Engine:
@@ -62,6 +93,14 @@ def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_pa
     refusal = "" if runner.tower else f"this replica serves only text, because {why}"
     masks = MaskWorkers(plan.model)
     return Engine(scheduler, run, sampler, runner.reporter, masks, overlaps=overlaps, image_refusal=refusal)
+
+
+def _pooling_of(plan: Plan) -> PoolingSpec | None:
+    return PoolingSpec.from_json(plan.model.pooling.head_json) if plan.model.HasField("pooling") else None
+
+
+def _refusals(plan: Plan) -> Refusals:
+    return Refusals(plan.max_context, plan.model.vocab_size)
 
 
 def _cache_manager(assignment: Assignment, runner: Runner) -> CacheManager:

@@ -20,6 +20,7 @@ class ModelNames:
 
     embedding: str = "model.embed_tokens"
     positions: str = ""  # a learned table, which is added to the embeddings
+    token_types: str = ""  # likewise, with a row for each text of a pair
     layer: str = "model.layers.{}."  # what a layer's names start with, given its index
     final_norm: str = "model.norm"
     head: str = "lm_head"
@@ -48,6 +49,11 @@ class ModelSpec:
     has_other_parts: bool = False  # whether the checkpoint holds more than this, such as a tower that is not `vision`
     via_transformers: bool = False  # then only the sizes here have a meaning, and only the planner reads them
     keeps_own_cache: bool = False  # see `Model` in shard/models/model.py
+    generates: bool = True  # False if it embeds or reranks
+    # An encoder's tokens all see each other. Its "final" norm follows the embeddings, and the others each residual sum.
+    is_encoder: bool = False
+    token_types: int = 0
+    first_position: int = 0  # the row of the learned positions that the first token gets
 
     @property
     def max_ranks(self) -> int:

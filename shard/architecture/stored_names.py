@@ -7,7 +7,7 @@ from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import expected_tensors
 from shard.architecture.vision.tensors import vision_slices
-from shard.checkpoint.renaming import Renames, unwrapped
+from shard.checkpoint.renaming import Renames, in_old_spelling, unwrapped
 from shard.checkpoint.stored import StoredTensor
 
 
@@ -22,8 +22,8 @@ class StoredNames:
         # The names of a float checkpoint find the prefix of a quantised one too, which has at least the norms.
         body = [name for name in expected_tensors(replace(spec, tied=True), {}) if name not in of_the_tower]
         self._decoder = Renames(body, spec.names.head, found)
-        # Beside a tower the decoder always stands under a prefix, which is not worth a note.
-        self.notes = [] if of_the_tower or spec.has_other_parts else self._decoder.notes
+        # Beside a tower the decoder always stands under a prefix, and an embedder has none. Neither is worth a note.
+        self.notes = [] if of_the_tower or spec.has_other_parts or not spec.generates else self._decoder.notes
         self._spec = spec
 
     def is_known_to_be_unused(self, stored_name: str) -> bool:
@@ -36,7 +36,7 @@ class StoredNames:
     def stored_name(self, name: str) -> str | None:
         if _module_of(name) in self._tower_modules:
             return self._plain.get(name) or self._plain.get(f"model.{name}")
-        return self._decoder.stored_name(name)
+        return self._decoder.stored_name(name) or self._decoder.stored_name(in_old_spelling(name))
 
     def look_up(self, name: str) -> StoredTensor | None:
         stored_name = self.stored_name(name)

@@ -85,8 +85,10 @@ def _outer_parameters(spec: ModelSpec, share: RankShare) -> ParameterTable:
     width = spec.hidden_size
     table: ParameterTable = {"embedding": _vocabulary_matrix(names.embedding, spec, share)}
     if names.positions:
-        count = spec.max_positions
+        count = spec.first_position + spec.max_positions
         table["positions"] = TensorSlice(f"{names.positions}.weight", (count, width), (range(count),), range(width))
+    if names.token_types:
+        table["token_types"] = TensorSlice.whole(f"{names.token_types}.weight", spec.token_types, width)
     if spec.layer_inputs:
         table |= within("layer_inputs", spec.layer_inputs.model_parameters(len(spec.layers), width, spec.norm, share))
     table |= spec.norm.parameters("final_norm", names.final_norm, width)

@@ -27,7 +27,19 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _NEED_A_PROCESSOR = ("idefics3", "smolvlm", "internvl")  # the others serve text without one
 # Each set of files that makes a tokenizer, in order of preference.
-_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",))
+_TOKENIZERS = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("vocab.json", "merges.txt"),
+    ("tiktoken.model",),
+    ("vocab.txt",),
+    ("sentencepiece.bpe.model",),
+    ("spiece.model",),
+    ("spm.model",),
+)
+# What sentence-transformers adds. Each module after the first has a folder of small files, such as 2_Dense.
+_SENTENCE_SETTINGS = re.compile(r"modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json")
+_MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 
 
 def names_in(folder: Path) -> list[str]:
@@ -58,7 +70,15 @@ def small_files(names: Collection[str]) -> list[str]:
         "added_tokens.json",
         *indexes,
     )
-    return [name for name in wanted if name in names]
+    return [name for name in wanted if name in names] + _files_of_modules(names)
+
+
+def _files_of_modules(names: Collection[str]) -> list[str]:
+    def is_needed(name: str) -> bool:
+        is_a_copy = name.endswith(".bin") and name.replace("pytorch_model.bin", "model.safetensors") in names
+        return bool(_SENTENCE_SETTINGS.fullmatch(name) or _MODULE_FILE.fullmatch(name)) and not is_a_copy
+
+    return list(filter(is_needed, names)) if "modules.json" in names else []
 
 
 def weight_sets(folder: Path, names: Collection[str]) -> list[list[str]]:

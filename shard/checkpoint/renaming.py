@@ -15,6 +15,11 @@ def unwrapped(found: Collection[str]) -> dict[str, str]:
     return {_WRAPPERS.sub("", name): name for name in found}
 
 
+def in_old_spelling(name: str) -> str:
+    """The first BERT checkpoints were converted from TensorFlow, and kept its names for a norm's tensors."""
+    return name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+
+
 class Renames:
     """Where the tensors of a decoder stand in the files."""
 

@@ -19,6 +19,10 @@ class UnsupportedError(Exception):
     """Its text says why, as the rest of a sentence about the model."""
 
 
+class EncoderError(UnsupportedError):
+    """The model cannot generate, but it may embed."""
+
+
 def unsupported(reason: str) -> Fault:
     """For what only a shard can find out."""
     return Fault(Cause.UNSUPPORTED_MODEL, reason, EXIT_CONFIG)
@@ -41,8 +45,8 @@ class Architecture(NamedTuple):
         return model.eval()
 
 
-def find_architecture(config_json: Mapping[str, Any]) -> Architecture:
-    """The config and the class are transformers' own: a checkpoint's code is never run."""
+def read_config(config_json: Mapping[str, Any]) -> Any:
+    """The config's class is transformers' own, like the model's: a checkpoint's code is never run."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     model_type = config_json["model_type"]
@@ -52,7 +56,12 @@ def find_architecture(config_json: Mapping[str, Any]) -> Architecture:
         )
     config_class: Any = transformers.CONFIG_MAPPING[model_type]
     # transformers saves infinity as an object, since JSON has no word for it.
-    config = config_class.from_dict(config_class._decode_special_floats(_without_quantisation(config_json)))
+    return config_class.from_dict(config_class._decode_special_floats(_without_quantisation(config_json)))
+
+
+def find_architecture(config_json: Mapping[str, Any]) -> Architecture:
+    model_type = config_json["model_type"]
+    config = read_config(config_json)
     if model_type == "rwkv":
         config.rescale_every = 0  # it would divide weights in their read-only files, and only float16 needs that
     has_other_inputs = any(getattr(config, section, None) for section in _SECTIONS_OF_OTHER_INPUTS)
@@ -79,7 +88,7 @@ def _generating_class(config: Any) -> Any:
         raise UnsupportedError("it is an encoder-decoder, and not a decoder-only causal language model")
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
-        raise UnsupportedError("it is an encoder, and not a decoder-only causal language model")
+        raise EncoderError("it is an encoder, and not a decoder-only causal language model")
     for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
         if kind in classes:
             return classes[kind]
@@ -103,9 +112,14 @@ def max_positions(model: Any) -> int:
 def first_position(model: Any) -> int:
     """RoBERTa's positions start after the id of its padding."""
     for module in model.modules():
-        if hasattr(module, "create_position_ids_from_input_ids"):
+        if hasattr(module, "create_position_ids_from_input_ids") or _has_padded_positions(module):
             return int(getattr(module, "padding_idx", None) or 0) + 1
     return 0
+
+
+def _has_padded_positions(module: torch.nn.Module) -> bool:
+    """As MPNet's embeddings do, which count like RoBERTa's."""
+    return getattr(getattr(module, "position_embeddings", None), "padding_idx", None) is not None
 
 
 def _ropes(parameters: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shard.architecture.module_formats import unexplained
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.mismatch import mismatches
-from shard.checkpoint.renaming import unwrapped
+from shard.checkpoint.renaming import in_old_spelling, unwrapped
 from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
 from shard.formats.base import ExpectedTensor, PackedFormat
 from shard.formats.choice import choose_format
@@ -158,7 +158,7 @@ class _Matcher:
         return self._found[stored_name] if stored_name else None
 
     def _stored_name(self, name: str) -> str | None:
-        spellings = [name, *self._layouts.aliases.get(name, ())]
+        spellings = [name, in_old_spelling(name), *self._layouts.aliases.get(name, ())]
         spellings += [name.removesuffix(usual) + own for usual, own in _DEEPSEEK_ENDINGS if name.endswith(usual)]
         for spelling in spellings:
             nested = [new + spelling.removeprefix(old) for old, new in _NESTINGS if spelling.startswith(old)]

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -38,15 +38,15 @@ def load_via_transformers(
 ) -> Model:
     settings = backend.settings
     architecture = find_architecture(config_json)
-    with _EveryCallIsProgress(progress):
+    with EveryCallIsProgress(progress):
         without_weights = architecture.build_without_weights()
         layouts = find_layouts(without_weights)
         found = survey(without_weights)
 
     weights = Weights(layouts.match(read_all(files.paths), config_json).sources, files, settings, progress)
     progress.enter(Phase.LOADING, weights.stored_bytes)
-    with _EveryCallIsProgress(progress):
-        module = _load(architecture, weights.state_dict(layouts), settings)
+    with EveryCallIsProgress(progress):
+        module = load_module(architecture, weights.state_dict(layouts), settings)
 
     progress.enter(Phase.SELF_TEST)
     run_self_test(
@@ -54,7 +54,7 @@ def load_via_transformers(
     )  # so that a wrong kernel is not blamed on the model
     has_narrower_weights = settings.weight_dtype != settings.dtype
     runner = SequenceRunner(module, ModelWidening(module, backend) if has_narrower_weights else nullcontext())
-    with _EveryCallIsProgress(progress):
+    with EveryCallIsProgress(progress):
         trial = Trial(runner, settings)
         if found.attentions:
             paged = PagedModel(runner, found.attentions, backend)
@@ -69,7 +69,13 @@ def load_via_transformers(
     return model
 
 
-def _load(architecture: Architecture, state: dict[str, Any], settings: BackendSettings) -> Any:
+def load_module(
+    architecture: Architecture,
+    state: dict[str, Any],
+    settings: BackendSettings,
+    attention: str = "eager",  # the others may leave out a model's soft cap or its sinks
+    unused: Collection[str] = (),
+) -> Any:
     # Only the eager experts multiply through `linear`, which is what Widening sends to the back end.
     is_widened = settings.weight_dtype != settings.dtype
     experts = {"experts_implementation": "eager"} if is_widened or settings.device.type == "cpu" else {}
@@ -80,16 +86,16 @@ def _load(architecture: Architecture, state: dict[str, Any], settings: BackendSe
         state_dict=state,
         dtype=settings.dtype,
         device_map=settings.device,
-        attn_implementation="eager",  # the others may leave out a model's soft cap or its sinks
+        attn_implementation=attention,
         output_loading_info=True,
         **experts,
     )
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(set(report["missing_keys"]).difference(unused)):
         raise unsupported(f"transformers found no weights for {', '.join(missing[:_MOST_MISSING_SHOWN])}")
     return module.eval()
 
 
-class _EveryCallIsProgress(TorchFunctionMode):
+class EveryCallIsProgress(TorchFunctionMode):
     def __init__(self, progress: Progress) -> None:
         super().__init__()
         self._progress = progress

@@ -7,11 +7,9 @@ from pathlib import Path
 from launcher.errors import StartError
 from launcher.preflight.ask_python import ChildInterpreter
 from launcher.preflight.extras import is_installed
-from launcher.preflight.model import via_transformers
-from launcher.preflight.model.identify import IdentifiedModel
+from launcher.preflight.model.identify import IdentifiedModel, recognise
 from launcher.preflight.model.imagined_catalog import imagine_catalog
 from launcher.preflight.model.whole_tower import has_whole_tower
-from shard.architecture.families import is_native, read_spec
 from shard.checkpoint.config_json import read_json
 from shard.checkpoint.listing import names_in, tokenizer_files
 from shard.formats.methods.settings import with_side_files
@@ -45,14 +43,12 @@ def holds_only_a_config(path: Path) -> bool:
     return "config.json" in names and not has_more
 
 
-def imagine_model(folder: Path, interpreter: ChildInterpreter) -> ImaginedModel:
+def imagine_model(folder: Path, interpreter: ChildInterpreter, task: str) -> ImaginedModel:
     config = with_side_files(read_json(folder / "config.json"), folder)
-    if is_native(config):
-        catalog = imagine_catalog(read_spec(config), config)
-    else:
-        catalog = via_transformers.describe(config, interpreter).imagined_catalog()
-    model = IdentifiedModel(folder, config, catalog.spec, lambda: catalog, generation_config={})
-    if not has_whole_tower(model):
+    spec, described, pooling, notes = recognise(folder, names_in(folder), config, interpreter, task)
+    catalog = described.imagined_catalog() if described else imagine_catalog(spec, config)
+    model = IdentifiedModel(folder, config, catalog.spec, lambda: catalog, {}, pooling=pooling, notes=notes)
+    if pooling or not has_whole_tower(model):
         return ImaginedModel(model, VisionPlan(), [_NOTE])
 
     elements = _count_tower(model, interpreter)

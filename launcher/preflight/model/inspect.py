@@ -1,7 +1,7 @@
 """Fetches and checks one model, and gathers all that the planner needs to know of it."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.config import Config
@@ -10,6 +10,8 @@ from launcher.preflight.model.adapters import settle_adapters
 from launcher.preflight.model.config_only import imagine_model
 from launcher.preflight.model.identify import IdentifiedModel, identify_model
 from launcher.preflight.model.locate import commit_of, locate
+from launcher.preflight.model.pooling.inputs import read_input_rules
+from launcher.preflight.model.pooling.settle import planned_spec, pooling_plan, settle_config
 from launcher.preflight.model.request_defaults import settle_defaults
 from launcher.preflight.model.tokenizer.check import inspect_tokenizer
 from launcher.preflight.model.vision import settle_vision
@@ -48,8 +50,13 @@ class ModelInspector:
         with self._problems.recording():
             self._inspect_text_and_images(model, inspected, tokenizer_file)
         if weights:
-            inspected.catalog = model.find_catalog()
-            inspected.plan.weights.extend(identify_files(inspected.catalog.files, self._progress.advance))
+            inspected.catalog = _planned_catalog(model, inspected)
+            files = [*inspected.catalog.files]
+            if model.pooling:
+                for step in model.pooling.steps:
+                    step.find_tensors(files)
+                files += model.pooling.files
+            inspected.plan.weights.extend(identify_files(files, self._progress.advance))
             with self._problems.recording():
                 adapters = settle_adapters(self._config.model, inspected.plan, inspected.catalog, self._progress)
                 inspected.plan.requests.adapters.extend(adapters)
@@ -57,26 +64,30 @@ class ModelInspector:
 
     def imagine(self) -> InspectedModel:
         """For a folder that holds only a config."""
-        imagined = imagine_model(Path(str(self._config.model.id)), self._interpreter)
+        imagined = imagine_model(
+            Path(str(self._config.model.id)), self._interpreter, getattr(self._config.model, "task", "auto")
+        )
         self._progress.advance()
         inspected = self._outline(imagined.model)
-        inspected.catalog = imagined.model.find_catalog()
+        inspected.catalog = _planned_catalog(imagined.model, inspected)
         inspected.vision = imagined.vision
         inspected.notes += imagined.notes
         return inspected
 
     def _find(self, *, weights: bool) -> IdentifiedModel:
+        task = getattr(self._config.model, "task", "auto")
+
         def vet(folder: Path, names: list[str]) -> None:
-            identify_model(folder, names, self._interpreter)
+            identify_model(folder, names, self._interpreter, task=task)
 
         path = locate(self._config.model, self._progress, vet, weights=weights)
         self._progress.enter(Phase.CHECKING)
         if path.is_dir():
-            return identify_model(path, names_in(path), self._interpreter, weights=weights)
+            return identify_model(path, names_in(path), self._interpreter, weights=weights, task=task)
         # Other models do not pay for the import of gguf.
         from launcher.preflight.model.gguf_model import identify_gguf
 
-        return identify_gguf(path, self._progress.advance)
+        return identify_gguf(path, self._progress.advance, task)
 
     def _outline(self, model: IdentifiedModel) -> InspectedModel:
         """What the model's config alone tells."""
@@ -90,13 +101,22 @@ class ModelInspector:
             config_json=json.dumps(model.config),
             vocab_size=model.spec.vocab_size,
         )
-        return InspectedModel(self._config, model.spec, plan)
+        if not model.pooling:
+            return InspectedModel(self._config, model.spec, plan)
+        plan.pooling.CopyFrom(pooling_plan(model, model.pooling))
+        config = settle_config(self._config, model, model.pooling)
+        return InspectedModel(config, planned_spec(model.spec, config, model), plan, notes=list(model.notes))
 
     def _inspect_text_and_images(self, model: IdentifiedModel, inspected: InspectedModel, tokenizer_file: Path) -> None:
         model_config = self._config.model
         text_plan, warnings = inspect_tokenizer(model, model_config.chat_template, tokenizer_file, self._interpreter)
         inspected.plan.MergeFrom(text_plan)
         inspected.warnings += warnings
+        if model.pooling:
+            inspected.plan.pooling.CopyFrom(pooling_plan(model, model.pooling, str(tokenizer_file)))
+            inspected.plan.pooling.inputs_json = read_input_rules(model, model.pooling.task, text_plan)
+            inspected.plan.requests.aliases.extend(model_config.aliases)
+            return
 
         source = model.gguf.path.name if model.gguf else "generation_config.json"
         defaults, notes = settle_defaults(model_config, model.generation_config, source)
@@ -107,3 +127,8 @@ class ModelInspector:
         inspected.notes += notes
         if inspected.vision is not None:
             inspected.plan.vision.CopyFrom(inspected.vision)
+
+
+def _planned_catalog(model: IdentifiedModel, inspected: InspectedModel) -> Catalog:
+    catalog = model.find_catalog()
+    return replace(catalog, spec=planned_spec(catalog.spec, inspected.config, model)) if model.pooling else catalog

@@ -29,6 +29,10 @@ _MOST_IGNORED_SHOWN = 12
 _BUFFERS = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
 
 
+class IsAnEncoderError(CheckpointError):
+    """The model cannot generate, but it may embed."""
+
+
 @dataclass(frozen=True)
 class _OwnCacheMixer(MixerSpec):
     """Stands for all that transformers keeps of one kind, in every layer together."""
@@ -93,11 +97,7 @@ class TransformersDescription:
 
 def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> TransformersDescription:
     model_type = config_json["model_type"]
-    answer = _ask_transformers(config_json, interpreter)
-    if "problem" in answer:
-        raise CheckpointError(
-            f"model_type {model_type} cannot be served: {answer['problem']}. docs/models.md lists the models that can"
-        )
+    answer = _ask_transformers("describe", model_type, config_json, interpreter)
     # An unknown method is refused here, before any weight is downloaded.
     spec = replace(_spec_for_planning(model_type, answer), quantization=read_formats(config_json))
     notes = [_note_on_route(model_type, answer)]
@@ -107,12 +107,47 @@ def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> T
     return TransformersDescription(spec, config_json, layouts, frozenset(answer["tied"]), tuple(notes))
 
 
-def _ask_transformers(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> dict[str, Any]:
-    if not (importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate")):
-        return {"problem": "the extra `transformers`, through which other models run, is not installed"}
-    question = json.dumps(config_json)
-    answer = interpreter.ask_module("asking transformers", "shard.via_transformers.describe", question)
-    return dict(json.loads(answer))
+def describe_encoder(
+    config_json: Mapping[str, Any], output: str, interpreter: ChildInterpreter
+) -> TransformersDescription:
+    """For a model that embeds or reranks. `output` is as in `PoolingSpec`."""
+    model_type = config_json["model_type"]
+    answer = _ask_transformers("encoder", model_type, {"config": config_json, "output": output}, interpreter)
+    mixer = _OwnCacheMixer(None, answer["scores_per_token"])
+    spec = ModelSpec(
+        family=model_type,
+        vocab_size=answer["vocab_size"],
+        hidden_size=answer["hidden_size"],
+        max_positions=answer["max_positions"],
+        layers=(LayerSpec(mixer, MlpSpec(answer["mlp_size"], activation="")),),
+        norm=NormSpec(eps=0.0),
+        tied=False,
+        quantization=read_formats(config_json),
+        float16_safe=answer["float16_safe"],
+        via_transformers=True,
+        generates=False,
+        is_encoder=True,
+    )
+    note = (
+        f"{model_type} runs through transformers, which is slower: only inputs of equal length share a product, and "
+        "there is no tensor parallelism"
+    )
+    return TransformersDescription(spec, config_json, Layouts(**answer["layouts"]), frozenset(answer["tied"]), (note,))
+
+
+def _ask_transformers(
+    module: str, model_type: str, question: Mapping[str, Any], interpreter: ChildInterpreter
+) -> dict[str, Any]:
+    answer: dict[str, Any] = {"problem": "the extra `transformers`, through which other models run, is not installed"}
+    if importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate"):
+        module = f"shard.via_transformers.{module}"
+        answer = json.loads(interpreter.ask_module("asking transformers", module, json.dumps(question)))
+    if "problem" in answer:
+        error = IsAnEncoderError if answer.get("is_encoder") else CheckpointError
+        raise error(
+            f"model_type {model_type} cannot be served: {answer['problem']}. docs/models.md lists the models that can"
+        )
+    return answer
 
 
 def _spec_for_planning(family: str, answer: Mapping[str, Any]) -> ModelSpec:

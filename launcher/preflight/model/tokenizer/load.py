@@ -20,6 +20,7 @@ from launcher.preflight.extras import is_installed
 from launcher.preflight.model.tokenizer.from_merges import MERGES_CLASSES, from_merges
 from launcher.preflight.model.tokenizer.from_sentencepiece import SENTENCEPIECE_CLASSES, from_sentencepiece
 from launcher.preflight.model.tokenizer.from_tiktoken import TIKTOKEN_CLASSES, from_tiktoken
+from launcher.preflight.model.tokenizer.from_wordpiece import WORDPIECE_CLASSES, from_wordpiece
 from launcher.preflight.model.tokenizer.settings import read_added_tokens
 from shard.checkpoint.bad_downloads import refuse_bad_download
 from shard.checkpoint.errors import CheckpointError
@@ -35,12 +36,17 @@ _DEFAULT_CLASSES = {
     "internlm2": "InternLM2Tokenizer",
     "kimi_k2": "TikTokenTokenizer",
     "kimi_k25": "TikTokenTokenizer",
+    "bert": "BertTokenizer",
+    "distilbert": "DistilBertTokenizer",
+    "electra": "ElectraTokenizer",
 }
 _KNOWN_CLASSES = {
     "tokenizer.model": SENTENCEPIECE_CLASSES,
     "vocab.json": MERGES_CLASSES,
     "tiktoken.model": TIKTOKEN_CLASSES,
+    "vocab.txt": WORDPIECE_CLASSES,
 }
+_GUESSABLE = ("tokenizer.model", "vocab.json", "tiktoken.model")  # the others do not tell which tokens frame a text
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,8 @@ def load_tokenizer(source: TokenizerSource, interpreter: ChildInterpreter) -> tu
     paths = [source.folder / name for name in tokenizer_files(names_in(source.folder))]
     if not paths:
         raise CheckpointError(
-            f"{source.folder} has no tokenizer: neither tokenizer.json, tokenizer.model, tiktoken.model "
-            "nor vocab.json with merges.txt"
+            f"{source.folder} has no tokenizer: neither tokenizer.json, tokenizer.model, tiktoken.model, "
+            "vocab.txt nor vocab.json with merges.txt"
         )
     main_file = paths[0]
     with _naming_unreadable(main_file):
@@ -94,11 +100,16 @@ def _naming_unreadable(path: Path) -> Iterator[None]:
 def _convert(
     source: TokenizerSource, main_file: Path, added_tokens: Mapping[int, AddedToken], interpreter: ChildInterpreter
 ) -> tuple[Tokenizer, list[str]]:
-    if source.class_name in _KNOWN_CLASSES[main_file.name]:
+    if source.class_name in _KNOWN_CLASSES.get(main_file.name, ()):
         return _convert_here(source, main_file, added_tokens), []
     answer = _ask_transformers(main_file, source.class_name, interpreter)
     if "tokenizer" in answer:
         return Tokenizer.from_str(answer["tokenizer"]), []
+    if main_file.name not in _GUESSABLE:
+        raise CheckpointError(
+            f"{source.folder} has no tokenizer.json, and {main_file.name} cannot be converted, because "
+            f"{answer['problem']}; add the model's tokenizer.json"
+        )
     warning = (
         f"{source.folder} has no tokenizer.json, and {main_file.name} was converted without the rules of its "
         f"tokenizer class, because {answer['problem']}. Text may be split into other tokens than the model was "
@@ -119,6 +130,8 @@ def _ask_transformers(main_file: Path, class_name: str, interpreter: ChildInterp
 
 def _convert_here(source: TokenizerSource, main_file: Path, added_tokens: Mapping[int, AddedToken]) -> Tokenizer:
     added_ids = {token.content: token_id for token_id, token in added_tokens.items()}
+    if main_file.name == "vocab.txt":
+        return from_wordpiece(main_file, source.config, source.special_tokens)
     is_sentencepiece = main_file.name == "tokenizer.model"
     if is_sentencepiece:
         tokenizer = from_sentencepiece(main_file, added_ids, source.config)
