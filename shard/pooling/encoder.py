@@ -1,6 +1,6 @@
 """An encoder that is built like BERT, on the tokens of several inputs one after another.
 
-Attention is the back end's. The products are torch's, whose libraries are the faster ones for hundreds of rows.
+Its products are torch's on every device. For hundreds of rows, those are faster than the cpu back end's.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,18 +14,17 @@ from torch.nn import functional
 
 from shard.architecture.layers.mlp import MlpSpec
 from shard.architecture.spec import ModelSpec
-from shard.batch import pages_for
 from shard.engine.sequence import SequenceState
 from shard.models.loader import Loader
-from shard_kernels.interface import Attention, Backend
-from shard_kernels.page_table import Integers, Span, Spans
+from shard.pooling.attention import BeginAttention
+from shard_kernels.page_table import Integers, count_within, running_sum
 from shard_kernels.transfer import upload_array
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
     "relu": torch.relu_,
-    "silu": functional.silu,
+    "silu": partial(functional.silu, inplace=True),
 }
 # On a CPU, torch compiles and keeps a bfloat16 product for each number of rows, so those are rounded up to this.
 _BFLOAT16_ROWS = 16
@@ -37,11 +36,11 @@ class Product(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         """The result has the type of the weights."""
-        rows = len(x)
-        x = x.to(self.weight.dtype)
-        if x.is_cpu and x.dtype == torch.bfloat16 and rows % _BFLOAT16_ROWS:
-            x = functional.pad(x, (0, 0, 0, -rows % _BFLOAT16_ROWS))
-        return functional.linear(x, self.weight, self.bias)[:rows]
+        return functional.linear(self.with_spare_rows(x.to(self.weight.dtype)), self.weight, self.bias)[: len(x)]
+
+    def with_spare_rows(self, x: Tensor) -> Tensor:
+        spare = -len(x) % _BFLOAT16_ROWS if x.is_cpu and self.weight.dtype == torch.bfloat16 else 0
+        return functional.pad(x, (0, 0, 0, spare)) if spare else x
 
 
 class _Norm(NamedTuple):
@@ -103,75 +102,53 @@ def second_segment(sequence: SequenceState) -> int:
     return (sequence.pooling.second_segment if sequence.pooling else 0) or len(sequence.tokens)
 
 
-def attention_of(spec: ModelSpec) -> Attention:
-    (attention,) = spec.attentions
-    return Attention(attention.heads, attention.heads, attention.head_dim, attention.head_dim**-0.5, sees_ahead=True)
-
-
 class Encoder:
-    """It serves one thread. Its layers take turns with one layer's cache, since nothing is read from it later."""
-
-    def __init__(self, weights: EncoderWeights, backend: Backend, layer_done: Callable[[], None]) -> None:
+    def __init__(self, weights: EncoderWeights, attention: BeginAttention, layer_done: Callable[[], None]) -> None:
         self._weights = weights
-        self._backend = backend
+        self._begin_attention = attention
         self._layer_done = layer_done
-        self._attention = backend.attention(attention_of(weights.spec))
-        self._pages = 0
         mlp = weights.spec.layers[0].feed_forward
         assert isinstance(mlp, MlpSpec)
         self._activation = _ACTIVATIONS[mlp.activation]
 
     def __call__(self, batch: Sequence[SequenceState], wanted: Sequence[range]) -> Tensor:
         """The last hidden states at each input's `wanted` positions."""
-        settings = self._backend.settings
-        spans = self._spans_of(batch)
-        metadata = self._backend.begin(spans)
-        x = self._embed(batch, spans)
-        for layer in self._weights.layers:
-            mixed = self._attention(layer.qkv(x).to(settings.dtype), metadata)
-            if layer is self._weights.layers[-1] and sum(map(len, wanted)) < len(x):
-                runs = zip(spans.first_rows, wanted, strict=False)
+        layers = self._weights.layers
+        lengths = numpy.array([len(sequence.tokens) for sequence in batch])
+        wanted_rows = sum(map(len, wanted))
+        attend = self._begin_attention(lengths.tolist())
+        x = layers[0].qkv.with_spare_rows(self._embed(batch, lengths))
+        for layer in layers:
+            mixed = attend(layer.qkv(x))
+            if layer is layers[-1] and wanted_rows < lengths.sum():  # from here on, no row depends on another
+                runs = zip(running_sum(lengths), wanted, strict=False)
                 rows = numpy.concatenate([first + numpy.arange(each.start, each.stop) for first, each in runs])
-                kept = upload_array(rows, settings.device)
+                kept = upload_array(rows, x.device)
                 x, mixed = x[kept], mixed[kept]
             x = layer.after_attention(x.add_(layer.output(mixed)))
             x = layer.after_mlp(x.add_(layer.down(self._activation(layer.up(x)))))
             self._layer_done()
-        return x
+        return x[:wanted_rows]
 
-    def _spans_of(self, batch: Sequence[SequenceState]) -> Spans:
-        settings = self._backend.settings
-        each_input = []
-        pages = 0
-        for sequence in batch:
-            first_page = pages
-            pages += pages_for(len(sequence.tokens), settings.page_size)
-            each_input.append(Span(0, len(sequence.tokens), range(first_page, pages)))
-        if pages > self._pages:
-            self._pages = pages
-            self._attention.allocate(pages)
-        spans = Spans.of(each_input, settings.page_size, settings.device)
-        spans.last_keys = (spans.lengths - 1).repeat(spans.lengths)
-        return spans
-
-    def _embed(self, batch: Sequence[SequenceState], spans: Spans) -> Tensor:
+    def _embed(self, batch: Sequence[SequenceState], lengths: Integers) -> Tensor:
         weights = self._weights
         tokens = numpy.concatenate([sequence.tokens for sequence in batch])
-        types = spans.positions >= numpy.repeat([*map(second_segment, batch)], spans.lengths)
-        indices = upload_array(numpy.stack([tokens, self._positions(tokens, spans), types]), weights.embedding.device)
+        positions = count_within(lengths)
+        types = positions >= numpy.repeat([*map(second_segment, batch)], lengths)
+        if weights.spec.first_position:
+            positions = _positions_after_padding(tokens, lengths, weights.spec.first_position - 1)
+        indices = upload_array(numpy.stack([tokens, positions, types]), weights.embedding.device)
         x = weights.embedding.index_select(0, indices[0]).float()
         if weights.token_types is not None:  # RoBERTa has one type, for both texts of a pair
             x += weights.token_types.index_select(0, indices[2].clamp(max=len(weights.token_types) - 1))
         x += weights.positions.index_select(0, indices[1])
         return weights.first_norm(x)
 
-    def _positions(self, tokens: Integers, spans: Spans) -> Integers:
-        """RoBERTa counts from the id of its padding, and does not count that token if a text spells it out."""
-        padding = self._weights.spec.first_position - 1
-        if padding < 0:
-            return spans.positions
-        counts = tokens != padding
-        counted = counts.cumsum()
-        before = (counted - counts)[spans.first_rows[:-1]].repeat(spans.lengths)
-        positions: Integers = padding + (counted - before) * counts
-        return positions
+
+def _positions_after_padding(tokens: Integers, lengths: Integers, padding: int) -> Integers:
+    """RoBERTa counts from the id of its padding, and does not count that token if a text spells it out."""
+    counts = tokens != padding
+    counted = counts.cumsum()
+    before = (counted - counts)[running_sum(lengths)[:-1]].repeat(lengths)
+    positions: Integers = padding + (counted - before) * counts
+    return positions

@@ -19,15 +19,15 @@ from shard.models.mapped_files import WeightFiles
 from shard.models.repack_store import RepackStore
 from shard.parallel.group import RankGroup
 from shard.pooling.answers import Vectors
-from shard.pooling.encoder import Encoder, EncoderWeights, Product, attention_of
+from shard.pooling.attention import BackendAttention, BeginAttention, TorchAttention, attention_of
+from shard.pooling.encoder import Encoder, EncoderWeights
 from shard.pooling.head import Head, Part
 from shard.pooling.lanes import Lanes, Reader
+from shard.pooling.self_test import check_attention, check_products
 from shard.runner.cuda_progress import CudaProgressReporter
 from shard.runner.progress import ProgressReporter
-from shard_kernels.interface import BackendSettings
+from shard_kernels.interface import Attention, BackendSettings
 from shard_kernels.self_test import KernelsUsed, create_backend
-from shard_proto.causes import Cause
-from shard_proto.child import Fault
 from shard_proto.progress import Phase, Progress
 from shard_proto.v1.control_pb2 import Assignment, Plan
 from shard_proto.v1.engine_pb2 import Pooling, Submit
@@ -37,7 +37,6 @@ _Model = Callable[[Sequence[SequenceState], Sequence[range]], Tensor]
 
 _CPU_BATCH_TOKENS = 512
 _WITH_BFLOAT16_PRODUCTS = ("amx", "avx512_bf16")
-_PRODUCT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}  # of the largest value
 
 
 def load_encoder(assignment: Assignment, settings: BackendSettings, files: WeightFiles, progress: Progress) -> Lanes:
@@ -86,8 +85,8 @@ def _load_native(
     if settings.rounds_activations and settings.cpu_isa in _WITH_BFLOAT16_PRODUCTS:
         product_dtype = torch.bfloat16
     progress.enter(Phase.SELF_TEST)
-    run_self_test(assignment, settings, KernelsUsed([attention_of(catalog.spec)], activations=()))
-    _test_products(product_dtype, settings.device)
+    make_attention = _choose_attention(assignment, settings, attention_of(catalog.spec))
+    check_products(product_dtype, settings.device)
 
     backend = create_backend(assignment.backend, settings)
     loader = Loader(catalog, RankShare(rank=0, ranks=1), files, backend, RepackStore(), progress)
@@ -96,7 +95,19 @@ def _load_native(
     for name, stored in catalog.tensors.items():
         if ".embeddings." not in name:  # the layers have their own copies
             files.evict(stored, files.view(stored))
-    return lambda: Encoder(weights, create_backend(assignment.backend, settings), reporter.layer_done)
+    return lambda: Encoder(weights, make_attention(), reporter.layer_done)
+
+
+def _choose_attention(
+    assignment: Assignment, settings: BackendSettings, spec: Attention
+) -> Callable[[], BeginAttention]:
+    """It is self-tested, and each lane makes its own."""
+    if settings.device.type == "cuda" or assignment.backend == "reference":
+        run_self_test(assignment, settings, KernelsUsed([spec], activations=()))
+        return lambda: BackendAttention(spec, create_backend(assignment.backend, settings))
+    dtype = torch.bfloat16 if settings.rounds_activations and settings.cpu_isa == "amx" else settings.dtype
+    check_attention(TorchAttention(spec, dtype), spec, dtype)
+    return partial(TorchAttention, spec, dtype)
 
 
 def _load_via_transformers(
@@ -112,22 +123,10 @@ def _load_via_transformers(
     from shard.pooling.transformers_encoder import TransformersEncoder  # importing transformers takes seconds
 
     progress.enter(Phase.SELF_TEST)
-    _test_products(settings.dtype, settings.device)
+    check_products(settings.dtype, settings.device)
     unwidened = replace(settings, weight_dtype=settings.dtype)
     model = TransformersEncoder(pooling, config, unwidened, files, progress, reporter.layer_done)
     return lambda: model
-
-
-def _test_products(dtype: torch.dtype, device: torch.device) -> None:
-    generator = torch.Generator().manual_seed(0)
-    x, weight, bias = (torch.randn(shape, generator=generator) for shape in ((70, 136), (104, 136), (104,)))
-    expected = (x[:, None] * weight).sum(dim=2) + bias
-    result = Product(weight.to(device, dtype), bias.to(device, dtype))(x.to(device)).float().cpu()
-    error = float((result - expected).abs().max() / expected.abs().max())
-    if not error <= _PRODUCT_TOLERANCE[dtype]:  # written so that a NaN fails too
-        raise Fault(
-            Cause.SELF_TEST_FAILED, f"torch multiplies {dtype} wrongly: it is off by {error:.2g} of the largest value"
-        )
 
 
 def _largest_batches(plan: Plan) -> list[list[SequenceState]]:
