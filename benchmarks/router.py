@@ -232,7 +232,7 @@ async def _measure(plan: Plan, replicas: int) -> None:
     resources = RouterResources(journal_file=MemoryFile.create("journal").path, max_http_connections=_CONNECTIONS)
     service = InferenceService(config, resources, Progress(), lambda _: None, partial(ZmqLink, secret=secret))
     service.update(_ready_view(pipe.recv(), plan.generation))
-    service.generations.add(ServedModel(plan))
+    service.gate.add(ServedModel(plan))
     http_server = asyncio.create_task(_serve_http(service, listener, resources))
     await asyncio.sleep(_CONNECT_SECONDS)
 

@@ -59,17 +59,20 @@ def _node_setup(setup: Setup, config: Config, plan: Plan) -> Setup:
 def _node_config(config: Config, plan: Plan) -> Config:
     """Pins the model's commit and the context length to the head's, and leaves out the head's secrets and files."""
     model = {"revision": plan.model.commit or None, "max_context": plan.max_context, "chat_template": None}
+    model |= {"load": "start", "idle_timeout": None}  # the head decides when it is loaded
     shards = {
         "device": plan.device,
         "replicas": 1,
         "tensor_parallel": len(plan.replicas[0].devices),
         "threads": plan.threads or "auto",
     }
-    return Config(
-        model=(config.model.model_copy(update=model),),
-        shards=config.shards.model_copy(update=shards),
-        supervisor=config.supervisor,
-        log=LogConfig(format="json", level=config.log.level),
+    return Config.model_validate(
+        {
+            "model": config.model.model_copy(update=model),
+            "shards": config.shards.model_copy(update=shards),
+            "supervisor": config.supervisor,
+            "log": LogConfig(format="json", level=config.log.level),
+        }
     )
 
 

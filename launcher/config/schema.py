@@ -91,6 +91,7 @@ class ModelConfig(Section):
     id: Text | None = None  # Only a server of workers has none.
     revision: Text | None = None
     served_name: Text | None = None
+    task: Annotated[Literal["auto", "generate", "embed", "rerank"], AnyCase] = "auto"
     chat_template: Text | None = None
     dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], AnyCase] = "auto"
     max_context: AutoCount = "auto"
@@ -177,7 +178,7 @@ class WorkerConfig(Section):
 class Config(Section):
     model_config = ConfigDict(serialize_by_alias=True)
 
-    models: Annotated[tuple[ModelConfig, ...], OneOrMoreTables, Field(alias="model")] = ()
+    models: Annotated[tuple[ModelConfig, ...], OneOrMoreTables, Field(validation_alias="model", serialization_alias="model")] = ()
     shards: ShardsConfig = ShardsConfig()
     server: ServerConfig = ServerConfig()
     supervisor: SupervisorConfig = SupervisorConfig()
@@ -198,6 +199,11 @@ class Config(Section):
     def serves_several(self) -> bool:
         """Whether something would be left to serve without one of its models."""
         return len(self.models) + len(self.routed_workers) > 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all requests are for one model that is always loaded, if there are any requests."""
+        return not self.serves_several and not self.routed_workers and self.model.load == "start"
 
     @property
     def has_local_shards(self) -> bool:

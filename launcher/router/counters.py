@@ -1,19 +1,21 @@
 """Counters and histograms in memory that the supervisor keeps, so that they go on from one router to the next.
 
-Every router runs the same code, and so lays them out alike. They take no lock, since only the event loop writes them.
+The memory is a row of blocks, and each belongs to the server or to one model. Every router runs the same code, and so
+lays a block out alike. They take no lock, since only the event loop writes them.
 """
 
+import hashlib
 import mmap
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-_FILE_BYTES = 1 << 14
+_BLOCK_BYTES = 2048
+_MOST_BLOCKS = 4096  # only those in use take memory
+_KEY_BYTES = 16
 _BUCKETS_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
@@ -33,60 +35,57 @@ class Histogram:
     def __init__(self, memory: "memoryview[float]") -> None:
         self._memory = memory  # the count of each bucket, then that of all greater values, then the sum
 
+    @property
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = [*map(floatToGoString, _BUCKETS_SECONDS), "+Inf"]
+        return list(zip(bounds, accumulate(self._memory[:-1]), strict=True))
+
+    @property
+    def total(self) -> float:
+        return self._memory[-1]
+
     def observe(self, seconds: float) -> None:
         self._memory[bisect_left(_BUCKETS_SECONDS, seconds)] += 1
         self._memory[-1] += seconds
 
-    def family(self, name: str, meaning: str) -> Metric:
-        *counts, total = self._memory
-        bounds = [*map(floatToGoString, _BUCKETS_SECONDS), "+Inf"]
-        return HistogramMetricFamily(name, meaning, list(zip(bounds, accumulate(counts), strict=True)), total)
 
-
-class LastingCounters(Collector):
-    def __init__(self, path: str) -> None:
-        """With no path, they last only as long as this process."""
-        if path:
-            with open(path, "r+b") as file:
-                os.ftruncate(file.fileno(), _FILE_BYTES)
-                mapped = mmap.mmap(file.fileno(), _FILE_BYTES)
-        else:
-            mapped = mmap.mmap(-1, _FILE_BYTES)
-        self._free = memoryview(mapped).cast("d")
-        self._families: list[Callable[[], Metric]] = []
+class Block:
+    def __init__(self, memory: memoryview) -> None:
+        self._free = memory.cast("d")
 
     def cell(self) -> Cell:
-        """A number that is no metric."""
         return Cell(self._take(1))
 
-    def counter(self, name: str, meaning: str) -> Cell:
-        cell = self.cell()
-        self._families.append(lambda: CounterMetricFamily(name, meaning, cell.value))
-        return cell
+    def cells(self, labels: Sequence[str]) -> dict[str, Cell]:
+        return {label: self.cell() for label in labels}
 
-    def counters(self, name: str, meaning: str, label: str, values: Sequence[str]) -> dict[str, Cell]:
-        """Each is shown from zero, or the first of each would not show as an increase."""
-        cells = {value: self.cell() for value in values}
-
-        def family() -> Metric:
-            counters = CounterMetricFamily(name, meaning, labels=[label])
-            for value, cell in cells.items():
-                counters.add_metric([str(value)], cell.value)
-            return counters
-
-        self._families.append(family)
-        return cells
-
-    def histogram(self, name: str, meaning: str) -> Histogram:
-        histogram = Histogram(self._take(len(_BUCKETS_SECONDS) + 2))
-        self._families.append(lambda: histogram.family(name, meaning))
-        return histogram
-
-    def collect(self) -> Iterator[Metric]:
-        for family in self._families:
-            yield family()
+    def histogram(self) -> Histogram:
+        return Histogram(self._take(len(_BUCKETS_SECONDS) + 2))
 
     def _take(self, count: int) -> "memoryview[float]":
+        assert count <= len(self._free), "the block is full"
         taken = self._free[:count]
         self._free = self._free[count:]
         return taken
+
+
+class LastingCounters:
+    def __init__(self, path: str) -> None:
+        """With no path, they last only as long as this process."""
+        size = _BLOCK_BYTES * _MOST_BLOCKS
+        if path:
+            with open(path, "r+b") as file:
+                os.ftruncate(file.fileno(), size)
+                self._memory = memoryview(mmap.mmap(file.fileno(), size))
+        else:
+            self._memory = memoryview(mmap.mmap(-1, size))
+
+    def block(self, owner: str) -> Block:
+        """The one that earlier routers had for this owner, or else a new one."""
+        key = hashlib.blake2b(owner.encode(), digest_size=_KEY_BYTES).digest()
+        for start in range(0, len(self._memory), _BLOCK_BYTES):
+            block = self._memory[start : start + _BLOCK_BYTES]
+            if block[:_KEY_BYTES] in (key, bytes(_KEY_BYTES)):
+                block[:_KEY_BYTES] = key
+                return Block(block[_KEY_BYTES:])
+        return Block(memoryview(bytearray(_BLOCK_BYTES)))  # after thousands of names, a new one's do not last

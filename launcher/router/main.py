@@ -16,12 +16,13 @@ from launcher.router.api.grpc.server import GrpcServer
 from launcher.router.api.http.server import HttpServer
 from launcher.router.api.security import Certificate
 from launcher.router.replicas.link import ZmqLink
+from launcher.router.requests.memory import give_back_memory
 from launcher.router.requests.served_model import ServedModel
 from launcher.router.service import InferenceService
 from shard_proto.boot import Descriptor
 from shard_proto.child import SupervisorLink
 from shard_proto.progress import IDLE_TICK, Phase
-from shard_proto.v1.control_pb2 import Order, Plan, Report, Setup
+from shard_proto.v1.control_pb2 import Order, Plan, Report, Setup, View
 
 log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 1.0
@@ -67,7 +68,7 @@ class _RouterProcess:
         await self._http.start(self._supervisor.progress)
         self._service.has_taken_over = True
         await self._grpc.start()
-        if self._service.generations.models or not self._service.config.model.id:
+        if not self._waits_for_its_model:
             self._report_ready()
         self._loop.add_reader(self._supervisor.channel.socket, self._handle_pending_orders)
         self._handle_pending_orders()
@@ -98,7 +99,7 @@ class _RouterProcess:
         elif order.HasField("plan"):
             self._load_model(order.plan)
         else:
-            self._service.update(order.view)
+            self._follow(order.view)
 
     def _reconfigure(self, config: Config) -> None:
         self._service.configure(config)
@@ -109,12 +110,17 @@ class _RouterProcess:
         except StartError as error:  # the files changed again after the reload had checked them
             log.error("the old certificate stays", extra={"reason": str(error)})
 
+    @property
+    def _waits_for_its_model(self) -> bool:
+        """A router that can do nothing without its one model is not ready until it has that."""
+        config = self._service.config
+        return config.is_plain and bool(config.models) and not self._service.gate.models
+
     def _load_model(self, plan: Plan) -> None:
-        generations = self._service.generations
         if not self._is_serving:
             self._add_model(plan.generation, partial(ServedModel, plan))
-        elif not generations.models:
-            generations.add(ServedModel(plan))
+        elif self._waits_for_its_model:
+            self._service.gate.add(ServedModel(plan))
             gc.freeze()
             self._report_ready()
         else:  # streams are running, and a large tokenizer would hold them up
@@ -122,15 +128,21 @@ class _RouterProcess:
             loading.add_done_callback(lambda _: self._add_model(plan.generation, loading.result))
 
     def _add_model(self, generation: int, load: Callable[[], ServedModel]) -> None:
-        """If a reload's model cannot be loaded, that reload fails alone."""
-        generations = self._service.generations
+        """A reload's model that cannot be loaded, or one of several, fails alone."""
+        gate = self._service.gate
         try:
-            generations.add(load())
+            gate.add(load())
         except Exception as error:
-            if not generations.models:
+            if self._waits_for_its_model:
                 raise
-            generations.unloadable[generation] = f"the router cannot load the tokenizer or the template: {error}"
+            gate.unloadable[generation] = f"the router cannot load the tokenizer or the template: {error}"
         self._service.report_use()
+
+    def _follow(self, view: View) -> None:
+        names = {model.name for model in self._service.gate.models.values()}
+        self._service.update(view)
+        if names - {model.name for model in self._service.gate.models.values()}:
+            give_back_memory()
 
     def _report_ready(self) -> None:
         self._supervisor.progress.enter(Phase.SERVING)

@@ -2,12 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from launcher.router.answers.job import Job
-from launcher.router.counters import Cell, Histogram, LastingCounters
+from launcher.router.counters import Block, LastingCounters
 from launcher.router.request_log import RequestLog
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
 from launcher.router.supervisor_metrics import SupervisorMetrics
@@ -18,55 +21,96 @@ log = logging.getLogger(__name__)
 
 _OUTCOMES = ("finished", "cancelled", *(kind.label for kind in ErrorKind))
 _LOG_A_LIMIT_EVERY = 1.0  # seconds
+_NO_MODEL = ""  # the label of requests that were refused before their model was known
+# By name, what each of a model's metrics means.
+_STEP_COUNTERS = {  # these are also fields of a StepOutput
+    "preemptions": "Requests that gave up their cache pages to older ones",
+    "reused_tokens": "Tokens found in the prefix cache",
+    "drafted_tokens": "Tokens guessed by prompt lookup",
+    "accepted_tokens": "Guessed tokens that were right",
+}
+_COUNTERS = {
+    "prompt_tokens": "Tokens in accepted prompts",
+    "generated_tokens": "Tokens generated",
+    "migrated_requests": "Requests submitted again after their replica was lost",
+    "taken_over_requests": "Requests that went on after their router was lost",
+    **_STEP_COUNTERS,
+}
+_HISTOGRAMS = {
+    "request_duration": "From arrival to the last token",
+    "recovery": "From losing a replica to having it back",
+    "time_to_first_token": "From arrival to the first token",
+    "inter_token": "Between two tokens of a request",
+}
 
 
-class Metrics:
+class ModelMetrics:
+    """Those of one model, or of one routed worker."""
+
+    def __init__(self, block: Block) -> None:
+        self.requests = block.cells(_OUTCOMES)
+        self.counters = block.cells(list(_COUNTERS))
+        self.histograms = {name: block.histogram() for name in _HISTOGRAMS}
+        self.prompt_tokens = self.counters["prompt_tokens"]
+        self.migrated = self.counters["migrated_requests"]
+        self.taken_over = self.counters["taken_over_requests"]
+        self.duration = self.histograms["request_duration"]
+        self.recovery = self.histograms["recovery"]
+        self._generated = self.counters["generated_tokens"]
+        self._first_token = self.histograms["time_to_first_token"]
+        self._between_tokens = self.histograms["inter_token"]
+        # By a replica's id and then its endpoint, since two replicas have the same id during a reload.
+        # The gauges read from here when they are scraped, so that a step costs only an assignment.
+        self.latest_steps: defaultdict[int, dict[str, StepOutput]] = defaultdict(dict)
+
+    def observe_step(self, replica: int, endpoint: str, output: StepOutput) -> None:
+        self.latest_steps[replica][endpoint] = output
+        for field in _STEP_COUNTERS:
+            if count := getattr(output, field):
+                self.counters[field].add(count)
+
+    def observe_token(self, job: Job) -> None:
+        """Call it before the job has the token. It moves the job's `last_token_at`."""
+        now = time.monotonic()
+        histogram = self._between_tokens if job.generated else self._first_token
+        histogram.observe(now - job.last_token_at)
+        job.last_token_at = now
+        self._generated.add()
+
+    def forget_replica(self, replica: int, endpoint: str) -> None:
+        self.latest_steps.get(replica, {}).pop(endpoint, None)
+
+
+class Metrics(Collector):
     def __init__(self, view: Callable[[], View], counters_file: str, *, local: bool) -> None:
         """`local` says that the shards run on this machine, where their memory can be read."""
+        self._view = view
         self._lasting = LastingCounters(counters_file)
+        self._by_model: dict[str, ModelMetrics] = {}
         self.registry = CollectorRegistry()
         self.registry.register(SupervisorMetrics(view, has_local_shards=local))
-        self.registry.register(self._lasting)
+        self.registry.register(self)
 
-        counters = self._lasting.counters
-        self.requests = counters(
-            "launcher_requests", "Generation requests and refused ones, by how they ended", "outcome", _OUTCOMES
-        )
-        self._refusals = counters("launcher_refusals", "Clients refused or dropped at a limit", "limit", list(Limit))
+        block = self._lasting.block("server")
+        self._refusals = block.cells(list(Limit))
+        self._lost = block.cell()
+        self.unkept_calls = block.cell()  # live ones on connections that cannot outlive this router
         self._refusal_logged_at: dict[Limit, float] = {}
         self.log = RequestLog(time.monotonic)
-        self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts")
-        self.migrated = self._counter("migrated_requests", "Requests submitted again after their replica was lost")
-        self.taken_over = self._counter("taken_over_requests", "Requests that went on after their router was lost")
-        self._lost = self._counter("lost_requests", "Requests whose connections ended with their router")
-        self.unkept_calls = self._lasting.cell()  # live ones on connections that cannot outlive this router
-        self.live = self._gauge("requests_live", "Requests in the server, in any state")
-        self.held = self._gauge("requests_held", "Requests waiting in the router for a replica")
         self.connections = self._gauge("http_connections", "Open HTTP connections")
         self.request_memory = self._gauge("request_memory_bytes", "Memory that the router holds for requests")
-        self.duration = self._histogram("request_duration", "From arrival to the last token")
-        self.recovery = self._histogram("recovery", "From losing a replica to having it back")
-        self._generated = self._counter("generated_tokens", "Tokens generated")
-        self._counters_by_step_field = {
-            "preemptions": self._counter("preemptions", "Requests that gave up their cache pages to older ones"),
-            "reused_tokens": self._counter("reused_tokens", "Tokens found in the prefix cache"),
-            "drafted_tokens": self._counter("drafted_tokens", "Tokens guessed by prompt lookup"),
-            "accepted_tokens": self._counter("accepted_tokens", "Guessed tokens that were right"),
-        }
-        self._first_token = self._histogram("time_to_first_token", "From arrival to the first token")
-        self._between_tokens = self._histogram("inter_token", "Between two tokens of a request")
-        self._running = self._gauge("requests_running", "Requests in a replica's batch", "replica")
-        self._waiting = self._gauge("requests_waiting", "Requests queued in a replica", "replica")
-        self._cache_usage = self._gauge(
-            "cache_usage_ratio", "Share of a replica's KV cache that requests hold", "replica"
-        )
-        # By a replica's index and then its endpoint, since two replicas have the same index during a reload.
-        # The gauges read from here when they are scraped, so that a step costs only an assignment.
-        self._latest_steps: dict[int, dict[str, StepOutput]] = {}
+        # Each takes the name of a model.
+        self.count_live: Callable[[str], int] = lambda _: 0
+        self.count_held: Callable[[str], int] = lambda _: 0
 
         if cut := int(self.unkept_calls.value):
             self.unkept_calls.add(-cut)
             self.note_lost(cut, "their gRPC or TLS connections ended with the last router; their clients can resume")
+
+    def of(self, name: str) -> ModelMetrics:
+        if name not in self._by_model:
+            self._by_model[name] = ModelMetrics(self._lasting.block(f"model {name}"))
+        return self._by_model[name]
 
     def note_lost(self, count: int, reason: str, request_id: str | None = None) -> None:
         self._lost.add(count)
@@ -78,7 +122,7 @@ class Metrics:
             self.note_refusal(error.limit, str(error))
         if error.is_counted:
             return
-        self.requests[error.kind.label].add()
+        self.of(self._owner_of_refusals).requests[error.kind.label].add()
         if not error.limit:
             self.log.refused(error, route)
 
@@ -91,37 +135,75 @@ class Metrics:
             self._refusal_logged_at[limit] = now
             log.warning("a client met a limit", extra={"limit": limit, "reason": reason, "total": int(refusals.value)})
 
-    def observe_step(self, index: int, endpoint: str, output: StepOutput) -> None:
-        if index not in self._latest_steps:
-            self._add_replica_gauges(index)
-        self._latest_steps[index][endpoint] = output
-        for field, counter in self._counters_by_step_field.items():
-            if count := getattr(output, field):
-                counter.add(count)
+    def collect(self) -> Iterator[Metric]:
+        """Each counter is shown from zero, or the first of each would not show as an increase."""
+        refusals = CounterMetricFamily("launcher_refusals", "Clients refused or dropped at a limit", labels=["limit"])
+        for limit, cell in self._refusals.items():
+            refusals.add_metric([str(limit)], cell.value)
+        yield refusals
+        meaning = "Requests whose connections ended with their router"
+        yield CounterMetricFamily("launcher_lost_requests", meaning, self._lost.value)
 
-    def observe_token(self, job: Job) -> None:
-        """Call it before the job has the token. It moves the job's `last_token_at`."""
-        now = time.monotonic()
-        histogram = self._between_tokens if job.generated else self._first_token
-        histogram.observe(now - job.last_token_at)
-        job.last_token_at = now
-        self._generated.add()
+        names = self._destinations or [_NO_MODEL]
+        models = {name: self.of(name) for name in names}
+        yield _requests({**models, self._owner_of_refusals: self.of(self._owner_of_refusals)})
+        yield from _counters_and_histograms(models)
+        yield _by_model("requests_live", "Requests in the server, in any state", names, self.count_live)
+        yield _by_model("requests_held", "Requests waiting in the router for a replica", names, self.count_held)
+        yield from _replica_gauges(models)
 
-    def forget_replica(self, index: int, endpoint: str) -> None:
-        self._latest_steps.get(index, {}).pop(endpoint, None)
+    @property
+    def _destinations(self) -> list[str]:
+        return [destination.name for destination in self._view().intake.destinations]
 
-    def _add_replica_gauges(self, index: int) -> None:
-        self._latest_steps[index] = {}
-        steps = self._latest_steps[index].values()  # a live view
-        self._running.labels(index).set_function(lambda: sum(step.running for step in steps))
-        self._waiting.labels(index).set_function(lambda: sum(step.waiting for step in steps))
-        self._cache_usage.labels(index).set_function(lambda: max((step.cache_usage for step in steps), default=0))
+    @property
+    def _owner_of_refusals(self) -> str:
+        names = self._destinations
+        return names[0] if len(names) == 1 else _NO_MODEL
 
-    def _counter(self, name: str, meaning: str) -> Cell:
-        return self._lasting.counter(f"launcher_{name}", meaning)
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(f"launcher_{name}", meaning, registry=self.registry)
 
-    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(f"launcher_{name}", meaning, labels, registry=self.registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return self._lasting.histogram(f"launcher_{name}_seconds", meaning)
+def _requests(models: Mapping[str, ModelMetrics]) -> Metric:
+    meaning = "Requests for a model, and refused ones, by how they ended"
+    requests = CounterMetricFamily("launcher_requests", meaning, labels=["model", "outcome"])
+    for model, metrics in models.items():
+        for outcome, cell in metrics.requests.items():
+            requests.add_metric([model, outcome], cell.value)
+    return requests
+
+
+def _counters_and_histograms(models: Mapping[str, ModelMetrics]) -> Iterator[Metric]:
+    for name, meaning in _COUNTERS.items():
+        counter = CounterMetricFamily(f"launcher_{name}", meaning, labels=["model"])
+        for model, metrics in models.items():
+            counter.add_metric([model], metrics.counters[name].value)
+        yield counter
+    for name, meaning in _HISTOGRAMS.items():
+        histogram = HistogramMetricFamily(f"launcher_{name}_seconds", meaning, labels=["model"])
+        for model, metrics in models.items():
+            histogram.add_metric([model], metrics.histograms[name].buckets, metrics.histograms[name].total)
+        yield histogram
+
+
+def _by_model(name: str, meaning: str, models: Sequence[str], count: Callable[[str], int]) -> Metric:
+    gauge = GaugeMetricFamily(f"launcher_{name}", meaning, labels=["model"])
+    for model in models:
+        gauge.add_metric([model], count(model))
+    return gauge
+
+
+def _replica_gauges(models: Mapping[str, ModelMetrics]) -> list[Metric]:
+    labels = ["model", "replica"]
+    running = GaugeMetricFamily("launcher_requests_running", "Requests in a replica's batch", labels=labels)
+    waiting = GaugeMetricFamily("launcher_requests_waiting", "Requests queued in a replica", labels=labels)
+    meaning = "Share of a replica's KV cache that requests hold"
+    cache_usage = GaugeMetricFamily("launcher_cache_usage_ratio", meaning, labels=labels)
+    for model, metrics in models.items():
+        for replica, by_endpoint in metrics.latest_steps.items():
+            steps = by_endpoint.values()
+            running.add_metric([model, str(replica)], sum(step.running for step in steps))
+            waiting.add_metric([model, str(replica)], sum(step.waiting for step in steps))
+            cache_usage.add_metric([model, str(replica)], max((step.cache_usage for step in steps), default=0))
+    return [running, waiting, cache_usage]

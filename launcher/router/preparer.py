@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TypeVar
 
 from launcher.config import Config
 from launcher.router.helpers.pool import Helpers
+from launcher.router.intake.names import FindName
 from launcher.router.requests.errors import ErrorKind, RequestError
 from launcher.router.requests.memory import Charge
 from launcher.router.requests.preparation import NeedsHelper, Work, Workbench
@@ -17,6 +18,7 @@ from launcher.router.requests.served_model import ServedModel
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _DIRECT_BODY_BYTES = 4096  # about a millisecond's work
+_DIRECT_NAME_BYTES = 64 << 10  # likewise, where the body is only parsed
 _SHORTEST_WAIT_FOR_A_HELPER = 120.0  # seconds
 
 
@@ -25,21 +27,21 @@ class Preparer:
         self._config = config
         self._helpers = helpers
 
+    async def find_name(self, find: FindName, body: bytes, *, directly: bool) -> str | None:
+        with _hiding_bugs():
+            if directly and len(body) <= _DIRECT_NAME_BYTES:
+                return find(body)
+            async with self._waiting_for_a_helper():
+                return await self._helpers.run_without_model(find, body, self._config().server)
+
     async def run(
         self, work: Work[_Result], body: bytes, model: ServedModel, charge: Charge, *, directly: bool
     ) -> _Result:
-        try:
+        with _hiding_bugs():
             if directly and len(body) <= _DIRECT_BODY_BYTES:
                 with suppress(NeedsHelper):
                     return work(Workbench(model, self._config().server, is_in_helper=False), body)
             return await self._run_in_helper(work, body, model, charge)
-        except RequestError:
-            raise
-        except Exception:
-            log.exception("a request could not be prepared")
-            raise RequestError(
-                ErrorKind.FAILED, "the server failed to prepare this request; its log says why"
-            ) from None
 
     async def _run_in_helper(self, work: Work[_Result], body: bytes, model: ServedModel, charge: Charge) -> _Result:
         try:
@@ -55,10 +57,25 @@ class Preparer:
     async def _ask_helper(
         self, work: Work[_Result], body: bytes, model: ServedModel, fetched: Mapping[int, bytes]
     ) -> _Result:
-        config = self._config()
-        timeout = max(config.supervisor.recovery_timeout, _SHORTEST_WAIT_FOR_A_HELPER)
+        async with self._waiting_for_a_helper():
+            return await self._helpers.run(work, body, model, self._config().server, fetched)
+
+    @asynccontextmanager
+    async def _waiting_for_a_helper(self) -> AsyncIterator[None]:
+        timeout = max(self._config().supervisor.recovery_timeout, _SHORTEST_WAIT_FOR_A_HELPER)
         try:
             async with asyncio.timeout(timeout):
-                return await self._helpers.run(work, body, model, config.server, fetched)
+                yield
         except TimeoutError:
             raise RequestError(ErrorKind.UNAVAILABLE, f"no helper prepared this request within {timeout:g} s") from None
+
+
+@contextmanager
+def _hiding_bugs() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception:
+        log.exception("a request could not be prepared")
+        raise RequestError(ErrorKind.FAILED, "the server failed to prepare this request; its log says why") from None

@@ -1,10 +1,10 @@
-"""What every protocol calls: a request's life from its arrival to its end, and the server's health."""
+"""What every protocol calls: a request's life from its arrival to its end."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -14,8 +14,12 @@ from launcher.config import Config
 from launcher.host.cgroup import Cgroups
 from launcher.router.answers.answer import Answer
 from launcher.router.answers.record import Begun, Record
-from launcher.router.generations import LoadedGenerations
+from launcher.router.health import Health
 from launcher.router.helpers.pool import Helpers
+from launcher.router.intake.directory import check_is_a_model_for
+from launcher.router.intake.gate import Gate
+from launcher.router.intake.names import FindName, name_in_json
+from launcher.router.intake.visit import Visit
 from launcher.router.metrics import Metrics
 from launcher.router.preparer import Preparer
 from launcher.router.replicas.dispatcher import Dispatcher
@@ -28,7 +32,7 @@ from launcher.router.requests.request import Caller
 from launcher.router.requests.served_model import ServedModel
 from launcher.router.tracing import Tracing
 from shard_proto.progress import Progress
-from shard_proto.v1.control_pb2 import Report, RouterResources, View
+from shard_proto.v1.control_pb2 import Destination, Report, RouterResources, View
 from shard_proto.v1.inference_pb2 import Status
 
 log = logging.getLogger(__name__)
@@ -37,7 +41,6 @@ _KEEP_ALIVE_SECONDS = 2.0
 _WAIT_FOR_LINKS_SECONDS = 0.25
 _MODEL_IS_GONE = "the model that began this answer has failed and cannot return"
 _LARGE_ANSWER = 1 / 64  # of the router's memory for requests
-_MIN_SILENCE_SECONDS = 2  # however short the stall timeout, the supervisor may be silent for this long
 
 
 class Incoming(NamedTuple):
@@ -48,6 +51,7 @@ class Incoming(NamedTuple):
     record: Record
     charge: Charge  # for its memory; the transport closes it
     route: str = ""  # its path, or its method in gRPC
+    model: str | None = None  # what `InferenceService.name_in` has found
 
 
 class InferenceService:
@@ -67,64 +71,29 @@ class InferenceService:
         self.memory = RequestMemory(memory_bound(config.server, self._machine_bytes))
         self.metrics = Metrics(lambda: self.view, resources.counters_file, local=config.has_local_shards)
         self.tracing = Tracing()
-        self.generations = LoadedGenerations(report)
+        self.gate = Gate(report)
+        self.dispatcher = Dispatcher(lambda: self.config, new_link, self.metrics, report)
         self.drained = asyncio.Event()  # set when the router should exit
         # Until this is set, calls of an earlier router may be about to go on, so nothing is known to be unused.
         self.has_taken_over = False
         self._progress = progress
-        self._dispatcher = Dispatcher(lambda: self.config, new_link, self.metrics, report)
         self._preparer = Preparer(lambda: self.config, Helpers(resources.helper_address, self.memory))
-
-        # The choices of the calls inside `answer`. A call counts as one from its arrival until it is prepared, so that
-        # server.max_queue also bounds those that wait for a helper or for the intake.
-        self._live_requests = 0
         self._answers: set[Answer] = set()  # including those that are over and still being read
 
-        self.metrics.live.set_function(lambda: self._live_requests)
-        self.metrics.held.set_function(lambda: self.generations.waiting_for_intake + self._dispatcher.held_count)
+        self.metrics.count_live = lambda name: self.gate.places[name]
+        self.metrics.count_held = self._count_held
         self.metrics.request_memory.set_function(lambda: self.memory.used)
 
     @property
-    def model(self) -> ServedModel:
-        """For questions about the model. During a reload an answer may have another."""
-        current = self.generations.current
-        if current is None:
-            raise self._unavailable()
-        return current
+    def health(self) -> Health:
+        return Health(self.config, self.view, self.dispatcher, self._progress)
 
-    @property
-    def status(self) -> Status:
-        """The supervisor's, unless this router knows that no replica can be reached."""
-        status = self.view.status
-        if status.state not in ("ready", "degraded") or self._can_generate or not self.config.model.id:
-            return status
-        corrected = Status()
-        corrected.CopyFrom(status)
-        corrected.state = "recovering" if self.view.has_served else "starting"
-        corrected.detail = "the router has no link to a replica"
-        return corrected
-
-    @property
-    def healthy(self) -> bool:
-        state = self.view.status.state
-        if not self.config.model.id:
-            return state == "ready" and self.has_supervisor
-        is_stopping = state in ("draining", "failed")
-        return self._can_generate and self.view.has_served and not is_stopping
-
-    @property
-    def supervisor_silence(self) -> float:
-        """The seconds since the supervisor last looked at this process."""
-        return time.monotonic() - self._progress.watched_at_ms / 1000
-
-    @property
-    def has_supervisor(self) -> bool:
-        return self.supervisor_silence <= max(_MIN_SILENCE_SECONDS, self.config.supervisor.stall_timeout)
-
-    @property
-    def _can_generate(self) -> bool:
-        current = self.generations.current
-        return current is not None and self._dispatcher.can_generate(current.generation)
+    def describe(self, name: str | None = None) -> Destination:
+        """For questions about a model, which do not load it."""
+        destination = self.gate.directory.find(name)
+        if not destination.url and not destination.HasField("info"):
+            raise self.unavailable(destination)
+        return destination
 
     def configure(self, config: Config) -> None:
         self.config = config
@@ -133,28 +102,28 @@ class InferenceService:
 
     def update(self, view: View) -> None:
         self.view = view
-        self.generations.update(view)
-        for answer in self._answers:
-            self._follow_generation(answer)
-        self._dispatcher.update(view)
+        self.gate.update(view)
+        for visit in list(self.gate.visits):
+            visit.on_view()
+        self.dispatcher.update(view)
         self.report_use()
 
     async def wait_for_links(self) -> None:
         """For a moment, so that inherited answers do not all go to the replica that happens to shake hands first."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_FOR_LINKS_SECONDS):
-                while self._dispatcher.is_connecting:  # noqa: ASYNC110 - it happens once, for milliseconds
+                while self.dispatcher.is_connecting:  # noqa: ASYNC110 - it happens once, for milliseconds
                     await asyncio.sleep(0.002)
 
     def report_use(self) -> None:
         if not self.has_taken_over:
             return
-        self.generations.report_to_supervisor(each.model.generation for each in self._answers if not each.is_over)
+        self.gate.report_to_supervisor(each.model for each in self._answers if not each.is_over)
         self._note_if_drained()
 
     def sweep(self, seconds_since_last: float) -> None:
         """The chores that are too costly to do for each token. Call it about once a second."""
-        self._dispatcher.call_rolls(seconds_since_last)
+        self.dispatcher.call_rolls(seconds_since_last)
         quiet_since = time.monotonic() - _KEEP_ALIVE_SECONDS
         for answer in self._answers:
             if all(job.last_token_at <= quiet_since for job in answer.jobs):
@@ -163,91 +132,179 @@ class InferenceService:
         if self.memory.used > self.memory.share:
             self._end_largest_answer()
 
+    async def name_in(self, incoming: Incoming, find: FindName = name_in_json) -> str | None:
+        """Where one model gets all requests, that model checks the name itself, and the body is not read twice."""
+        if self.config.is_plain or incoming.record.begun:
+            return None
+        return await self._preparer.find_name(find, incoming.body, directly=not incoming.record.may_be_harmful)
+
+    @contextmanager
+    def visit(self, incoming: Incoming, task: str | None = None) -> Iterator[Visit]:
+        """Gives a new call a place in its destination's queue, or raises. It counts how the call ends."""
+        destination = self.gate.directory.find(incoming.model, task)
+        with self._visit(incoming, task, destination.name) as visit:
+            is_inherited = incoming.record.takeovers > 0  # the last router may have accepted it already
+            is_too_early = not self.view.has_served and not destination.url
+            if is_too_early or (self.view.refuse_requests and not is_inherited):
+                raise self.unavailable(destination)
+            if self.gate.places[visit.name] > self.config.server.max_queue:  # this one is counted already
+                raise overloaded(Limit.QUEUE, self.config.server.max_queue)
+            yield visit
+
+    async def let_in(self, visit: Visit) -> Destination:
+        """Waits until the call's destination is open, and has it loaded if need be. It may be called again."""
+        visit.is_inside = False
+        visit.generation = 0
+        destination = self._destination_of(visit)
+        if not self.gate.is_open(destination):
+            destination = await self._wait_until_open(visit)
+        self.gate.let_in(visit, destination.generation)
+        return destination
+
+    async def model_for(self, visit: Visit) -> ServedModel:
+        """Lets a call in that only one of our own models can take."""
+        check_is_a_model_for(self._destination_of(visit), visit.task)  # before a model is loaded in vain
+        destination = await self.let_in(visit)
+        check_is_a_model_for(destination, visit.task)
+        return self.gate.models[destination.generation]
+
+    def successor(self, visit: Visit, model: ServedModel) -> ServedModel | None:
+        """For a call whose generation has ended: the one that it can go to instead, if nothing has been answered."""
+        with suppress(RequestError):
+            successor = self.gate.open_model(self._destination_of(visit))
+            if successor and successor.reads_prompts_like(model):
+                return successor
+        return None
+
+    async def run(self, work: Work[_Result], incoming: Incoming, model: ServedModel) -> _Result:
+        """Here or in a helper."""
+        directly = not incoming.record.may_be_harmful
+        return await self._preparer.run(work, incoming.body, model, incoming.charge, directly=directly)
+
     async def prepare(self, work: Work[_Result], incoming: Incoming) -> _Result:
-        """For work that gives no answer, such as tokenizing."""
-        return await self._prepare(work, incoming, self.model)
+        """For work that gives no answer, such as tokenizing. It needs no replica, and counts as no request."""
+        destination = self.describe(incoming.model)
+        if model := self.gate.models.get(destination.generation):
+            return await self.run(work, incoming, model)
+        visit = Visit(incoming.model, None, destination.name, self.metrics.of(destination.name))
+        with self.gate.holding(visit):
+            return await self.run(work, incoming, await self.model_for(visit))
 
     @asynccontextmanager
     async def answer(self, read: ReadRequest, incoming: Incoming) -> AsyncIterator[Answer]:
         """Takes a call in, or raises. Leaving the block, in any way, cancels what is left of it."""
         record = incoming.record
         takeovers = record.takeovers  # the record forgets them once the response is complete
-        outcome = "cancelled"
-        error_message = None
-        answer = None
-        choices = 1
-        self._live_requests += 1
-        unkept_calls = 0 if record.is_kept else 1
-        self.metrics.unkept_calls.add(unkept_calls)
-        try:
-            begun, model = self._go_on_with(record.begun) if record.begun else await self._take_in(read, incoming)
+        inherited = record.begun
+        if inherited:
+            visiting = self._visit(incoming, "generate", inherited.call.destination)
+        else:
+            visiting = self.visit(incoming, "generate")
+        with visiting as visit:
+            begun, model = (
+                self._go_on_with(inherited, visit) if inherited else await self._take_in(read, incoming, visit)
+            )
             # Nothing is awaited from here to the `yield`, so the generation stays in use and the checks still hold.
-            choices = len(begun.call.choices)
-            self._live_requests += choices - 1
-            incoming.charge.add(begun.call.size, may_refuse=not record.begun)
-            if not record.begun:
-                self._admit(begun.call, is_inherited=takeovers > 0)
+            self.gate.resize(visit, len(begun.call.choices))
+            incoming.charge.add(begun.call.size, may_refuse=not inherited)
+            if not inherited:
+                self._admit(begun.call, visit, is_inherited=takeovers > 0)
                 record.add_begun(begun)
                 self.metrics.log.ignored(begun.call.ignored)
-            answer = Answer(begun, model, record, self._dispatcher.submit)
+            answer = Answer(begun, model, record, self.dispatcher.submit)
             self._answers.add(answer)
-            self._follow_generation(answer)
-            record.claim()
-            yield answer
-            if answer.is_complete:
-                outcome = "finished"
-        except RequestError as error:
-            outcome = error.kind.label
-            error_message = str(error)
+            visit.has_begun = True
+            visit.is_inside = False  # from now on its jobs tell whether it needs its generation
+            visit.on_view = partial(self._follow_generation, answer, visit)
+            visit.on_view()
+            error = None
+            try:
+                record.claim()
+                yield answer
+                visit.is_finished = answer.is_complete
+            except RequestError as failure:
+                error = failure
+                raise
+            finally:
+                self._end(answer, visit, incoming.caller, error, takeovers)
+
+    def unavailable(self, destination: Destination) -> RequestError:
+        status = self.view.status
+        subject, state, detail = "not accepting requests", status.state, status.detail
+        if self.view.has_served and not self.config.is_plain and not self.view.refuse_requests:
+            subject = f"{destination.name!r} is not accepting requests"
+            state, detail = _state_of(destination, status)
+        message = f"{subject} ({state}): {detail}" if detail else f"{subject} ({state})"
+        return RequestError(ErrorKind.UNAVAILABLE, message)
+
+    @contextmanager
+    def _visit(self, incoming: Incoming, task: str | None, name: str) -> Iterator[Visit]:
+        visit = Visit(incoming.model, task, name, self.metrics.of(name))
+        error = None
+        unkept_calls = 0 if incoming.record.is_kept else 1
+        self.metrics.unkept_calls.add(unkept_calls)
+        try:
+            with self.gate.holding(visit):
+                yield visit
+        except RequestError as failure:
+            error = failure
             error.is_counted = True
-            if answer is None and not error.limit:
+            if not visit.has_begun and not error.limit:
                 self.metrics.log.refused(error, incoming.route)
             raise
         finally:
-            self._live_requests -= choices
             self.metrics.unkept_calls.add(-unkept_calls)
-            self.metrics.requests[outcome].add(choices)
-            if answer:
-                self._end(answer, incoming.caller, outcome, error_message, takeovers)
+            visit.metrics.requests[visit.outcome(error)].add(visit.places)
             self._note_if_drained()
 
-    async def _take_in(self, read: ReadRequest, incoming: Incoming) -> tuple[Begun, ServedModel]:
+    def _destination_of(self, visit: Visit) -> Destination:
+        """A reload may have given its name to another since it came."""
+        destination = self.gate.directory.find(visit.asked, visit.task)
+        self.gate.rename(visit, destination.name)
+        return destination
+
+    async def _wait_until_open(self, visit: Visit) -> Destination:
+        visit.is_waiting = True
+        try:
+            if visit.name not in self.gate.reported.awaited:
+                self.report_use()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.config.supervisor.recovery_timeout):
+                    while not (self.view.abort_reason or self._destination_of(visit).error):
+                        if self.gate.is_open(destination := self._destination_of(visit)):
+                            return destination
+                        await self.gate.next_view()
+        finally:
+            visit.is_waiting = False
+        raise self.unavailable(self._destination_of(visit))
+
+    async def _take_in(self, read: ReadRequest, incoming: Incoming, visit: Visit) -> tuple[Begun, ServedModel]:
         arrived_at = time.monotonic()
-        is_inherited = incoming.record.takeovers > 0  # the last router may have accepted it already
-        if not self.view.has_served or not self.config.model.id or (self.view.refuse_requests and not is_inherited):
-            raise self._unavailable()
-        if self._live_requests > self.config.server.max_queue:  # this one is counted already
-            raise overloaded(Limit.QUEUE, self.config.server.max_queue)
-        async with self.generations.intake(self.config.supervisor.recovery_timeout) as model:
-            if model is None:
-                raise self._unavailable()
-            call = await self._prepare(partial(prepare_call, read), incoming, model)
+        model = await self.model_for(visit)
+        call = await self.run(partial(prepare_call, read), incoming, model)
         if self.view.abort_reason:
-            raise self._unavailable()
+            raise self.unavailable(self._destination_of(visit))
         return Begun(call, arrived_at), model
 
-    async def _prepare(self, work: Work[_Result], incoming: Incoming, model: ServedModel) -> _Result:
-        directly = not incoming.record.may_be_harmful
-        return await self._preparer.run(work, incoming.body, model, incoming.charge, directly=directly)
-
-    def _go_on_with(self, begun: Begun) -> tuple[Begun, ServedModel]:
-        model = self.generations.models.get(begun.call.generation)
+    def _go_on_with(self, begun: Begun, visit: Visit) -> tuple[Begun, ServedModel]:
+        visit.asked = None if self.config.is_plain else begun.call.destination
+        model = self.gate.models.get(begun.call.generation)
         if model is None:
             raise RequestError(ErrorKind.UNAVAILABLE, _MODEL_IS_GONE)
-        self.metrics.taken_over.add(len(begun.call.choices))
+        visit.metrics.taken_over.add(len(begun.call.choices))
         return begun, model
 
-    def _admit(self, call: PreparedCall, *, is_inherited: bool) -> None:
+    def _admit(self, call: PreparedCall, visit: Visit, *, is_inherited: bool) -> None:
         for choice in call.choices:
-            self._dispatcher.check_not_blamed(choice.fingerprint)
+            self.dispatcher.check_not_blamed(choice.fingerprint)
         max_queue = self.config.server.max_queue
         if len(call.choices) > max_queue:
             raise invalid("n", f"{len(call.choices)} choices are more than server.max_queue ({max_queue})")
-        if self._live_requests > max_queue and not is_inherited:
+        if self.gate.places[visit.name] > max_queue and not is_inherited:
             raise overloaded(Limit.QUEUE, max_queue)
         if call.image_bytes:
             self._check_room_for_images(call)
-        self.metrics.prompt_tokens.add(sum(len(choice.prompt.tokens) for choice in call.choices))
+        visit.metrics.prompt_tokens.add(sum(len(choice.prompt.tokens) for choice in call.choices))
 
     def _check_room_for_images(self, call: PreparedCall) -> None:
         """Router and shard each hold a job's pixels until it ends. One job alone is bounded by the context."""
@@ -259,15 +316,20 @@ class InferenceService:
         if live_bytes and live_bytes + call.image_bytes > limit:
             raise overloaded(Limit.IMAGE_QUEUE, limit)
 
-    def _follow_generation(self, answer: Answer) -> None:
+    def _follow_generation(self, answer: Answer, visit: Visit) -> None:
         """If its generation has failed, an answer goes to the next if it has not begun, and otherwise fails too."""
-        if answer.model.generation in self.view.generations and not self.view.abort_reason:
+        if not self.gate.has_ended(answer.model.generation) and not self.view.abort_reason:
             return
-        successor = None if self.view.abort_reason else self.generations.open
-        if successor and not answer.has_begun and successor.reads_prompts_like(answer.model):
+        may_move = not self.view.abort_reason and not answer.has_begun
+        if successor := self.successor(visit, answer.model) if may_move else None:
             answer.move_to(successor)
-            return
-        answer.fail(RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or _MODEL_IS_GONE))
+        else:
+            answer.fail(self.why_gone(visit))
+
+    def why_gone(self, visit: Visit) -> RequestError:
+        """For a call whose generation has ended under it."""
+        errors = [each.error for each in self.gate.directory.all if each.name == visit.name and each.error]
+        return RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or ": ".join([_MODEL_IS_GONE, *errors]))
 
     def _end_largest_answer(self) -> None:
         """Only if it has much more than an even share, so that nobody loses an ordinary answer to a large neighbour."""
@@ -278,15 +340,18 @@ class InferenceService:
             message = f"{problem}; stream it, or ask for fewer choices or logprobs"
             largest.fail(RequestError(ErrorKind.TOO_LARGE, message, limit=Limit.REQUEST_MEMORY))
 
-    def _end(self, answer: Answer, caller: Caller, outcome: str, error_message: str | None, takeovers: int) -> None:
+    def _end(self, answer: Answer, visit: Visit, caller: Caller, error: RequestError | None, takeovers: int) -> None:
         """Frees what each job holds, and gives it its duration, its trace and its line in the log."""
         self._answers.remove(answer)
+        outcome = visit.outcome(error)
         for job in answer.jobs:
-            self._dispatcher.withdraw(job)
+            self.dispatcher.withdraw(job)
             seconds = job.last_token_at - answer.arrived_at
             if outcome == "finished":
-                self.metrics.duration.observe(seconds)
+                visit.metrics.duration.observe(seconds)
             fields: dict[str, object] = {"request_id": answer.call.id}
+            if self.config.serves_several:
+                fields["model"] = answer.call.model_name
             if caller.request_id:
                 fields["client_request_id"] = caller.request_id
             if trace_id := self.tracing.record(answer, job, caller, outcome):
@@ -295,22 +360,26 @@ class InferenceService:
             fields["completion_tokens"] = len(job.generated)
             fields["attempts"] = job.attempt + takeovers
             fields["seconds"] = round(seconds, 3)
-            if error_message:
-                log.warning("request failed", extra={**fields, "error": error_message})
+            if error:
+                log.warning("request failed", extra={**fields, "error": str(error)})
             else:
                 log.info(f"request {outcome}", extra=fields)
 
-    def _unavailable(self) -> RequestError:
-        if not self.config.model.id:
-            return RequestError(ErrorKind.NOT_FOUND, "this server has no [model]; it only supervises workers")
-        status = self.view.status
-        message = f"not accepting requests ({status.state})"
-        if status.detail:
-            message += f": {status.detail}"
-        return RequestError(ErrorKind.UNAVAILABLE, message)
+    def _count_held(self, name: str) -> int:
+        waiting = sum(visit.is_waiting and visit.name == name for visit in self.gate.visits)
+        generations = [model.generation for model in self.gate.models.values() if model.name == name]
+        return waiting + self.dispatcher.count_held(generations)
 
     def _note_if_drained(self) -> None:
         # While workers remain the router stays, to answer probes.
-        is_idle = self.has_taken_over and not self._live_requests and not self.view.workers_remain
+        is_idle = self.has_taken_over and not self.gate.visits and not self.view.workers_remain
         if self.view.abort_reason or (self.view.refuse_requests and is_idle):
             self.drained.set()
+
+
+def _state_of(destination: Destination, status: Status) -> tuple[str, str]:
+    for model in status.models:
+        if model.name == destination.name:
+            return model.state, model.detail
+    states = [worker.state for worker in status.workers if worker.name == destination.name]
+    return states[0] if states else "starting", destination.error

@@ -7,8 +7,12 @@ import psutil
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from shard_proto.causes import Cause
 from shard_proto.v1.control_pb2 import View
 
+_ROLES_OF_THE_HOST = ("router", "helper", "worker")
+_ROLES_OF_A_MODEL = ("shard", "placer")
+_MODEL_STATES = ("starting", "ready", "degraded", "recovering", "draining", "unloaded", "failed")
 # The field of a GpuSample, the metric's name, and its meaning.
 _GPU_GAUGES = (
     ("memory_used", "launcher_gpu_memory_used_bytes", "GPU memory in use, by any process"),
@@ -28,6 +32,7 @@ class SupervisorMetrics(Collector):
         view = self._view()
         yield _incidents(view)
         yield _remedies(view)
+        yield _models(view)
         yield from _replicas(view)
         yield self._shard_memory(view)
         yield _reloads(view)
@@ -36,37 +41,52 @@ class SupervisorMetrics(Collector):
         yield _gpu_xids(view)
 
     def _shard_memory(self, view: View) -> Metric:
-        memory = GaugeMetricFamily("launcher_shard_memory_bytes", "Resident host memory", labels=["replica", "rank"])
+        labels = ["model", "replica", "rank"]
+        memory = GaugeMetricFamily("launcher_shard_memory_bytes", "Resident host memory", labels=labels)
         if not self._has_local_shards:
             return memory  # their pids are those of other machines
         for replica in view.status.replicas:
             for shard in replica.shards:
                 with suppress(psutil.Error):
                     resident = psutil.Process(shard.pid).memory_info().rss
-                    memory.add_metric([str(replica.id), str(shard.rank)], resident)
+                    memory.add_metric([replica.model, str(replica.id), str(shard.rank)], resident)
         return memory
 
 
 def _incidents(view: View) -> Metric:
-    incidents = CounterMetricFamily("launcher_incidents", "Incidents", labels=["cause", "process"])
-    for each in view.incident_counts:
-        incidents.add_metric([each.cause, each.process], each.count)
+    """A series that starts at 0 shows its first incident as an increase."""
+    sources = [(role, "") for role in _ROLES_OF_THE_HOST]
+    models = [model.name for model in view.status.models] or [""]
+    sources += [(role, model) for model in models for role in _ROLES_OF_A_MODEL]
+    counts = {(cause.value, role, model): 0 for cause in Cause for role, model in sources}
+    counts |= {(each.cause, each.process, each.model): each.count for each in view.incident_counts}
+    incidents = CounterMetricFamily("launcher_incidents", "Incidents", labels=["cause", "process", "model"])
+    for labels, count in counts.items():
+        incidents.add_metric(labels, count)
     return incidents
 
 
 def _remedies(view: View) -> Metric:
-    remedies = GaugeMetricFamily("launcher_remedy", "1 for each remedy in force", labels=["setting", "value"])
+    remedies = GaugeMetricFamily("launcher_remedy", "1 for each remedy in force", labels=["model", "setting", "value"])
     for remedy in view.status.remedies:
-        remedies.add_metric([remedy.setting, remedy.value], 1)
+        remedies.add_metric([remedy.model, remedy.setting, remedy.value], 1)
     return remedies
 
 
+def _models(view: View) -> Metric:
+    states = GaugeMetricFamily("launcher_model_state", "1 for the state that a model is in", labels=["model", "state"])
+    for model in view.status.models:
+        for state in _MODEL_STATES:
+            states.add_metric([model.name, state], model.state == state)
+    return states
+
+
 def _replicas(view: View) -> Iterator[Metric]:
-    ready = GaugeMetricFamily("launcher_replica_ready", "1 while a replica serves", labels=["replica"])
-    restarts = CounterMetricFamily("launcher_replica_restarts", "Restarts of a replica", labels=["replica"])
+    ready = GaugeMetricFamily("launcher_replica_ready", "1 while a replica serves", labels=["model", "replica"])
+    restarts = CounterMetricFamily("launcher_replica_restarts", "Restarts of a replica", labels=["model", "replica"])
     for replica in view.status.replicas:
-        ready.add_metric([str(replica.id)], replica.state == "ready")
-        restarts.add_metric([str(replica.id)], replica.restarts)
+        ready.add_metric([replica.model, str(replica.id)], replica.state == "ready")
+        restarts.add_metric([replica.model, str(replica.id)], replica.restarts)
     yield ready
     yield restarts
 
@@ -82,7 +102,7 @@ def _workers(view: View) -> Iterator[Metric]:
     ready = GaugeMetricFamily("launcher_worker_ready", "1 while a worker is ready", labels=["worker"])
     restarts = CounterMetricFamily("launcher_worker_restarts", "Restarts of a worker", labels=["worker"])
     for worker in view.status.workers:
-        if worker.state != "exited":  # its work is done, which should raise no alert
+        if worker.state not in ("exited", "unloaded"):  # it is not meant to run, which should raise no alert
             ready.add_metric([worker.name], worker.state == "ready")
         restarts.add_metric([worker.name], worker.restarts)
     yield ready

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import structlog
 
@@ -21,8 +21,8 @@ def warn_if_exposed(ports: Ports, server: ServerConfig) -> None:
         )
 
 
-def announce_plan(plan: Plan) -> None:
-    log = structlog.get_logger()
+def announce_plan(plan: Plan, log_fields: Mapping[str, str]) -> None:
+    log = structlog.get_logger().bind(**log_fields)
     for note in plan.notes:
         log.info(note)
     for warning in plan.warnings:
@@ -68,17 +68,22 @@ def announce_ready(plans: Sequence[Plan], ports: Ports, server: ServerConfig, se
 
 
 def _example_request(plan: Plan, url: str, *, needs_key: bool) -> str:
-    body: dict[str, object] = {"model": plan.model.name}
-    if plan.model.chat_template:
-        route = "/v1/chat/completions"
-        body["messages"] = [{"role": "user", "content": "What is the capital of France?"}]
-    else:
-        route = "/v1/completions"
-        body["prompt"] = "The capital of France is"
-    body["max_tokens"] = min(_EXAMPLE_TOKENS, plan.max_context // 4)
-    body["temperature"] = 0
+    route, fields = _example_call(plan)
+    body = {"model": plan.model.name, **fields}
     words = ["curl", url + route]
     if needs_key:
         words += ["-H", '"Authorization: Bearer $LAUNCHER_API_KEY"']
     words += ["-H", "'Content-Type: application/json'", "-d", shlex.quote(json.dumps(body))]
     return " ".join(words)
+
+
+def _example_call(plan: Plan) -> tuple[str, dict[str, object]]:
+    question = "What is the capital of France?"
+    if plan.model.pooling.task == "embed":
+        return "/v1/embeddings", {"input": question}
+    if plan.model.pooling.task == "rerank":
+        return "/v1/rerank", {"query": question, "documents": ["Rome is in Italy.", "Paris is France's capital."]}
+    limits = {"max_tokens": min(_EXAMPLE_TOKENS, plan.max_context // 4), "temperature": 0}
+    if plan.model.chat_template:
+        return "/v1/chat/completions", {"messages": [{"role": "user", "content": question}], **limits}
+    return "/v1/completions", {"prompt": "The capital of France is", **limits}

@@ -11,12 +11,13 @@ from launcher.supervisor.generations.workload import Workload
 from launcher.supervisor.main import open_host
 from launcher.supervisor.startup_log import StartupLog
 from launcher.supervisor.units.host import ClusterNode, Host
+from launcher.supervisor.units.router_use import RouterUse
 from shard_proto import VERSION
 from shard_proto.boot import Descriptor
 from shard_proto.causes import Cause
 from shard_proto.channel import Channel
 from shard_proto.child import EXIT_CONFIG
-from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Report, Setup
+from shard_proto.v1.control_pb2 import Failure, NodeView, Order, Report, RouterGenerations, Setup
 
 _REPORT_EVERY = 0.5  # even if nothing has changed, so that the head knows that the node is alive
 
@@ -39,10 +40,10 @@ class NodeSupervisor:
         workload = self._workload
         workload.start_shards_early()
         while not self._uplink.closed and host.now - self._heard_at < lease:
-            workload.poll(stopping=False)
+            workload.poll(RouterUse(RouterGenerations()), stopping=False)
             self._log_startup()
             self._report()
-            if error := workload.error_of(workload.current):
+            if error := workload.error:
                 return _as_failure(error)
             host.wait(idle=all(unit.settled for unit in workload.units))
             if signal.SIGTERM in host.reactor.signals:

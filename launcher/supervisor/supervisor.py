@@ -13,6 +13,7 @@ from launcher.config import Config
 from launcher.errors import StartError
 from launcher.supervisor import status
 from launcher.supervisor.announce import announce_ready, warn_if_exposed
+from launcher.supervisor.destinations import destinations
 from launcher.supervisor.generations.changed_weights import ChangedWeights
 from launcher.supervisor.generations.reload import Reload
 from launcher.supervisor.generations.workload import Workload
@@ -50,6 +51,7 @@ class Supervisor:
 
         # Once set, these stay set.
         self._has_served = False  # whether the router and something behind it have been ready together
+        self._has_started = False  # whether all that loads at the start has also been ready, or has had a failure
         self._has_announced = False
 
         self._reload_requested = False
@@ -77,6 +79,10 @@ class Supervisor:
     @property
     def _stopping(self) -> bool:
         return self._shutdown is not None
+
+    @property
+    def _is_refusing(self) -> bool:
+        return self._shutdown is not None and self._host.now >= self._shutdown.refuse_at
 
     @property
     def _reloading(self) -> bool:
@@ -132,21 +138,32 @@ class Supervisor:
                 self.handle_stop_signal(received)
 
     def _is_idle(self) -> bool:
-        if self._stopping or self._reloading:
+        if self._stopping or self._reloading or self._workload.residency.waiting:
             return False
         return self._router.settled and all(unit.settled for unit in self._workload.units)
 
     def _reconcile(self) -> None:
         router_error = self._poll_router()
-        self._workload.poll(stopping=self._stopping)
+        self._workload.poll(self._router.use, stopping=self._stopping)
         self._poll_helper()
         self._poll_reload()
         self._installed_version.poll()
         if self._router.ready and self._workload.serves:
             self._has_served = True
+        if self._has_served and not self._has_started:
+            self._has_started = not status.is_still_starting(self._workload)
         self._stop_if_nothing_can_serve(self._workload_error() or router_error)
-        if self._shutdown and self._host.now >= self._shutdown.refuse_at:
-            self._workload.workers.terminate()
+        self._router.set_intake(destinations(self._workload), refusing=self._is_refusing)
+        if self._is_refusing:
+            self._workload.workers.terminate(sparing=self._workers_with_requests())
+
+    def _workers_with_requests(self) -> list[str]:
+        assert self._shutdown
+        if self._host.now >= self._shutdown.abort_at or self._router.cannot_have_clients:
+            return []
+        use = self._router.use
+        routed = [worker.name for worker in self._workload.workers.all if worker.is_routed]
+        return [name for name in routed if not use.follows_intake or use.is_busy(name) or use.is_awaited(name)]
 
     def _poll_router(self) -> StartError | None:
         """Returns why there will be no router any more, if that is a failure."""
@@ -165,9 +182,10 @@ class Supervisor:
 
     def _poll_helper(self) -> None:
         """It starts only once the server serves, since the first start needs every core."""
-        if self._has_served and self._workload.generations:
+        config = self._host.config
+        if self._has_served and (config.models or config.routed_workers):
             self._helper.poll()
-            self._helper.inform([generation.plan for generation in self._workload.generations])
+            self._helper.inform(self._workload.plans)
 
     def _begin_reload_if_wanted(self) -> None:
         if not self._has_served or self._reloading or self._stopping:
@@ -182,8 +200,6 @@ class Supervisor:
 
     def _poll_reload(self) -> None:
         self._changed_weights.poll(reloading=self._reloading)
-        if self._changed_weights.stop_serving:
-            self._router.pause_intake()  # until a reload finds what new requests can go to
         self._begin_reload_if_wanted()
         reload = self._reload
         if reload is None or reload.over:
@@ -207,7 +223,7 @@ class Supervisor:
     def _workload_error(self) -> StartError | None:
         if self._reload and self._reload.can_fail:
             return None  # the new config may yet save a server whose replicas have all failed
-        if error := self._workload.error_of(self._workload.current):
+        if error := self._workload.error:
             return error
         if error := self._changed_weights.error(self._reload, stopping=self._stopping):
             return error
@@ -226,12 +242,14 @@ class Supervisor:
     def _publish(self) -> None:
         """Tells the router, the log and systemd how things stand."""
         view = self._view()
-        self._router.inform([generation.plan for generation in self._workload.generations], view)
+        self._router.inform(self._workload.plans, view)
         self._log_startup()
         self._tell_systemd(view)
 
     def _view(self) -> View:
-        view = status.build_view(self._host, self._workload, self._reload, has_served=self._has_served)
+        view = status.build_view(
+            self._host, self._workload, self._reload, has_served=self._has_served, has_started=self._has_started
+        )
         if self._shutdown:
             status.add_shutdown(view, self._shutdown, self._host.now)
         view.intake.CopyFrom(self._router.intake)
@@ -253,9 +271,10 @@ class Supervisor:
 
         if self._has_announced or self._stopping:
             return
-        if self._has_served and self._workload.settled_for(0):
+        if self._has_started and self._workload.settled_for(0):
             self._has_announced = True
-            plans = list(self._workload.current.plans.values())
+            failed = self._workload.model_errors
+            plans = [plan for name, plan in self._workload.current.plans.items() if name not in failed]
             announce_ready(plans, self._ports, self._host.config.server, time.monotonic() - self._began)
 
     def _tell_systemd(self, view: View) -> None:

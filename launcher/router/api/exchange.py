@@ -161,8 +161,11 @@ class _Exchange(Response):
             problem = f"the body is larger than {Limit.REQUEST_BYTES} ({limit})"
             raise RequestError(ErrorKind.TOO_LARGE, problem, limit=Limit.REQUEST_BYTES)
 
+    async def _handle(self, incoming: Incoming) -> None:
+        await self._handler(self, incoming._replace(model=await self._service.name_in(incoming)))
+
     async def _handle_until_client_leaves(self, incoming: Incoming) -> None:
-        handling = asyncio.ensure_future(self._handler(self, incoming))
+        handling = asyncio.ensure_future(self._handle(incoming))
         leaving = asyncio.ensure_future(self._receive())  # this also returns once the response is complete
         try:
             await asyncio.wait([handling, leaving], return_when=asyncio.FIRST_COMPLETED)

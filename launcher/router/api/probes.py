@@ -14,8 +14,9 @@ def _routes(service: InferenceService) -> APIRouter:
 
     @router.api_route("/livez", methods=["GET", "HEAD"])
     async def livez() -> Response:
-        if not service.has_supervisor:
-            detail = f"the supervisor has not run for {service.supervisor_silence:.0f} s"
+        health = service.health
+        if not health.has_supervisor:
+            detail = f"the supervisor has not run for {health.supervisor_silence:.0f} s"
             return JSONResponse({"alive": False, "detail": detail}, 503)
         return JSONResponse({"alive": True})
 
@@ -23,13 +24,13 @@ def _routes(service: InferenceService) -> APIRouter:
     @router.api_route("/ping", methods=["GET", "HEAD", "POST"])  # SageMaker's
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        status = service.status
-        status_code = 200 if service.healthy else 503
+        status = service.health.status
+        status_code = 200 if service.health.is_good else 503
         return JSONResponse({"state": status.state, "detail": status.detail}, status_code)
 
     @router.get("/status")
     async def status() -> Response:
-        return JSONResponse(as_dict(service.status))
+        return JSONResponse(as_dict(service.health.status))
 
     @router.get("/metrics")
     async def metrics() -> Response:

@@ -28,17 +28,18 @@ def serve(connection: socket.socket, models: dict[int, ServedModel]) -> None:
     incoming = connection.makefile("rb")
     while header := incoming.read(LENGTH.size):
         task: Task = pickle.loads(incoming.read(*LENGTH.unpack(header)))
-        if task.generation not in models:
+        if task.generation is not None and task.generation not in models:
             assert task.plan is not None
             before = _data_bytes()
             models[task.generation] = ServedModel(Plan.FromString(task.plan))
             baseline += _data_bytes() - before
-        for part in _run_within_budget(task, models[task.generation], baseline):
+        model = None if task.generation is None else models[task.generation]
+        for part in _run_within_budget(task, model, baseline):
             connection.sendall(part)
         del task  # its body may be large, and the next one long in coming
 
 
-def _run_within_budget(task: Task, model: ServedModel, baseline: int) -> list[bytes]:
+def _run_within_budget(task: Task, model: ServedModel | None, baseline: int) -> list[bytes]:
     usual_limits = resource.getrlimit(resource.RLIMIT_DATA)
     _, hard = usual_limits
     wanted = baseline + task.budget.memory_bytes
@@ -56,8 +57,10 @@ def _run_within_budget(task: Task, model: ServedModel, baseline: int) -> list[by
     return encode(Reply(error=OverBudget(OUT_OF_MEMORY)))
 
 
-def _run(task: Task, model: ServedModel) -> Reply:
+def _run(task: Task, model: ServedModel | None) -> Reply:
     try:
+        if model is None:
+            return Reply(task.work(task.body))
         return Reply(task.work(Workbench(model, task.limits, is_in_helper=True, fetched=task.fetched), task.body))
     except (RequestError, NeedsImages) as error:
         return Reply(error=error)

@@ -23,6 +23,7 @@ import launcher.router.api.responses.bodies
 import launcher.router.api.tgi.bodies  # noqa: F401
 from launcher.router.helpers import fork
 from launcher.router.helpers.messages import OverBudget, Reply, encode
+from launcher.router.requests.memory import give_back_memory
 from launcher.router.requests.served_model import ServedModel
 from shard_proto.boot import Descriptor
 from shard_proto.child import SupervisorLink
@@ -76,6 +77,10 @@ class _Helper:
         for plan in plans:
             with suppress(Exception):  # the router fails in the same way, and reports it
                 self._models[plan.generation] = known.get(plan.generation) or ServedModel(plan)
+        has_dropped_one = not known.keys() <= self._models.keys()
+        del known
+        if has_dropped_one:
+            give_back_memory()
         gc.freeze()  # or a collection in a fork would copy every page
         self._supervisor.progress.enter(Phase.SERVING)
 

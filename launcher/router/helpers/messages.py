@@ -5,11 +5,10 @@ Both run the same code as the same user, which the helper checks, so a pickle is
 
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from launcher.config.schema import ServerConfig
-from launcher.router.requests.preparation import Work
 
 LENGTH = struct.Struct("<Q")
 
@@ -20,9 +19,9 @@ class Budget(NamedTuple):
 
 
 class Task(NamedTuple):
-    work: Work[Any]
+    work: Callable[..., Any]  # a `Work`; with no generation, it takes only the body
     body: bytes
-    generation: int
+    generation: int | None
     limits: ServerConfig
     fetched: Mapping[int, bytes]
     budget: Budget

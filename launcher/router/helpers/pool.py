@@ -9,7 +9,7 @@ import heapq
 import logging
 import pickle
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 from itertools import count
 from typing import Any, TypeVar
@@ -36,7 +36,7 @@ _BYTES_WORTH_A_SECOND = 1 << 20  # in the line for a fork, a larger body counts 
 
 class _Fork:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.generations: set[int] = set()  # whose plans it has been sent
+        self.generations: set[int | None] = set()  # whose plans it has been sent
         self.idle_timer: asyncio.TimerHandle | None = None
         self._reader = reader
         self._writer = writer
@@ -129,10 +129,26 @@ class Helpers:
         self, work: Work[_Result], body: bytes, model: ServedModel, limits: ServerConfig, fetched: Mapping[int, bytes]
     ) -> _Result:
         """Raises what the work raises. If it is cancelled, the work ends at once."""
+        result: _Result = await self._run(work, body, model, limits, fetched)
+        return result
+
+    async def run_without_model(self, work: Callable[[bytes], _Result], body: bytes, limits: ServerConfig) -> _Result:
+        result: _Result = await self._run(work, body, None, limits, {})
+        return result
+
+    async def _run(
+        self,
+        work: Callable[..., Any],
+        body: bytes,
+        model: ServedModel | None,
+        limits: ServerConfig,
+        fetched: Mapping[int, bytes],
+    ) -> Any:
+        generation = model.generation if model else None
         for lane in (self._quick, self._slow):
             budget = Budget(lane.cpu_seconds, self._memory.share // lane.forks)
             async with lane.place(len(body)):
-                reply = await _run_in(lane, Task(work, body, model.generation, limits, fetched, budget, None), model)
+                reply = await _run_in(lane, Task(work, body, generation, limits, fetched, budget, None), model)
             if not isinstance(reply.error, OverBudget):
                 break
         if isinstance(reply.error, OverBudget):
@@ -141,16 +157,15 @@ class Helpers:
             raise RequestError(ErrorKind.TOO_LARGE, message, limit=Limit.PREPARATION)
         if reply.error:
             raise reply.error
-        result: Any = reply.result
-        return result  # type: ignore[no-any-return]
+        return reply.result
 
 
-async def _run_in(lane: _Lane, task: Task, model: ServedModel) -> Reply:
+async def _run_in(lane: _Lane, task: Task, model: ServedModel | None) -> Reply:
     for _ in range(_TRIES):
         fork = await lane.take_fork()
         is_reusable = False
         try:
-            plan = None if task.generation in fork.generations else model.plan.SerializeToString()
+            plan = model.plan.SerializeToString() if model and task.generation not in fork.generations else None
             reply = await fork.run(task._replace(plan=plan))
             is_reusable = not isinstance(reply.error, OverBudget)
             return reply

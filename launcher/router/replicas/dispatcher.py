@@ -13,7 +13,7 @@ position, so no token is ever lost or repeated.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from launcher.config import Config
@@ -59,15 +59,14 @@ class Dispatcher:
         self._recovery_timers: dict[int, asyncio.TimerHandle] = {}
 
     @property
-    def held_count(self) -> int:
-        return len(self._held)
-
-    @property
     def is_connecting(self) -> bool:
         return len(self._up) < len(self._linked)
 
     def can_generate(self, generation: int) -> bool:
         return any(replica.link.is_connected for replica in self._replicas_of(generation))
+
+    def count_held(self, generations: Collection[int]) -> int:
+        return sum(job.generation in generations for job in self._held.values())
 
     def check_not_blamed(self, fingerprint: int) -> None:
         if blame := self._blames.get(fingerprint) or self._unlisted_blames.get(fingerprint):
@@ -105,9 +104,11 @@ class Dispatcher:
                 self._lose(replica, _route_of(replica, view))
         for replica in self._linked.values():
             replica.generations = {route.replica.generation for route in serving if route.endpoint == replica.endpoint}
-        for route in serving:
+        for route in sorted(serving, key=lambda route: route.replica.generation):
             replica = self._linked.get(route.endpoint) or self._link_to(route)
             replica.generations.add(route.replica.generation)
+            replica.metrics = self._metrics.of(route.model)  # a reload may rename the model of one that it keeps
+        self._lost_at = {key: at for key, at in self._lost_at.items() if key[0] in view.generations}
         self._place_held_jobs()
 
     def call_rolls(self, seconds_since_last: float) -> None:
@@ -122,7 +123,7 @@ class Dispatcher:
         return [replica for replica in self._up.values() if generation in replica.generations]
 
     def _link_to(self, route: Route) -> LinkedReplica:
-        replica = LinkedReplica(route)
+        replica = LinkedReplica(route, self._metrics.of(route.model))
         callbacks = LinkCallbacks(
             on_output=partial(self._on_output, replica),
             on_up=partial(self._on_link_up, replica),
@@ -140,7 +141,7 @@ class Dispatcher:
     def _on_link_up(self, replica: LinkedReplica) -> None:
         self._up[replica.endpoint] = replica
         if lost_at := self._lost_at.pop((replica.id.generation, replica.index), None):
-            self._metrics.recovery.observe(time.monotonic() - lost_at)
+            replica.metrics.recovery.observe(time.monotonic() - lost_at)
         # Not at once: other links may come up in this turn of the loop, and their replicas should get their share.
         asyncio.get_running_loop().call_soon(self._place_held_jobs)
 
@@ -154,7 +155,7 @@ class Dispatcher:
             return
         del self._up[replica.endpoint]
         self._lost_at[replica.id.generation, replica.index] = time.monotonic()
-        self._metrics.forget_replica(replica.index, replica.endpoint)
+        replica.metrics.forget_replica(replica.number, replica.endpoint)
 
         if route.requests_suspected:
             self._count_crash(replica, route)
@@ -165,8 +166,8 @@ class Dispatcher:
                 del self._held[job.number]
                 job.fail(_blamed(blame))
         if resuming := sum(not job.over for job in replica.jobs.values()):
-            self._metrics.migrated.add(resuming)
-            log.info("requests will resume", extra={"replica": replica.index, "count": resuming})
+            replica.metrics.migrated.add(resuming)
+            log.info("requests will resume", extra={"replica": replica.number, "count": resuming})
         replica.forget_jobs()
 
     def _count_crash(self, replica: LinkedReplica, route: Route) -> None:
@@ -243,7 +244,7 @@ class Dispatcher:
     # Tokens arrive.
 
     def _on_output(self, replica: LinkedReplica, output: StepOutput) -> None:
-        self._metrics.observe_step(replica.index, replica.endpoint, output)
+        replica.metrics.observe_step(replica.number, replica.endpoint, output)
         replica.just_withdrawn.clear()
         advanced = self._deliver_tokens(replica, output.tokens)
 
@@ -270,18 +271,18 @@ class Dispatcher:
                 continue
             next_position = len(job.generated)
             if token.position == next_position:
-                self._deliver(job, token)
+                self._deliver(replica, job, token)
                 advanced.add(job)
             elif token.position > next_position:
                 replica.submit(job)
         return advanced
 
-    def _deliver(self, job: Job, token: Token) -> None:
+    def _deliver(self, replica: LinkedReplica, job: Job, token: Token) -> None:
         if token.error:
             kind = ErrorKind.INVALID if token.is_client_error else ErrorKind.FAILED
             job.fail(RequestError(kind, token.error))
         else:
-            self._metrics.observe_token(job)
+            replica.metrics.observe_token(job)
             job.accept(token)
 
     def _finish(self, replica: LinkedReplica, job: Job) -> None:

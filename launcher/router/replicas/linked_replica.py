@@ -1,6 +1,7 @@
 """What the dispatcher knows about one start of a replica. A restarted replica gets a new one."""
 
 from launcher.router.answers.job import Job
+from launcher.router.metrics import ModelMetrics
 from launcher.router.replicas.affinity import SeenPrefixes
 from launcher.router.replicas.link import Link
 from shard_proto.v1.control_pb2 import ReplicaId, Route
@@ -13,8 +14,10 @@ _TOKENS_WORTH_A_REQUEST = 256
 class LinkedReplica:
     link: Link
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, metrics: ModelMetrics) -> None:
         self.index = route.replica.index
+        self.number = route.id  # in the whole server
+        self.metrics = metrics
         self.endpoint = route.endpoint
         self.key = route.key
         self.generations: set[int] = set()  # two, during a reload that keeps it

@@ -3,6 +3,8 @@
 A third of it is for what the router holds: bodies, prompts and answers. The helpers have the rest.
 """
 
+import ctypes
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +23,12 @@ def memory_bound(limits: ServerConfig, machine_bytes: int) -> int:
         return limits.max_request_memory
     wanted = max(_USUAL_BYTES, _SHARES * _COPIES * limits.max_image_queue_bytes)
     return min(wanted, machine_bytes // 2)
+
+
+def give_back_memory() -> None:
+    """After a model has been dropped. Its tokenizer was many small pieces, whose room glibc would keep."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class RequestMemory:

@@ -56,7 +56,8 @@ class PreparedCall(NamedTuple):
     id: str
     created: int  # in seconds since 1970
     generation: int
-    model_name: str
+    destination: str  # the name of its model
+    model_name: str  # that of its adapter, if it has one
     prompts: Sequence[PreparedPrompt]
     choices: Sequence[PreparedChoice]
     sampling: Sampling  # without the seed and max_tokens, which each choice has of its own

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from launcher.router.requests.image_prompts import ImagePrompts
 
 _MAX_CHARACTERS_PER_TOKEN = 128  # a bound that refuses a hopeless prompt before tokenizing takes gigabytes
-_ANY_MODEL = ("tgi", "dummy")  # what TGI's and Hugging Face's clients send to a server that they know by its URL
+ANY_MODEL = ("tgi", "dummy")  # what TGI's and Hugging Face's clients send to a server that they know by its URL
 
 
 class ServedModel:
@@ -31,6 +31,7 @@ class ServedModel:
         self.codec = Codec.from_plan(plan.model)
         defaults = plan.model.requests
         self.names = list(dict.fromkeys([self.name, *defaults.aliases]))
+        self._adapters = {adapter.name: adapter for adapter in defaults.adapters}
         self._sampling_defaults = json.loads(defaults.sampling_json or "{}")
         self._template_kwargs = json.loads(defaults.template_kwargs_json or "{}")
         self._image_prompts: ImagePrompts | None = None
@@ -44,10 +45,12 @@ class ServedModel:
         return self.plan.model.HasField("vision") and not self.plan.model.vision.refusal
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, *self.names, *_ANY_MODEL):
+        if name not in (None, *self.names, *self._adapters, *ANY_MODEL):
             message = (
                 f"model {reprlib.repr(name)} is not served here; {self.name!r} is, and model.aliases can name it too"
             )
+            if self._adapters:
+                message += f"; its adapters are {reprlib.repr(list(self._adapters))}"
             raise RequestError(ErrorKind.NOT_FOUND, message, "model")
 
     def reads_prompts_like(self, other: "ServedModel") -> bool:
@@ -55,7 +58,7 @@ class ServedModel:
         ours = self.plan.model
         theirs = other.plan.model
         fields = ("tokenizer_checksum", "vocab_size", "chat_template", "tool_template", "stop_token_ids", "vision")
-        has_same_text = all(getattr(ours, field) == getattr(theirs, field) for field in fields)
+        has_same_text = all(getattr(ours, field) == getattr(theirs, field) for field in (*fields, "pooling"))
         return has_same_text and self.plan.max_context >= other.plan.max_context
 
     def separates_reasoning(self, request: Request) -> bool:
@@ -126,6 +129,7 @@ class ServedModel:
             min_tokens=parameters.min_tokens,
             stop_token_ids=[*end_tokens, *parameters.stop_token_ids],
             grammar=grammar,
+            adapter=self._adapters.get(request.model or ""),
             score_prompt=request.score_prompt,
             cache_salt=hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b"",
         )

@@ -22,11 +22,6 @@ class ChangedWeights:
         self._next_try_at = 0.0
 
     @property
-    def stop_serving(self) -> bool:
-        """Whether no replica is left that has the old weights."""
-        return any(generation.has_lost_its_weights for generation in self._workload.current_generations)
-
-    @property
     def need_a_reload(self) -> bool:
         return self._noticed_at is not None and self._host.now >= self._next_try_at
 
@@ -43,7 +38,9 @@ class ChangedWeights:
 
     def error(self, latest_reload: Reload | None, *, stopping: bool) -> StartError | None:
         """Why nothing will serve again, if so."""
-        if self._noticed_at is None or not self.stop_serving:
+        if self._noticed_at is None or self._workload.current.config.serves_several:
+            return None
+        if not any(generation.has_lost_its_weights for generation in self._workload.current_generations):
             return None
         if stopping:
             return StartError("the weights changed during the drain", exit_code=EXIT_TEMPORARY)

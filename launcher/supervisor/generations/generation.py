@@ -1,6 +1,6 @@
-"""One model under one config: the plan that preflight made for it, and the replicas that carry it out."""
+"""One load of one model under one config: the plan that preflight made for it, and the replicas that carry it out."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import structlog
 
@@ -17,22 +17,40 @@ from shard_proto.v1.control_pb2 import Plan, ReplicaId, Route
 
 
 class Generation:
-    def __init__(self, host: Host, version: ConfigVersion, plan: Plan, previous: "Generation | None" = None) -> None:
-        """It shares with `previous` the replicas that the change of config does not concern."""
+    def __init__(
+        self,
+        host: Host,
+        version: ConfigVersion,
+        name: str,
+        number: int,
+        replica_ids: Sequence[int],
+        previous: "Generation | None" = None,
+        kept: Collection[int] = (),
+    ) -> None:
+        """It shares with `previous` the replicas whose indexes are in `kept`."""
         assert version.preflight_result, "a plan comes from a preflight that has passed"
-        crowded = version.preflight_result.crowded
-        self.number = version.number
-        self.plan = plan
-        self.state = GenerationState(version.config, plan, Remedies(version.config), RepackFiles(host.reactor))
-        if previous and packs_the_same(previous.plan, plan):
-            self.state.repack_files.inherit(previous.state.repack_files)
+        config = version.models[name]
+        self.name = name
+        self.number = number
+        self.version = version
+        self.plan = Plan(generation=number)
+        self.plan.MergeFrom(version.plans[name])
+        self.router_error: StartError | None = None  # if the router cannot load the plan
+        log_fields = {"model": name} if version.config.serves_several else {}
+        repack_files = RepackFiles(host.reactor)
+        self.state = GenerationState(config, self.plan, Remedies(config), repack_files, replica_ids, log_fields)
+        if previous and packs_the_same(previous.plan, self.plan):
+            repack_files.inherit(previous.state.repack_files)
         self.replicas: list[Replica] = []  # by index; there is at least one
         self._host = host
-        self._placements = [host.devices.place(self.number, each, crowded) for each in plan.replicas]
-        kept = previous.replicas_that_fit(self.state, crowded) if previous else {}
-        kind = RemoteReplica if plan.bundle else LocalReplica
+        crowded = version.preflight_result.crowded
+        self._placements = [host.devices.place(version.number, each, crowded) for each in self.plan.replicas]
+        kind = RemoteReplica if self.plan.bundle else LocalReplica
         for index, placement in enumerate(self._placements):
-            self.replicas.append(kept.get(index) or kind(host, self.state, index, placement))
+            if previous and index in kept:
+                self.replicas.append(previous.replicas[index])
+            else:
+                self.replicas.append(kind(host, self.state, index, placement))
 
     @property
     def own_replicas(self) -> list[Replica]:
@@ -45,6 +63,8 @@ class Generation:
         for replica in self.replicas:
             route = Route(replica=ReplicaId(generation=self.number, index=replica.index))
             route.MergeFrom(replica.route)
+            route.id = replica.id
+            route.model = self.name
             routes.append(route)
         return routes
 
@@ -65,16 +85,13 @@ class Generation:
     @property
     def error(self) -> StartError | None:
         """Why it will never serve again, if so: the error of the last replica to give up."""
-        if not all(replica.error for replica in self.replicas):
-            return None
+        if self.router_error or not all(replica.error for replica in self.replicas):
+            return self.router_error
         return max(self.replicas, key=lambda replica: replica.state.since).error
 
     @property
-    def spares_wanted(self) -> int:
-        """Each of supervisor.spares is enough shards for a whole replica. A cluster's nodes keep their own."""
-        if self.plan.bundle:
-            return 0
-        return self.state.config.supervisor.spares * len(self.plan.replicas[0].devices)
+    def holds_memory(self) -> bool:
+        return any(replica.dying or (replica.occupies_devices and not replica.error) for replica in self.own_replicas)
 
     def settled_for(self, seconds: float) -> bool:
         now = self._host.now
@@ -86,7 +103,7 @@ class Generation:
             was_ready = replica.ready
             replica.poll()
             if replica.ready and not was_ready:
-                structlog.get_logger().info("replica ready", replica=replica.index, restarts=replica.restarts)
+                structlog.get_logger().info("replica ready", **replica.tags, restarts=replica.restarts)
         if self.serves:
             self.state.has_served = True
         elif self.state.has_served and not any(replica.occupies_devices for replica in self.replicas):
@@ -99,16 +116,23 @@ class Generation:
     def end(self) -> None:
         self.suspend()
         self.state.repack_files.discard()
+        self._host.devices.release(self._placements)
 
-    def replicas_that_fit(self, new: GenerationState, crowded: Collection[str]) -> dict[int, Replica]:
-        """By index, those that a new generation can take over as they run."""
-        healthy = [
+    @property
+    def healthy_indexes(self) -> list[int]:
+        """Of the replicas that run just as they were planned."""
+        return [
             replica.index
             for replica, planned in zip(self.replicas, self.plan.replicas, strict=True)
             if replica.ready and not replica.remedies and replica.placement.devices == list(planned.devices)
         ]
-        indexes = unconcerned_replicas(self.state.config, self.plan, new.config, new.plan, healthy, crowded)
-        return {index: self.replicas[index] for index in indexes}
+
+    def unconcerned_by(self, version: ConfigVersion, name: str, indexes: Collection[int]) -> list[int]:
+        """Those of these replicas that the model of this name could take over, as they run, under a new config."""
+        assert version.preflight_result
+        crowded = version.preflight_result.crowded
+        new_config = version.models[name]
+        return unconcerned_replicas(self.state.config, self.plan, new_config, version.plans[name], indexes, crowded)
 
     def take_over(self) -> None:
         for replica, placement in zip(self.replicas, self._placements, strict=True):

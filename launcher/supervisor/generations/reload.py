@@ -6,7 +6,7 @@
 The old config serves until `draining`, and only until then can a reload fail.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Literal
 
@@ -15,6 +15,8 @@ import structlog
 from launcher.config import Config
 from launcher.supervisor.generations import reload_policy
 from launcher.supervisor.generations.config_version import ConfigVersion
+from launcher.supervisor.generations.models import is_finished
+from launcher.supervisor.generations.rollout import Rollout
 from launcher.supervisor.generations.workload import Workload
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.router import RouterUnit
@@ -66,9 +68,11 @@ class Reload:
     @property
     def over(self) -> bool:
         """Whether it has an outcome, and no replica still waits for the room of one that is dying."""
-        return self.has_outcome and not any(
-            rollout.has_suspended_replicas for rollout in self._workload.models.values()
-        )
+        return self.has_outcome and not any(rollout.has_suspended_replicas for rollout in self._rollouts)
+
+    @property
+    def _rollouts(self) -> list[Rollout]:
+        return list(self._workload.models.rollouts.values())
 
     def poll(self) -> None:
         new = self._workload.incoming
@@ -81,7 +85,7 @@ class Reload:
         else:
             if self.state == "draining":
                 self._drain()
-            for rollout in self._workload.models.values():
+            for rollout in self._rollouts:
                 rollout.resume_where_there_is_room()
 
     def fail(self, reason: str) -> None:
@@ -89,7 +93,6 @@ class Reload:
         self.detail = reason
         structlog.get_logger().error("reload failed; the old config stays", reason=reason)
         self._workload.end_reload()
-        self._router.set_intake(self._old.number)
 
     def _read(self, read_config: Callable[[], Config]) -> None:
         try:
@@ -112,57 +115,90 @@ class Reload:
     def _await_preflight(self, new: ConfigVersion) -> None:
         if new.error:
             self.fail(str(new.error))
+        elif refusals := self._new_refusals(new):
+            self.fail("; ".join(refusals))
         elif new.preflight_result:
             self.state = "starting"
-            for rollout in self._workload.models.values():
+            self._workload.start_incoming(restarts_all=self._asks_for_a_rolling_restart(new))
+            for rollout in self._rollouts:
                 rollout.restart_if_weights_are_back()
             if self._is_only_for_weights and not self._workload.weights_changed:
                 self._end_as_needless()
+
+    def _new_refusals(self, new: ConfigVersion) -> list[str]:
+        """A model that had failed already, and that this reload does not change, does not stand in its way."""
+        failed = self._workload.model_errors
+        return [
+            f"{name}: {refusal}"
+            for name, refusal in new.refusals.items()
+            if name not in failed or new.models[name].model != self._old.models[name].model
+        ]
+
+    def _asks_for_a_rolling_restart(self, new: ConfigVersion) -> bool:
+        """An unchanged config does, unless the reload has some of several models to mend."""
+        if new.config != self._old.config:
+            return False
+        has_one_to_mend = self._is_only_for_weights or bool(self._workload.model_errors)
+        return not (new.config.serves_several and has_one_to_mend)
 
     def _end_as_needless(self) -> None:
         self.state = "done"
         structlog.get_logger().info("the weights are as they were, so the old generation goes on")
         self._workload.end_reload()
-        self._router.set_intake(self._old.number)
 
     def _start(self, new: ConfigVersion) -> None:
         """Asks the reload policy for each model's next step, and carries it out."""
+        models = self._workload.models
         workers = self._workload.workers
+        use = self._router.use
         unchanged_workers = self._old.workers  # how those fare is not this reload's doing
         workers_settled = workers.settled(new.workers, ignored=unchanged_workers)
-        decisions = {
-            rollout: reload_policy.decide(rollout.snapshot(self._router, workers_settled=workers_settled))
-            for rollout in self._workload.models.values()
-        }
+        decisions = {rollout: rollout.decide(use, workers_settled=workers_settled) for rollout in models.changing}
 
-        for decision in decisions.values():
-            if isinstance(decision, reload_policy.Fail):
-                self.fail(decision.reason)
-                return
+        failures = {
+            rollout.current.name: decision.reason
+            for rollout, decision in decisions.items()
+            if isinstance(decision, reload_policy.Fail)
+        }
+        for generation in models.arriving:
+            if reason := generation.error or use.why_unloadable(generation.number):
+                failures[generation.name] = str(reason)
+        for name, reason in failures.items():
+            self.fail(f"{name}: {reason}" if new.config.serves_several else reason)
+            return
         if error := workers.error(ignored=unchanged_workers):
             self.fail(str(error))
             return
 
-        if workers_settled and all(isinstance(decision, reload_policy.Switch) for decision in decisions.values()):
-            self._switch(new)
-            return
+        have_arrived = all(each.serves and use.has_loaded(each.number) for each in models.arriving)
+        may_all_switch = all(isinstance(decision, reload_policy.Switch) for decision in decisions.values())
+        if workers_settled and have_arrived and may_all_switch:
+            self._switch()
+        elif have_arrived:
+            self._carry_out(decisions)
+        else:  # no old replica goes, and no request waits, for a reload that a new model may yet fail
+            starts = {each: step for each, step in decisions.items() if isinstance(step, reload_policy.StartNew)}
+            self._carry_out(starts)
+
+    def _carry_out(self, decisions: Mapping[Rollout, reload_policy.Decision]) -> None:
         for rollout, decision in decisions.items():
             if isinstance(decision, reload_policy.PauseIntake):
                 self.detail = "there is no room for old and new together, so new requests wait"
-                self._router.pause_intake()
+                rollout.is_paused = True
             else:
                 rollout.start_or_stop_replicas(decision)
 
-    def _switch(self, new: ConfigVersion) -> None:
+    def _switch(self) -> None:
         self.state = "draining"
         self.detail = "the old replicas are finishing their requests"
         self._workload.switch()
-        self._router.set_intake(new.number)
 
     def _drain(self) -> None:
-        old_generations = [each for each in self._workload.generations if each.number == self._old.number]
-        cannot_finish = self._workload.error_of(self._old) or any(each.has_lost_its_weights for each in old_generations)
-        if cannot_finish or self._router.is_done_with(self._old.number):
+        models = self._workload.models
+        for rollout in models.changing:
+            if rollout.transitional and is_finished(rollout.transitional, self._router.use):
+                models.drop_transitional(rollout)
+        if not any(generation.version is self._old for generation in models.generations):
             self._workload.end_reload()
             self.state = "done"
             self.detail = ""

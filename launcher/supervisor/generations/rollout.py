@@ -4,7 +4,7 @@ from launcher.supervisor.generations import reload_policy
 from launcher.supervisor.generations.generation import Generation
 from launcher.supervisor.recovery.allocator import DeviceAllocator
 from launcher.supervisor.units.replica import Replica
-from launcher.supervisor.units.router import RouterUnit
+from launcher.supervisor.units.router_use import RouterUse
 from shard.checkpoint.identity import have_same_bytes
 
 
@@ -17,6 +17,8 @@ class Rollout:
         # since their processes take a while to die.
         self._competitors: list[Replica] = []
         self._has_stopped_old = False
+        self.is_paused = False  # whether a reload has new requests wait
+        self.is_bystander = False  # whether the reload under way is about other models
         self._devices = devices
 
     @property
@@ -24,25 +26,44 @@ class Rollout:
         return [self.current, self.transitional] if self.transitional else [self.current]
 
     @property
-    def has_suspended_replicas(self) -> bool:
-        return any(replica.suspended for replica in self.current.replicas)
+    def is_open(self) -> bool:
+        """Whether new requests may go to `current`."""
+        return not self.is_paused and not self.current.has_lost_its_weights
 
-    def begin(self, new: Generation) -> None:
-        """The new replicas are suspended until the reload finds room for them."""
+    @property
+    def has_suspended_replicas(self) -> bool:
+        return not self.current.error and any(replica.suspended for replica in self.current.replicas)
+
+    def begin(self, new: Generation, *, is_bystander: bool) -> None:
+        """The new replicas are suspended until the reload finds room for them.
+
+        A bystander goes on with its remedies, and how it fares is not the reload's doing.
+        """
         new.suspend()
+        self.is_bystander = is_bystander
+        if is_bystander and not self.current.error:
+            new.state.remedies = self.current.state.remedies
+            new.state.has_served = self.current.state.has_served
         self.transitional = new
         self._competitors = new.own_replicas
         self._has_stopped_old = False
 
     def restart_if_weights_are_back(self) -> None:
         """A file that is copied over itself has other bytes only for a while."""
-        assert self.transitional
-        if have_same_bytes(self.current.plan.model.weights, self.transitional.plan.model.weights):
+        if self.transitional and have_same_bytes(self.current.plan.model.weights, self.transitional.plan.model.weights):
             for replica in self.current.replicas:
                 replica.weights_changed = False
 
-    def snapshot(self, router: RouterUnit, *, workers_settled: bool) -> reload_policy.Snapshot:
+    def decide(self, router: RouterUse, *, workers_settled: bool) -> reload_policy.Decision:
         """Between `begin` and `switch`."""
+        assert self.transitional
+        if not self.is_bystander:
+            return reload_policy.decide(self._snapshot(router, workers_settled=workers_settled))
+        number = self.transitional.number
+        has_answered = router.has_loaded(number) or router.why_unloadable(number)
+        return reload_policy.Switch() if has_answered else reload_policy.Wait()
+
+    def _snapshot(self, router: RouterUse, *, workers_settled: bool) -> reload_policy.Snapshot:
         assert self.transitional
         return reload_policy.Snapshot(
             old=[reload_policy.OldReplica(replica.ready, replica.waits_for_room) for replica in self.current.replicas],
@@ -51,7 +72,7 @@ class Rollout:
             router_error=router.why_unloadable(self.transitional.number),
             router_has_new_plan=router.has_loaded(self.transitional.number),
             has_stopped_old=self._has_stopped_old,
-            intake_paused=router.intake_paused,
+            intake_paused=not self.is_open,
             old_has_requests=not router.is_done_with(self.current.number),
         )
 
@@ -75,17 +96,19 @@ class Rollout:
         self.current = self.transitional
         self.transitional = old
         self.current.take_over()
+        self.is_paused = False
         self._competitors = old.own_replicas
 
     def drop_transitional(self) -> None:
         """Ends the new generation if there has been no switch, and otherwise the old one."""
+        self.is_paused = False
         if self.transitional:
             self.transitional.end()
             self.transitional = None
 
     def resume_where_there_is_room(self) -> None:
         for replica in self.current.replicas:
-            if replica.suspended and not self._blockers(replica, self._competitors):
+            if replica.suspended and not self.current.router_error and not self._blockers(replica, self._competitors):
                 replica.resume()
 
     def _describe_new(self, replica: Replica) -> reload_policy.NewReplica:

@@ -19,7 +19,7 @@ _IGNORED_IN_MODEL = (
     "chat_stops",
     "special_tokens",
 )
-_IGNORED_IN_REPLICA = ("standby", "rejected", "shared")
+_IGNORED_IN_REPLICA = ("standby", "rejected", "shared", "claim_bytes")
 # These follow the memory that happens to be free.
 _MEASURED_IN_REPLICA = ("cache_tokens", "cache_bytes", "memory_budget", "prefix_cache_tokens")
 _WHICH_REPLICAS_EXIST = {"replicas", "gpus"}
@@ -29,14 +29,14 @@ def unconcerned_replicas(
     old_config: Config, old: Plan, new_config: Config, new: Plan, healthy: Collection[int], crowded: Collection[str]
 ) -> list[int]:
     """The indexes, among `healthy`, of the replicas that would start under the new plan just as they run now."""
-    if old_config == new_config:  # that asks for a rolling restart
-        return []
-    if not _shards_read_the_same(old_config, old, new_config, new):
+    if not shards_read_the_same(old_config, old, new_config, new):
         return []
 
     # On a CPU the replicas divide one memory, so a change in their number concerns the cache of each.
     has_same_room = new.device == "cuda" or len(old.replicas) == len(new.replicas)
-    ignored = _IGNORED_IN_REPLICA + _MEASURED_IN_REPLICA if has_same_room else _IGNORED_IN_REPLICA
+    # A shard that shares its device must have the very size that the other models' plans count on.
+    may_differ_in_size = has_same_room and not any(replica.claim_bytes for replica in new.replicas)
+    ignored = _IGNORED_IN_REPLICA + _MEASURED_IN_REPLICA if may_differ_in_size else _IGNORED_IN_REPLICA
     same = [
         index
         for index, (before, after) in enumerate(zip(old.replicas, new.replicas, strict=False))
@@ -57,7 +57,7 @@ def _for_packing(plan: Plan) -> tuple[object, ...]:
     return _for_shards(plan).model, plan.device, plan.quantize, len(replica.devices), replica.weight_dtype
 
 
-def _shards_read_the_same(old_config: Config, old: Plan, new_config: Config, new: Plan) -> bool:
+def shards_read_the_same(old_config: Config, old: Plan, new_config: Config, new: Plan) -> bool:
     old_settings = old_config.shards.model_dump(exclude=_WHICH_REPLICAS_EXIST)
     if old_settings != new_config.shards.model_dump(exclude=_WHICH_REPLICAS_EXIST):
         return False

@@ -13,7 +13,7 @@ from shard_proto.child import EXIT_TEMPORARY
 from shard_proto.v1.control_pb2 import Failure, ReplicaPlan
 
 
-@dataclass
+@dataclass(eq=False)
 class Placement:
     """The devices of one replica. Only the allocator changes it."""
 
@@ -25,9 +25,9 @@ class Placement:
 
 
 class DeviceAllocator:
-    """Keeps its accounts by generation number.
+    """Keeps its accounts by the number of the config, `generation` in /status.
 
-    Each generation has a monitor of its own. A retired GPU stays so for all of them, since only a reset mends it.
+    Each config has a monitor of its own. A retired GPU stays so for all of them, since only a reset mends it.
     """
 
     def __init__(self, clock: Clock) -> None:
@@ -52,6 +52,10 @@ class DeviceAllocator:
         )
         self._placements.append(placement)
         return placement
+
+    def release(self, placements: Iterable[Placement]) -> None:
+        released = set(placements)
+        self._placements = [placement for placement in self._placements if placement not in released]
 
     def in_each_others_way(self, one: Placement, other: Placement) -> bool:
         """Whether two replicas of different generations cannot run at the same time."""
@@ -85,6 +89,6 @@ class DeviceAllocator:
     def _free_standby(self, placement: Placement) -> str | None:
         unavailable = set(self.retired)
         for other in self._placements:
-            if other.generation == placement.generation:
+            if other.generation >= placement.generation:  # those of an older config are about to go
                 unavailable.update(other.devices)
         return next((device for device in placement.standby if device not in unavailable), None)

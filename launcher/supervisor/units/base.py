@@ -156,6 +156,9 @@ class Unit(ABC):
             self.error = StartError(message, exit_code=action.exit_code)
         else:
             incident.action = self._describe_restart(verdict)
+        self._record(incident)
+
+    def _record(self, incident: Incident) -> None:
         self.last_incident = incident
         self.host.incidents.record(incident)
 

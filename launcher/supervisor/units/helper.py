@@ -28,7 +28,7 @@ class HelperUnit(Unit):
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen()
-        self._sent_generations: list[int] = []
+        self._sent_generations: list[int] | None = None
 
     def inform(self, plans: Sequence[Plan]) -> None:
         generations = sorted(plan.generation for plan in plans)
@@ -44,7 +44,7 @@ class HelperUnit(Unit):
             self.tell_policy(restart_policy.FinishedRequest())  # requests run in its forks, and cannot end it
 
     def _launch(self) -> None:
-        self._sent_generations = []
+        self._sent_generations = None
         entry = "launcher.router.helpers.main:main"
         self.children.append(
             self.host.children.start(self.role, entry, _ENVIRONMENT, own_socket=self._listener.fileno())

@@ -115,6 +115,7 @@ class LocalReplica(Replica):
                 if step_memory:
                     child.assignment.step_memory.CopyFrom(step_memory[rank])
                 child.on_report = partial(self._handle_report, rank)
+                child.more_tags = self.tags
                 if node := self.host.node:
                     child.more_tags = {"replica": node.replica, "node": node.name}
                 child.send(Order(assignment=child.assignment))
@@ -148,7 +149,8 @@ class LocalReplica(Replica):
     def _handle_failure(self, finding: Finding, incident: Incident) -> None:
         gpu_health = self.host.devices.health(self.placement.generation)
         incident.evidence.extend(gpu_health.evidence(self.placement.devices))
-        if incident.cause == Cause.WEIGHTS_CHANGED and self.generation.has_served and not self.host.node:
+        is_long_after_preflight = self.generation.has_served or self.generation.config.model.load == "demand"
+        if incident.cause == Cause.WEIGHTS_CHANGED and is_long_after_preflight and not self.host.node:
             self._make_way_for_new_weights(incident)
             return
         evidence = self._evidence(finding, incident)._replace(
@@ -172,8 +174,7 @@ class LocalReplica(Replica):
         self._latest_loss = Route()
         self.weights_changed = True
         incident.action = "loading the new weights, as by a reload"
-        self.last_incident = incident
-        self.host.incidents.record(incident)
+        self._record(incident)
 
 
 def _remedied_settings(assignment: Assignment) -> tuple[object, ...]:

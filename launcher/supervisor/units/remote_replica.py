@@ -92,9 +92,9 @@ class RemoteReplica(Replica):
         placer = self.host.children.start(self.role, "launcher.cluster.placer:main")
         self.children.append(placer)
         placer.on_report = self._handle_node_report
-        placer.more_tags = {"replica": self.index}
+        placer.more_tags = self.tags
         config_json = self.generation.config.model_dump_json()
-        placer.send(Order(setup=Setup(config_json=config_json, link_secret=self.host.link_secret, replica=self.index)))
+        placer.send(Order(setup=Setup(config_json=config_json, link_secret=self.host.link_secret, replica=self.id)))
         placer.send(Order(plan=self.generation.plan))
 
     def _handle_node_report(self, report: Report) -> None:
@@ -109,9 +109,8 @@ class RemoteReplica(Replica):
             self._gpu_health.samples[gpu.uuid] = gpu
         for incident in node.incidents:
             incident.node = node.replica.node
-            incident.replica = self.index
-            self.last_incident = incident
-            self.host.incidents.record(incident)
+            incident.replica = self.id
+            self._record(incident)
 
     def _handle_failure(self, finding: Finding, incident: Incident) -> None:
         # A node can be away for hours, and must find its replica still waiting.

@@ -1,7 +1,7 @@
 """A tensor-parallel group of shards, wherever it runs, and what the replicas of one generation share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher.config import Config
@@ -13,7 +13,7 @@ from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.repack_files import RepackFiles
 from shard_proto.v1.control_pb2 import Plan, Report, Route
-from shard_proto.v1.inference_pb2 import Remedy, ReplicaStatus
+from shard_proto.v1.inference_pb2 import Incident, Remedy, ReplicaStatus
 
 
 @dataclass
@@ -24,6 +24,8 @@ class GenerationState:
     plan: Plan  # never changes; the allocator knows which devices have been replaced
     remedies: Remedies
     repack_files: RepackFiles
+    replica_ids: Sequence[int]  # by index
+    log_fields: Mapping[str, str]  # they tell it from other models, if there are any
     has_served: bool = False  # whether any of its replicas has ever been ready
 
 
@@ -31,7 +33,8 @@ class Replica(Unit):
     def __init__(self, host: Host, generation: GenerationState, index: int, placement: Placement) -> None:
         super().__init__(host)
         self.generation = generation
-        self.index = index
+        self.index = index  # in its plan
+        self.id = generation.replica_ids[index]  # in the whole server
         self.placement = placement
         # Set once its weight files have other bytes. It does not start again unless they change back.
         self.weights_changed = False
@@ -45,6 +48,11 @@ class Replica(Unit):
     @abstractmethod
     def remedies(self) -> Sequence[Remedy]:
         """Those that it runs under."""
+
+    @property
+    def tags(self) -> dict[str, object]:
+        """The fields that name it in the log."""
+        return {"replica": self.id, **self.generation.log_fields}
 
     @property
     def _is_held_back(self) -> bool:
@@ -68,7 +76,7 @@ class Replica(Unit):
             state = "recovering"
         else:
             state = "starting"
-        return ReplicaStatus(id=self.index, state=state, restarts=self.restarts)
+        return ReplicaStatus(id=self.id, state=state, restarts=self.restarts, model=self.generation.config.model.name)
 
     @property
     def occupies_devices(self) -> bool:
@@ -87,7 +95,7 @@ class Replica(Unit):
         if self.last_incident:
             details.append(self.last_incident.summary)
         if self.suspended:
-            details.append(f"replica {self.index} has made way for a reload")
+            details.append(f"replica {self.id} has made way for a reload")
         details += [child.activity for child in self.children]
         return details
 
@@ -98,6 +106,10 @@ class Replica(Unit):
         """Goes on, without a restart, under a config that changes nothing for it."""
         self.generation = generation
         self.placement = placement
+
+    def _record(self, incident: Incident) -> None:
+        incident.model = self.generation.config.model.name
+        super()._record(incident)
 
     def handle_router_report(self, report: Report) -> None:
         """Takes a report once for each time that it names this replica."""

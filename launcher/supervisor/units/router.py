@@ -12,11 +12,20 @@ from launcher.supervisor.recovery import restart_policy
 from launcher.supervisor.recovery.judge import judge
 from launcher.supervisor.units.base import Unit
 from launcher.supervisor.units.host import Host
+from launcher.supervisor.units.router_use import RouterUse
 from shard_proto.progress import Phase
-from shard_proto.v1.control_pb2 import Intake, Order, Plan, Report, RouterGenerations, RouterResources, Setup, View
+from shard_proto.v1.control_pb2 import (
+    Destination,
+    Intake,
+    Order,
+    Plan,
+    Report,
+    RouterGenerations,
+    RouterResources,
+    Setup,
+    View,
+)
 from shard_proto.v1.inference_pb2 import Incident
-
-_NO_GENERATION = 0
 
 
 class RouterUnit(Unit):
@@ -30,7 +39,8 @@ class RouterUnit(Unit):
 
         # These outlive any one router.
         limits = open_files.connection_limits(host.config.server.max_connections, open_files.raise_limit().raised)
-        self.intake = Intake(serial=1, generation=1)
+        self.intake = Intake(serial=1)
+        self._is_refusing = False
         self.connections = HeldConnections(host.reactor, ports.http, limits.http)
         resources = RouterResources(
             journal_file=MemoryFile.create("journal").path,
@@ -72,28 +82,14 @@ class RouterUnit(Unit):
         return self._server_has_served
 
     @property
-    def intake_paused(self) -> bool:
-        return self.intake.generation == _NO_GENERATION
+    def use(self) -> RouterUse:
+        return RouterUse(self._reported, follows_intake=self._reported.serial == self.intake.serial)
 
-    def set_intake(self, generation: int) -> None:
-        """Has new requests go to this generation."""
-        if generation != self.intake.generation:
-            self.intake = Intake(serial=self.intake.serial + 1, generation=generation)
-
-    def pause_intake(self) -> None:
-        """Has new requests wait."""
-        self.set_intake(_NO_GENERATION)
-
-    def has_loaded(self, generation: int) -> bool:
-        return generation in self._reported.loaded
-
-    def why_unloadable(self, generation: int) -> str | None:
-        return self._reported.unloadable.get(generation)
-
-    def is_done_with(self, generation: int) -> bool:
-        """Whether it has no request for this generation, and can get none."""
-        follows_intake = self._reported.serial == self.intake.serial
-        return follows_intake and generation not in self._reported.in_use
+    def set_intake(self, destinations: Sequence[Destination], *, refusing: bool) -> None:
+        """Says where new requests go, or that all are refused."""
+        if list(self.intake.destinations) != destinations or refusing != self._is_refusing:
+            self.intake = Intake(serial=self.intake.serial + 1, destinations=destinations)
+            self._is_refusing = refusing
 
     def configure(self, config: Config) -> None:
         self._setup.config_json = config.model_dump_json()
@@ -102,6 +98,7 @@ class RouterUnit(Unit):
 
     def inform(self, plans: Sequence[Plan], view: View) -> None:
         self._server_has_served = view.has_served
+        self._sent_plans.intersection_update(plan.generation for plan in plans)
         for child in self.children:
             for plan in plans:
                 if plan.generation not in self._sent_plans:

@@ -64,13 +64,17 @@ class Spares:
     def __init__(self, host: "Host") -> None:
         self.all: list[Spare] = []
         self._host = host
+        self._extra_env: Mapping[str, str] = {}
 
     @property
     def children(self) -> list[Child]:
         return [child for spare in self.all for child in spare.children]
 
     def poll(self, wanted: int, extra_env: Mapping[str, str], *, refill: bool, preload: Sequence[str] = ()) -> None:
-        """Without `refill`, none is started or dismissed."""
+        """Without `refill`, none is started, and only those with other variables are dismissed."""
+        if extra_env != self._extra_env:
+            self._extra_env = extra_env
+            self._dismiss_stale(child_environment(extra_env))
         if refill:
             while len(self.all) > wanted:
                 self.all.pop().stop()
@@ -83,8 +87,8 @@ class Spares:
 
     def take(self, extra_env: Mapping[str, str]) -> Child:
         """A shard that was started with these variables: the best spare, or else a new process."""
-        self._dismiss_stale(child_environment(extra_env))
-        usable = [spare for spare in self.all if spare.usable]
+        environment = child_environment(extra_env)
+        usable = [spare for spare in self.all if spare.usable and not spare.has_other_environment(environment)]
         if not usable:
             return self._host.children.start("shard", _SHARD_ENTRY, extra_env)
         best = max(usable, key=lambda spare: spare.warm)

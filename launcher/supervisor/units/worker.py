@@ -33,6 +33,7 @@ class Worker(Unit):
         self.spec = spec
         self.name = spec.config.name
         self.exited = False  # without a failure, and for good
+        self.is_leaving = False  # once set, it gets no new request, and is terminated when it has none
         self._limits = limits
         self._gpu_health = gpu_health
         self._has_been_ready = False
@@ -51,13 +52,17 @@ class Worker(Unit):
         return self._kill_at is not None
 
     @property
+    def is_routed(self) -> bool:
+        return bool(self.spec.config.serves)
+
+    @property
     def has_processes(self) -> bool:
         return bool(self.children) or self.dying
 
     @property
     def status(self) -> WorkerStatus:
         state: str
-        if self.exited or self.terminating:
+        if self.exited or self.is_leaving:
             state = "draining" if self.children else "exited"
         elif self.state.stage in ("ready", "failed"):
             state = self.state.stage
@@ -77,6 +82,7 @@ class Worker(Unit):
         """Asks it to end, and gives it supervisor.drain_timeout."""
         if self.terminating:
             return
+        self.is_leaving = True
         self._kill_at = self.host.now + self.limits.drain_timeout
         for child in self.children:
             child.process.send_signal(signal.SIGTERM)

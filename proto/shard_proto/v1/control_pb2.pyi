@@ -1132,18 +1132,20 @@ class Destination(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     IS_OPEN_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    LOADS_ON_DEMAND_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     INFO_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
-    STARTS_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """as in /status"""
     is_open: _builtins.bool
     """otherwise new requests wait"""
     error: _builtins.str
     """why it will not serve again, if so"""
+    loads_on_demand: _builtins.bool
     generation: _builtins.int
     """Of a model:
     that new requests get; 0 while it is unloaded
@@ -1152,8 +1154,8 @@ class Destination(_message.Message):
     max_batch_size: _builtins.int
     url: _builtins.str
     """Of a worker:"""
-    starts: _builtins.int
-    """tells each of its processes from the one before"""
+    pid: _builtins.int
+    """when this changes, the process that had the live requests is gone"""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """all that a request may give, but for those of adapters"""
@@ -1172,16 +1174,17 @@ class Destination(_message.Message):
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         is_open: _builtins.bool = ...,
         error: _builtins.str = ...,
+        loads_on_demand: _builtins.bool = ...,
         generation: _builtins.int = ...,
         info: _inference_pb2.Info | None = ...,
         commit: _builtins.str = ...,
         max_batch_size: _builtins.int = ...,
         url: _builtins.str = ...,
-        starts: _builtins.int = ...,
+        pid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "commit", b"commit", "error", b"error", "generation", b"generation", "info", b"info", "is_open", b"is_open", "max_batch_size", b"max_batch_size", "name", b"name", "names", b"names", "starts", b"starts", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "commit", b"commit", "error", b"error", "generation", b"generation", "info", b"info", "is_open", b"is_open", "loads_on_demand", b"loads_on_demand", "max_batch_size", b"max_batch_size", "name", b"name", "names", b"names", "pid", b"pid", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -150,6 +150,8 @@ class Router:
         self._shards_by_endpoint = {}
         self.reports = []
         self.view = View(has_served=True, status={"state": "ready"})  # change it, and then call `send_view`
+        self.view.intake.serial = 1
+        self.view.intake.destinations.add(name="letters", names=["letters"], info={"task": "generate"})
         settings = {
             "model": {"id": "a/b"},
             "server": {"max_queue": MAX_QUEUE},
@@ -170,7 +172,7 @@ class Router:
 
     def send_plan(self, generation):
         model = {"name": "letters", "tokenizer_file": str(self._tokenizer_file), "vocab_size": len(VOCABULARY)}
-        self.service.generations.add(ServedModel(Plan(generation=generation, max_context=4096, model=model)))
+        self.service.gate.add(ServedModel(Plan(generation=generation, max_context=4096, model=model)))
 
     async def start_generation(self, generation, replicas):
         """Returns its shards. It gets no request before `set_intake`."""
@@ -182,9 +184,10 @@ class Router:
     async def set_intake(self, generation):
         """With 0, new requests wait."""
         self.view.intake.serial += 1
-        self.view.intake.generation = generation
+        (destination,) = self.view.intake.destinations
+        destination.is_open = bool(generation)
         if generation:
-            self.view.status.generation = generation
+            destination.generation = generation
         await self.send_view()
 
     async def serve(self, replicas=1):
@@ -212,6 +215,8 @@ class Router:
 
     def _route(self, index, generation):
         wanted = Route(replica={"generation": generation, "index": index}, prefix_tokens=10_000)
+        wanted.id = index
+        wanted.model = "letters"
         for route in self.view.routes:
             if route.replica == wanted.replica:
                 return route

@@ -49,11 +49,11 @@ async def test_a_link_that_breaks_and_returns_gets_its_requests_again(router):
     call = await router.call("z")
     await shard.step()
     shard.callbacks.on_down()
-    assert not router.service.healthy
+    assert not router.service.health.is_good
     shard.callbacks.on_up()
     await settle()
     await shard.step(4)
-    assert (call.text, len(shard.submits), router.service.healthy) == ("abcde", 2, True)
+    assert (call.text, len(shard.submits), router.service.health.is_good) == ("abcde", 2, True)
 
 
 async def test_requests_are_held_until_a_replica_returns_and_then_keep_their_order(router):

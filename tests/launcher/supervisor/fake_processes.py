@@ -175,7 +175,7 @@ class FakePreflight(_OwnProcess):
     def _obey(self, order):
         config = Config.model_validate_json(order.setup.config_json)
         self._server.setups.append(order.setup)
-        self.report(preflight_result=self._server.preflight_result(config, order.setup.generation))
+        self.report(preflight_result=self._server.preflight_result(config))
         self.exit_with(0)
 
 
@@ -219,6 +219,9 @@ class FakeRouter(_OwnProcess):
         self.loaded = []
         self.unloadable = {}
         self.requests = set()  # the generations that have any
+        self.awaited = set()  # these two name destinations
+        self.busy = set()
+        self._let_in_to = {}
         self._view = None
         self._reported = None
 
@@ -227,16 +230,28 @@ class FakeRouter(_OwnProcess):
         view = self._view
         if view is None:
             return
-        if self.loaded or not self.config.model.id:
+        if self.loaded or not self.config.model.id or not self.config.is_plain:
             self._become_ready()
-        in_use = sorted({view.intake.generation, *self.requests})
+        open_ones = [destination for destination in view.intake.destinations if destination.is_open]
+        for destination in open_ones:
+            if destination.name in self.awaited:
+                self.awaited.remove(destination.name)
+                self.busy.add(destination.name)
+                self._let_in_to[destination.name] = destination.generation
+        generations = {each.generation for each in open_ones} | {self._let_in_to.get(name, 0) for name in self.busy}
+        in_use = sorted((generations | self.requests) - {0})
         generations = RouterGenerations(
-            serial=view.intake.serial, loaded=self.loaded, in_use=in_use, unloadable=self.unloadable
+            serial=view.intake.serial,
+            loaded=self.loaded,
+            in_use=in_use,
+            unloadable=self.unloadable,
+            busy=sorted(self.busy),
+            awaited=sorted(self.awaited),
         )
         if generations != self._reported:
             self._reported = generations
             self.report(router_generations=generations)
-        is_drained = view.abort_reason or (view.refuse_requests and not self.requests)
+        is_drained = view.abort_reason or (view.refuse_requests and not (self.requests or self.busy or self.awaited))
         if is_drained and not view.workers_remain:
             self.exit_with(0)
 

@@ -105,6 +105,8 @@ class FakeServer:
         self.gpus = 0  # the replicas take the first ones, and the rest stand by
         self.crowded = []  # the devices that have no room for two generations
         self.problems = []  # that preflight finds
+        self.model_problems = {}  # by name, one that it finds with one of several models
+        self.capacity = {}  # by device, for how many shards it has room
         self.edit_plan = lambda plan: None
         self.free_nodes = []
         self.weights = FileIdentity(path="weights", checksum=1, stride=1)  # as preflight finds them
@@ -122,6 +124,12 @@ class FakeServer:
     @property
     def status(self):
         return self.view.status
+
+    @property
+    def open_generation(self):
+        """That the first model's new requests get; with 0, they wait."""
+        destination = self.view.intake.destinations[0]
+        return destination.generation if destination.is_open else 0
 
     @property
     def stopped(self):
@@ -213,21 +221,30 @@ class FakeServer:
         for process in self.started:
             process.die(signal.SIGKILL)
 
-    def preflight_result(self, config, generation):
+    def preflight_result(self, config):
         if self.problems:
             return PreflightResult(problems=self.problems, exit_code=78)
-        if not config.model.id:
-            return PreflightResult()
+        result = PreflightResult(crowded=self.crowded, capacity=self.capacity)
+        for model in config.models:
+            if problem := self.model_problems.get(model.name):
+                result.models.add(name=model.name, problems=[problem], exit_code=78)
+            else:
+                result.models.add(name=model.name, plan=self._plan(config.only(model)))
+        for each in config.worker:
+            if each.gpus:
+                result.worker_gpus[each.name].devices.extend(f"GPU-{index}" for index in each.gpus)
+        return result
+
+    def _plan(self, config):
         plan = Plan(
-            model=ModelPlan(name=config.model.id, folder=config.model.id, weights=[self.weights]),
+            model=ModelPlan(name=config.model.name, folder=config.model.id, weights=[self.weights]),
             device="cuda" if self.gpus else "cpu",
             replicas=self._plan_replicas(config.shards),
             cpu_isas=ISAS if config.shards.cpu_isa == "auto" else [config.shards.cpu_isa],
-            generation=generation,
             bundle={"CPU": 1} if config.cluster.ray_address else None,
         )
         self.edit_plan(plan)
-        return PreflightResult(plan=plan, crowded=self.crowded)
+        return plan
 
     def _plan_replicas(self, shards):
         ranks = shards.tensor_parallel

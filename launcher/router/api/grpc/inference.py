@@ -3,21 +3,23 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from launcher.router.answers.answer import Answer
 from launcher.router.answers.events import Delta, Event, Finish, merge_calls
 from launcher.router.answers.record import Record
 from launcher.router.api.grpc import messages
 from launcher.router.api.grpc.errors import CallContext, abort
+from launcher.router.intake.directory import check_is_a_model_for
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
 from launcher.router.requests.memory import Charge
 from launcher.router.requests.preparation import ReadRequest
 from launcher.router.requests.request import Caller
 from launcher.router.service import Incoming, InferenceService
-from shard_proto import VERSION
 from shard_proto.v1 import inference_pb2 as api
 
 SERVICE_NAME = api.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -65,26 +67,17 @@ class InferenceMethods:
                     await self._write(context, gatherer.take())
 
     async def _tokenize(self, body: bytes, context: CallContext) -> api.TokenizeResponse:
-        async with self._receiving(body, context) as incoming:
+        async with self._receiving(api.TokenizeRequest, body, context) as incoming:
             return await self._service.prepare(messages.tokenize, incoming)
 
     async def _get_info(self, body: bytes, context: CallContext) -> api.Info:
-        async with self._receiving(body, context):
-            model = self._service.model
-        plan = model.plan
-        return api.Info(
-            model=model.name,
-            version=VERSION,
-            max_context=plan.max_context,
-            vocab_size=plan.model.vocab_size,
-            device=plan.device,
-            dtype=plan.replicas[0].dtype,
-            has_chat_template=bool(plan.model.chat_template),
-            takes_images=model.takes_images,
-        )
+        async with self._receiving(api.GetInfoRequest, body, context):
+            model = self._service.describe(messages.name_in(api.GetInfoRequest, body))
+            check_is_a_model_for(model, task=None)
+        return model.info
 
     async def _get_status(self, _body: bytes, _context: CallContext) -> api.Status:
-        return self._service.status
+        return self._service.health.status
 
     async def _write(self, context: CallContext, response: api.GenerateResponse) -> None:
         timeout = self._service.config.server.client_timeout
@@ -96,20 +89,24 @@ class InferenceMethods:
             raise RequestError(ErrorKind.INVALID, problem, limit=Limit.CLIENT_TIMEOUT) from None
 
     @asynccontextmanager
-    async def _receiving(self, body: bytes, context: CallContext) -> AsyncIterator[Incoming]:
+    async def _receiving(self, kind: type[Message], body: bytes, context: CallContext) -> AsyncIterator[Incoming]:
         """Also turns a RequestError into the call's status."""
         caller = Caller.from_headers(dict(context.invocation_metadata()))
         try:
             with closing(Charge(self._service.memory)) as charge:
                 charge.add(len(body))
-                yield Incoming(body, caller, Record(), charge, SERVICE_NAME)
+                incoming = Incoming(body, caller, Record(), charge, SERVICE_NAME)
+                yield incoming._replace(model=await self._service.name_in(incoming, partial(messages.name_in, kind)))
         except RequestError as error:
             self._service.metrics.note_error(error, SERVICE_NAME)
             await abort(context, error)
 
     @asynccontextmanager
     async def _answering(self, read: ReadRequest, body: bytes, context: CallContext) -> AsyncIterator[Answer]:
-        async with self._receiving(body, context) as incoming, self._service.answer(read, incoming) as answer:
+        async with (
+            self._receiving(api.GenerateRequest, body, context) as incoming,
+            self._service.answer(read, incoming) as answer,
+        ):
             context.set_trailing_metadata([("x-request-id", incoming.caller.request_id or answer.call.id)])
             yield answer
 

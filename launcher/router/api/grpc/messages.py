@@ -64,7 +64,13 @@ read_stream = partial(_read_request, stream=True)
 
 
 def tokenize(bench: Workbench, body: bytes) -> api.TokenizeResponse:
-    return api.TokenizeResponse(token_ids=bench.encode(_read_prompt(_parse(api.TokenizeRequest, body))).tokens)
+    message = _parse(api.TokenizeRequest, body)
+    bench.model.check_name(message.model or None)
+    return api.TokenizeResponse(token_ids=bench.encode(_read_prompt(message)).tokens)
+
+
+def name_in(kind: type[_Message], body: bytes) -> str | None:
+    return getattr(_parse(kind, body), "model", "") or None
 
 
 def _parse(kind: type[_Message], body: bytes) -> _Message:

@@ -66,14 +66,14 @@ class GrpcServer:
         await self._server.stop(grace)
 
     def publish_health(self) -> None:
-        if self._service.healthy == self._published_health:
+        if self._service.health.is_good == self._published_health:
             return
         task = asyncio.create_task(self._set_health())
         self._publishing.add(task)
         task.add_done_callback(self._publishing.discard)
 
     async def _set_health(self) -> None:
-        self._published_health = self._service.healthy
+        self._published_health = self._service.health.is_good
         for name in _HEALTH_NAMES:
             status = HealthCheckResponse.SERVING if self._published_health else HealthCheckResponse.NOT_SERVING
             await self._health.set(name, status)

@@ -101,7 +101,7 @@ class HttpServer:
         self._set_date()
         self._shed_idle_connections()
         has_room = len(self._connections) < self._limit + CONNECTIONS_OVER_THE_LIMIT and not self._is_stopping
-        self._accept_alone(has_room and self._service.supervisor_silence > _ACCEPT_ALONE_AFTER)
+        self._accept_alone(has_room and self._service.health.supervisor_silence > _ACCEPT_ALONE_AFTER)
 
     def sweep(self) -> None:
         now = time.monotonic()

@@ -12,10 +12,13 @@ from launcher.router.api.protocol import HttpProtocol, Json, Speller
 from launcher.router.api.tgi import bodies
 from launcher.router.api.tgi.answers import TgiSpeller
 from launcher.router.api.tgi.errors import format_error
+from launcher.router.intake.directory import check_is_a_model_for
 from launcher.router.requests.request import MAX_CHOICES
 from launcher.router.service import InferenceService
 from shard_proto import VERSION
-from shard_proto.v1.control_pb2 import Plan
+from shard_proto.v1.control_pb2 import Destination
+
+_PIPELINE_TAGS = {"generate": "text-generation", "embed": "feature-extraction", "rerank": "text-ranking"}
 
 
 def _routes(service: InferenceService) -> APIRouter:
@@ -48,7 +51,7 @@ def _routes(service: InferenceService) -> APIRouter:
 
     @router.get("/info")
     async def info() -> Json:
-        return _info(service.model.plan, service.config.server)
+        return _info(service.describe(), service.config.server)
 
     return router
 
@@ -63,22 +66,24 @@ def _speller_for_invocation(answer: Answer) -> Speller:
     return ChatSpeller(answer) if style.is_chat else CompletionSpeller(answer)
 
 
-def _info(plan: Plan, limits: ServerConfig) -> Json:
-    max_input_tokens = plan.max_context - 1
+def _info(model: Destination, limits: ServerConfig) -> Json:
+    check_is_a_model_for(model, task=None)
+    info = model.info
+    max_input_tokens = info.max_context - 1
     if limits.max_input_tokens != "auto":
         max_input_tokens = min(max_input_tokens, limits.max_input_tokens)
     return {
-        "model_id": plan.model.name,
-        "model_sha": plan.model.commit or None,
-        "model_dtype": f"torch.{plan.replicas[0].dtype}",
-        "model_device_type": plan.device,
-        "model_pipeline_tag": "text-generation",
+        "model_id": model.name,
+        "model_sha": model.commit or None,
+        "model_dtype": f"torch.{info.dtype}",
+        "model_device_type": info.device,
+        "model_pipeline_tag": _PIPELINE_TAGS[info.task],
         "max_concurrent_requests": limits.max_queue,
         "max_best_of": 1,
         "max_stop_sequences": limits.max_stop_sequences,
         "max_input_tokens": max_input_tokens,
-        "max_total_tokens": plan.max_context,
-        "max_batch_size": plan.max_batch_size or None,
+        "max_total_tokens": info.max_context,
+        "max_batch_size": model.max_batch_size or None,
         "max_client_batch_size": MAX_CHOICES,
         "validation_workers": 1,
         "router": "shardkeeper",

@@ -31,7 +31,7 @@ def test_a_replica_that_still_has_the_old_ones_finishes_the_old_requests(serve):
     server.router.requests.add(1)
     overwrite(server)
     server.run_for(5)
-    assert (server.status.reload.state, survivor.killed_at, server.view.intake.generation) == ("draining", None, 2)
+    assert (server.status.reload.state, survivor.killed_at, server.open_generation) == ("draining", None, 2)
 
 
 def test_a_file_that_is_still_being_written_is_waited_for_while_new_requests_wait(serve):
@@ -39,7 +39,7 @@ def test_a_file_that_is_still_being_written_is_waited_for_while_new_requests_wai
     server.problems = ["it is truncated"]
     overwrite(server)
     server.run_for(20)
-    assert (server.view.intake.generation, server.status.state) == (0, "recovering")
+    assert (server.open_generation, server.status.state) == (0, "recovering")
     server.problems = []
     server.run_until_event("reloaded")
 
@@ -48,7 +48,7 @@ def test_if_the_old_bytes_come_back_the_old_generation_goes_on(serve):
     server = serve()
     server.shard().fail(Cause.WEIGHTS_CHANGED, exit_code=75)
     server.run_until_recovered()
-    assert (server.shard().generation, server.view.intake.generation, list(server.view.generations)) == (1, 1, [1])
+    assert (server.shard().generation, server.open_generation, list(server.view.generations)) == (1, 1, [1])
 
 
 def test_the_server_gives_up_after_the_recovery_timeout_or_in_a_drain(serve):

@@ -23,7 +23,7 @@ def record_stages(server):
 
     def note(_router):
         serving = [route.replica.generation for route in server.view.routes if route.endpoint]
-        stage = (server.view.intake.generation, serving.count(1), serving.count(2))
+        stage = (server.open_generation, serving.count(1), serving.count(2))
         if stages[-1:] != [stage]:
             stages.append(stage)
 
@@ -83,7 +83,7 @@ def test_the_switch_waits_until_the_router_has_the_new_model(serve):
     assert [shard.phase for shard in server.shards(generation=2)] == [Phase.SERVING]
     server.router.hung = False
     server.run_for(0.02)
-    assert server.view.intake.generation == 1
+    assert server.open_generation == 1
     server.run_until_event("reloaded")
 
 
@@ -96,7 +96,7 @@ def test_a_start_that_fails_restores_the_old_model_at_no_cost_in_restarts(serve,
     assert "SIGSEGV" in server.run_until_event(FAILED)["reason"]
     server.run_until_ready()
     assert server.shard().generation == 1
-    assert server.view.intake.generation == 1
+    assert server.open_generation == 1
     assert server.router.config.model.id == "some/model"
 
     server.signal(signal.SIGHUP)

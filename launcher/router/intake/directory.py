@@ -1,0 +1,52 @@
+"""The models and the routed workers, by the names that requests give."""
+
+import reprlib
+from collections.abc import Sequence
+
+from launcher.router.requests.errors import ErrorKind, RequestError
+from launcher.router.requests.served_model import ANY_MODEL
+from shard_proto.v1.control_pb2 import Destination
+
+_MOST_NAMES_SHOWN = 20
+# By task, what such a model does, and where to ask for that.
+_USES = {
+    "generate": ("generates text", "POST /v1/chat/completions or /v1/completions, or Generate in gRPC"),
+    "embed": ("makes embeddings", "POST /v1/embeddings, or Embed in gRPC"),
+    "rerank": ("reranks documents", "POST /v1/rerank, or Rerank in gRPC"),
+}
+
+
+class Directory:
+    def __init__(self, destinations: Sequence[Destination] = ()) -> None:
+        self.all = destinations
+        self._by_name = {name: each for each in destinations for name in (*each.names, *each.adapters)}
+
+    def find(self, name: str | None, task: str | None = None) -> Destination:
+        """With no name, it is the first. If that has another task, it is the first with this one, if there is any."""
+        if name in self._by_name:
+            return self._by_name[name]
+        if name not in (None, *ANY_MODEL):
+            raise self._unknown(name)
+        if not self.all:
+            raise RequestError(ErrorKind.NOT_FOUND, "this server has no [model]; it only supervises workers")
+        return next((each for each in self.all if not each.url and has_task(each, task)), self.all[0])
+
+    def _unknown(self, name: str | None) -> RequestError:
+        names = [repr(each) for each in self._by_name]
+        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", and more" if len(names) > _MOST_NAMES_SHOWN else "")
+        message = f"model {reprlib.repr(name)} is not served here; these are: {shown or 'none'}"
+        return RequestError(ErrorKind.NOT_FOUND, message, "model")
+
+
+def has_task(model: Destination, task: str | None) -> bool:
+    """It may have any, as long as its checkpoint has not been read."""
+    return not task or model.info.task in ("", task)
+
+
+def check_is_a_model_for(destination: Destination, task: str | None) -> None:
+    if destination.url:
+        problem = f"{destination.name!r} is a worker, which can be reached only with its own HTTP requests"
+        raise RequestError(ErrorKind.INVALID, f"model: {problem}", "model")
+    if not has_task(destination, task):
+        does, where = _USES[destination.info.task]
+        raise RequestError(ErrorKind.INVALID, f"model: {destination.name!r} {does}; use {where}", "model")

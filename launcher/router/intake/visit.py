@@ -1,0 +1,32 @@
+"""One call's stay in the router, whatever it asks for."""
+
+from collections.abc import Callable
+
+from launcher.router.metrics import ModelMetrics
+from launcher.router.requests.errors import RequestError
+
+
+class Visit:
+    def __init__(self, asked: str | None, task: str | None, name: str, metrics: ModelMetrics) -> None:
+        self.asked = asked  # the name that the request gives
+        self.task = task
+        self.name = name  # of its destination
+        self.metrics = metrics
+        self.places = 1  # in its destination's queue; `Gate.resize` changes them
+        self.is_waiting = False  # for its destination to open
+
+        # These are set when it is let in, and keep the destination and the generation from being ended. Whoever no
+        # longer needs them, because only the client has yet to read the answer, may clear them.
+        self.is_inside = False
+        self.generation = 0
+
+        # The call's handler sets these.
+        self.has_begun = False  # after this, an error is a failure and not a refusal
+        self.is_finished = False  # whether the client has got all of the answer
+        self.on_view: Callable[[], None] = lambda: None  # called whenever the supervisor has sent a new view
+
+    def outcome(self, error: RequestError | None) -> str:
+        """As the metrics and the log name it."""
+        if error:
+            return error.kind.label
+        return "finished" if self.is_finished else "cancelled"
