@@ -31,7 +31,7 @@ from launcher.supervisor.connections import HeldConnections
 from launcher.supervisor.processes.memory_file import MemoryFile
 from shard.engine.router_socket import RouterSocket, listen_for
 from shard_proto.progress import Progress
-from shard_proto.v1.control_pb2 import Intake, Plan, RemoteAccess, Route, RouterResources, View
+from shard_proto.v1.control_pb2 import Destination, Intake, Plan, RemoteAccess, Route, RouterResources, View
 from shard_proto.v1.engine_pb2 import Command, StepOutput
 from shard_proto.v1.inference_pb2 import Status
 from tests.support import checkpoints, local
@@ -178,7 +178,7 @@ def _ready_view(serialized_routes: list[bytes], generation: int) -> View:
     return View(
         status=Status(state="ready", generation=generation),
         routes=routes,
-        intake=Intake(generation=generation),
+        intake=Intake(serial=1, destinations=[Destination(generation=generation, is_open=True)]),
         generations=[generation],
         has_served=True,
     )
@@ -248,6 +248,7 @@ async def _measure(plan: Plan, replicas: int) -> None:
 def main(arguments: list[str]) -> None:
     replica_counts = [int(argument) for argument in arguments]
     plan = local.preflight(checkpoints.download(DEFAULT_MODEL)).plan
+    plan.generation = 1
     plan.generation = 1
     logging.disable()  # each round ends by failing its requests
     for replicas in replica_counts or _DEFAULT_REPLICA_COUNTS:

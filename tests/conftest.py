@@ -71,7 +71,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seeing(tiny, tmp_path_factory):
     """Gives a tiny vision-language model by name."""
-    from tests.support import vision, xcomposer
+    from tests.support import vision
+    from tests.support.families import xcomposer
 
     makers = {
         "smolvlm": vision.smolvlm,

@@ -178,7 +178,9 @@ class WorkerConfig(Section):
 class Config(Section):
     model_config = ConfigDict(serialize_by_alias=True)
 
-    models: Annotated[tuple[ModelConfig, ...], OneOrMoreTables, Field(validation_alias="model", serialization_alias="model")] = ()
+    models: Annotated[
+        tuple[ModelConfig, ...], OneOrMoreTables, Field(validation_alias="model", serialization_alias="model")
+    ] = ()
     shards: ShardsConfig = ShardsConfig()
     server: ServerConfig = ServerConfig()
     supervisor: SupervisorConfig = SupervisorConfig()

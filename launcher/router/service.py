@@ -172,7 +172,8 @@ class InferenceService:
         """For a call whose generation has ended: the one that it can go to instead, if nothing has been answered."""
         with suppress(RequestError):
             successor = self.gate.open_model(self._destination_of(visit))
-            if successor and successor.reads_prompts_like(model):
+            is_the_same_model = successor and (self.config.is_plain or successor.name == model.name)
+            if successor and is_the_same_model and successor.reads_prompts_like(model):
                 return successor
         return None
 
@@ -259,7 +260,9 @@ class InferenceService:
 
     def _destination_of(self, visit: Visit) -> Destination:
         """A reload may have given its name to another since it came."""
-        destination = self.gate.directory.find(visit.asked, visit.task)
+        directory = self.gate.directory
+        destination = None if visit.asked else directory.called(visit.name)
+        destination = destination or directory.find(visit.asked, visit.task)
         self.gate.rename(visit, destination.name)
         return destination
 
@@ -287,7 +290,6 @@ class InferenceService:
         return Begun(call, arrived_at), model
 
     def _go_on_with(self, begun: Begun, visit: Visit) -> tuple[Begun, ServedModel]:
-        visit.asked = None if self.config.is_plain else begun.call.destination
         model = self.gate.models.get(begun.call.generation)
         if model is None:
             raise RequestError(ErrorKind.UNAVAILABLE, _MODEL_IS_GONE)
@@ -328,8 +330,9 @@ class InferenceService:
 
     def why_gone(self, visit: Visit) -> RequestError:
         """For a call whose generation has ended under it."""
-        errors = [each.error for each in self.gate.directory.all if each.name == visit.name and each.error]
-        return RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or ": ".join([_MODEL_IS_GONE, *errors]))
+        destination = self.gate.directory.called(visit.name)
+        reason = f"{_MODEL_IS_GONE}: {destination.error}" if destination and destination.error else _MODEL_IS_GONE
+        return RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or reason)
 
     def _end_largest_answer(self) -> None:
         """Only if it has much more than an even share, so that nobody loses an ordinary answer to a large neighbour."""

@@ -28,10 +28,8 @@ def mismatches(
             missing.append(name)
         elif flaw := _flaw(found[sources[name]], tuple(shape), dtypes[name] if dtypes else FLOAT_TYPES):
             names_by_flaw.setdefault(flaw, []).append(sources[name])
-    problems = _describe_missing(missing, unused=found.keys() - sources.values())
-    for flaw, names in names_by_flaw.items():
-        problems += [f"tensor {name} {flaw}" for name in abridged(names)]
-    return problems
+    flawed = [f"tensor {name} {flaw}" for flaw, names in names_by_flaw.items() for name in abridged(names)]
+    return _describe_missing(missing, unused=found.keys() - sources.values()) + sorted(flawed)
 
 
 def _flaw(stored: StoredTensor, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> str | None:

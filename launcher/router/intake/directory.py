@@ -31,6 +31,10 @@ class Directory:
             raise RequestError(ErrorKind.NOT_FOUND, "this server has no [model]; it only supervises workers")
         return next((each for each in self.all if not each.url and has_task(each, task)), self.all[0])
 
+    def called(self, name: str) -> Destination | None:
+        """By its own name, as in /status."""
+        return next((each for each in self.all if each.name == name), None)
+
     def _unknown(self, name: str | None) -> RequestError:
         names = [repr(each) for each in self._by_name]
         shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", and more" if len(names) > _MOST_NAMES_SHOWN else "")

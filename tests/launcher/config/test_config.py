@@ -175,5 +175,6 @@ def test_the_config_survives_the_trip_to_a_child(load):
 
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs/configuration.md").read_text()
-    keys = [f"{section}.{key}" for section in Config.model_fields for key in SECTIONS[section].model_fields]
+    keys = [f"{section}.{key}" for section, table in SECTIONS.items() for key in table.model_fields]
+    assert len(SECTIONS) == len(Config.model_fields)
     assert [key for key in keys if f"`{key}`" not in manual] == []

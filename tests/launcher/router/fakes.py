@@ -150,7 +150,7 @@ class Router:
         self._shards_by_endpoint = {}
         self.reports = []
         self.view = View(has_served=True, status={"state": "ready"})  # change it, and then call `send_view`
-        self.view.intake.serial = 1
+        self.view.intake.serial = 2
         self.view.intake.destinations.add(name="letters", names=["letters"], info={"task": "generate"})
         settings = {
             "model": {"id": "a/b"},
@@ -159,6 +159,7 @@ class Router:
         }
         config = Config.model_validate(settings)
         self.service = InferenceService(config, RouterResources(), Progress(), self.reports.append, self._link)
+        self.service.update(View(intake={"serial": 1, "destinations": [{"name": "a/b", "names": ["a/b"]}]}))
         self.service.has_taken_over = True
 
     def _link(self, route, callbacks, _timeout):
@@ -235,4 +236,4 @@ class Router:
         return [getattr(report, field) for report in self.reports if report.HasField(field)]
 
     def metric(self, name, **labels):
-        return self.service.metrics.registry.get_sample_value(name, labels)
+        return self.service.metrics.registry.get_sample_value(name, {"model": "letters", **labels})
