@@ -151,7 +151,7 @@ def test_other_ways_to_serve(mistral, options):
         (MISTRAL | {"hidden_size": "wide"}, Outcome.UNCHECKED, "hidden_size"),
         (MISTRAL | {"quantization_config": {"quant_method": "hqq"}}, Outcome.UNCHECKED, "no writer"),
         ({"model_type": "novel"}, Outcome.UNKNOWN, "'novel'"),
-        ({"model_type": "bert", "architectures": ["BertModel"]}, Outcome.NOT_GENERATING, "BertModel"),
+        ({"model_type": "vit", "architectures": ["ViTModel"]}, Outcome.NOT_GENERATING, "ViTModel"),
     ],
 )
 def test_a_config_that_is_not_served_gets_a_reason(tmp_path, config, outcome, reason):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from shard.architecture.catalog import read_all
 from shard.architecture.families import read_spec
 from shard.architecture.families.encoders import ENCODER_FAMILIES
-from shard.architecture.spec import ModelSpec
+from shard.architecture.spec import NO_HEAD, ModelSpec
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.mismatch import mismatches
@@ -102,7 +102,7 @@ class PoolingSpec:
         if self.output == "logits":
             return spec
         unused = (*spec.names.unused, "score.", spec.names.head)
-        return replace(spec, tied=True, names=replace(spec.names, head="no_head", unused=unused))
+        return replace(spec, tied=True, names=replace(spec.names, head=NO_HEAD, unused=unused))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -13,6 +13,8 @@ from shard.architecture.sharding import RankShare
 from shard.architecture.vision.spec import VisionSpec
 from shard.formats.declared import Quantization
 
+NO_HEAD = "no_head"  # as `ModelNames.head`, which no tensor's name starts with
+
 
 @dataclass(frozen=True)
 class ModelNames:
@@ -54,6 +56,10 @@ class ModelSpec:
     is_encoder: bool = False
     token_types: int = 0
     first_position: int = 0  # the row of the learned positions that the first token gets
+
+    @property
+    def has_logits(self) -> bool:
+        return not self.is_encoder and self.names.head != NO_HEAD
 
     @property
     def max_ranks(self) -> int:

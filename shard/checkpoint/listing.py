@@ -206,7 +206,7 @@ def refuse_other_kinds(folder: Path, names: Collection[str]) -> None:
         return
     if "adapter_config.json" in names:
         raise CheckpointError(
-            f"{folder} holds only an adapter (LoRA); merge it into its base model and serve the result"
+            f"{folder} holds only an adapter (LoRA); serve its base model, and name it in model.adapters"
         )
     supported = "config.json with safetensors or PyTorch .bin weights, or GGUF, is supported"
     if not has_weights:

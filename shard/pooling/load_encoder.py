@@ -43,7 +43,7 @@ def load_encoder(assignment: Assignment, settings: BackendSettings, files: Weigh
     plan = assignment.plan
     pooling = PoolingSpec.from_json(plan.model.pooling.head_json)
     config = json.loads(plan.model.config_json)
-    is_on_a_gpu = settings.device.type == "cuda"
+    is_on_a_gpu = plan.device == "cuda"
     reporter = CudaProgressReporter(progress, RankGroup()) if is_on_a_gpu else ProgressReporter(progress)
     load = _load_native if pooling.route == "encoder" else _load_via_transformers
     make_model = load(assignment, pooling, config, settings, files, progress, reporter)
@@ -102,7 +102,7 @@ def _choose_attention(
     assignment: Assignment, settings: BackendSettings, spec: Attention
 ) -> Callable[[], BeginAttention]:
     """It is self-tested, and each lane makes its own."""
-    if settings.device.type == "cuda" or assignment.backend == "reference":
+    if assignment.plan.device == "cuda" or assignment.backend == "reference":
         run_self_test(assignment, settings, KernelsUsed([spec], activations=()))
         return lambda: BackendAttention(spec, create_backend(assignment.backend, settings))
     dtype = torch.bfloat16 if settings.rounds_activations and settings.cpu_isa == "amx" else settings.dtype

@@ -55,5 +55,9 @@ def answer_with(describe_model: Callable[[dict[str, Any]], dict[str, Any]]) -> N
     print(f"\n{json.dumps(answer)}")  # on a line of its own, whatever a library has printed
 
 
-if __name__ == "__main__":
+def main() -> None:
     answer_with(describe)
+
+
+if __name__ == "__main__":
+    main()

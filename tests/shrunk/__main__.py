@@ -76,6 +76,7 @@ def main(words=None):
     counts = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in Outcome if outcomes[outcome])
     print(f"\n{len(chosen)} configs: {counts}")
     print("The error is the largest difference in a log-probability, over the standard deviation of the logits.")
+    print("For an embedder or a reranker, it is the largest difference in a vector, over the largest number or 1.")
     return int(any(outcome.is_failure for outcome in outcomes))
 
 

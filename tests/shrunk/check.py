@@ -1,17 +1,16 @@
 """One config, from its file to its row of the table."""
 
 import enum
-import json
 import multiprocessing
 import signal
 import traceback
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import transformers
 
-from shard.architecture import families
-from tests.shrunk import checkpoint, comparison, quantisation, serving, sources
+from tests.shrunk import checkpoint, comparison, pooling, quantisation, serving, sources
 from tests.support.local import preflight
 
 _SECONDS_FOR_A_CONFIG = 600
@@ -21,7 +20,7 @@ class Outcome(enum.StrEnum):
     NATIVE = "native"
     TRANSFORMERS = "through transformers"
     REFUSED = "refused"
-    NOT_GENERATING = "not a generating model"
+    NOT_GENERATING = "neither generates, embeds nor reranks"
     UNKNOWN = "unknown to transformers"
     UNCHECKED = "NOT CHECKED"
     WRONG = "WRONG"
@@ -84,19 +83,23 @@ def check(source, folder, options):
 def serve(row, folder, model, options):
     """Compares the checkpoint in `folder` with transformers' `model`."""
     settings = serving.SETTINGS | options.settings
+    if not model.can_generate():  # RoBERTa takes fewer tokens than it has positions
+        settings["model.max_context"] = options.settings.get("model.max_context", "auto")
     checked = preflight(folder, settings)
-    is_native = not checked.problems and families.is_native(json.loads(checked.plan.model.config_json))
-    if is_native and options.ranks > 1:
+    is_native = not checked.problems and not checked.plan.via_transformers
+    is_pooled = checked.plan.model.HasField("pooling")
+    if is_native and options.ranks > 1 and not is_pooled:
         settings["shards.tensor_parallel"] = options.ranks
         checked = preflight(folder, settings)
     if checked.problems:
         return row.ended(Outcome.REFUSED, "; ".join(checked.problems))
 
-    way = (
-        serving.through_launcher(folder, settings) if options.server else serving.in_process(folder, settings, checked)
-    )
-    with way as answer:
-        row = replace(row, error=comparison.error(model, answer))
+    if is_pooled:
+        row = replace(row, error=pooling.error(model, folder, settings, checked))
+    else:
+        way = serving.through_launcher if options.server else partial(serving.in_process, checked=checked)
+        with way(folder, settings) as answer:
+            row = replace(row, error=comparison.error(model, answer))
     route = Outcome.NATIVE if is_native else Outcome.TRANSFORMERS
     if row.error > comparison.TOLERANCE:
         return row.ended(Outcome.WRONG, f"{route}; the tolerance is {comparison.TOLERANCE:g}")

@@ -9,6 +9,7 @@ from transformers.models.auto import modeling_auto
 
 SIDE_FILE = "hf_quant_config.json"
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_POOLING = ("Model", "ForMaskedLM", "ForSequenceClassification")
 
 
 class Unusable(Exception):
@@ -67,7 +68,8 @@ def model_class(config):
             modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         )
         found = getattr(transformers, names.get(model_type, ""), None)
-    if found is None or not found.can_generate():
+    is_pooled = found is not None and architecture.endswith(_POOLING) and found.main_input_name == "input_ids"
+    if found is None or not (found.can_generate() or is_pooled):
         raise NotGenerating(architecture or model_type)
     return found
 

@@ -41,7 +41,8 @@ def random_tensors(config):
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and not any(part in name for part in unrounded):
             tensor.data = tensor.data.to(dtype)
-    model.generation_config = type(model.generation_config)()  # some configs have settings that it would not save
+    if model.can_generate():  # some configs have settings that it would not save
+        model.generation_config = type(model.generation_config)()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         tensors = {name: tensor.clone() for name, tensor in load_file(f"{folder}/model.safetensors").items()}

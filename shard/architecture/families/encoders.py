@@ -10,7 +10,7 @@ from shard.architecture.layers.base import LayerNormNames, LayerSpec
 from shard.architecture.layers.mlp import MlpNames, MlpSpec
 from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
-from shard.architecture.spec import ModelNames, ModelSpec
+from shard.architecture.spec import NO_HEAD, ModelNames, ModelSpec
 from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
 
@@ -39,6 +39,12 @@ class EncoderAttentionSpec(AttentionSpec):
 
     def activations_per_token(self, share: RankShare) -> int:
         return 6 * self.heads * self.head_dim  # with the pages in which a back end wants the keys and the values
+
+
+@dataclass(frozen=True)
+class _EncoderMlpSpec(MlpSpec):
+    def activations_per_token(self, share: RankShare) -> int:
+        return self.size  # the activation works in place
 
 
 class _LayerNames(NamedTuple):
@@ -74,7 +80,7 @@ def _encoder(config: ConfigJson, base: str, names: _LayerNames) -> ModelSpec:
         heads, heads, width // heads, qkv_bias=True, output_bias=True, names=names.attention, sees_ahead=True
     )
     activation = config.choice("hidden_act", "gelu", ACTIVATIONS)
-    mlp = MlpSpec(config.count("intermediate_size"), activation, bias=True, names=names.mlp)
+    mlp = _EncoderMlpSpec(config.count("intermediate_size"), activation, bias=True, names=names.mlp)
     return ModelSpec(
         family=config.get("model_type"),
         vocab_size=config.count("vocab_size"),
@@ -89,7 +95,7 @@ def _encoder(config: ConfigJson, base: str, names: _LayerNames) -> ModelSpec:
             token_types=f"{base}.embeddings.token_type_embeddings",
             layer=f"{base}.{names.prefix}",
             final_norm=f"{base}.embeddings.LayerNorm",
-            head="no_head",
+            head=NO_HEAD,
             unused=(*_HEADS, *(f"{base}.{head}" for head in _HEADS)),
         ),
         generates=False,

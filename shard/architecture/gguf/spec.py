@@ -17,6 +17,8 @@ from shard.checkpoint.config_json import ConfigJson
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.gguf.header import Header, Metadata
 
+_POOLING_BY_A_CLASSIFIER = 4
+
 
 def read_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
     """With the keys that describe the model. Raises if no family computes it."""
@@ -28,8 +30,8 @@ def read_architecture(metadata: Metadata) -> tuple[Architecture, Metadata]:
     name = metadata.text("general.architecture")
     keys = metadata.under(name)
     architecture = require_family(path, name)
-    if not keys.flag("attention.causal", True) or keys.get("pooling_type"):
-        raise CheckpointError(f"{path} is a model for embedding or ranking, and only models that write text are served")
+    if not keys.flag("attention.causal", True) or keys.get("pooling_type") == _POOLING_BY_A_CLASSIFIER:
+        raise CheckpointError(f"{path} is an encoder or a classifier; serve such a model from its safetensors")
     return architecture, keys
 
 

@@ -104,4 +104,4 @@ def test_tensors_that_are_published_but_never_used_get_no_note(family, tmp_path,
 )
 def test_a_config_that_does_not_add_up_is_refused(family, tmp_path, name, changes, message):
     checkpoints.edit_json(checkpoints.copy(family(name), tmp_path) / "config.json", **changes)
-    assert message in " ".join(preflight(tmp_path).problems)
+    assert message in " ".join(preflight(tmp_path, {"model.task": "generate"}).problems)

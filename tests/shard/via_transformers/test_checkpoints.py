@@ -42,7 +42,6 @@ def counted_bytes(catalog):
     ("settings", "reason"),
     [
         ({"model_type": "t5"}, "it is an encoder-decoder"),
-        ({"model_type": "bert"}, "it is an encoder,"),
         ({"model_type": "vit"}, "transformers has no class that generates text with it"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "run_me.Config"}}, "no code from a checkpoint is run"),
         ({"model_type": "olmo2", "hidden_act": "homemade"}, "cannot build it from this config.json (KeyError: 'homem"),
@@ -54,6 +53,11 @@ def test_what_cannot_work_is_refused_with_the_reason(tiny, tmp_path, settings, r
     assert checked.exit_code == 78
     assert reason in checked.problems[0]
     assert "docs/models.md" in checked.problems[0]
+
+
+def test_an_encoder_cannot_be_made_to_generate(tiny, tmp_path):
+    (checkpoints.copy(tiny, tmp_path) / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    assert "it is an encoder," in preflight(tmp_path, {"model.task": "generate"}).problems[0]
 
 
 def test_headers_are_checked_for_these_too(mixtral, tmp_path):

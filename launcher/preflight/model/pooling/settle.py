@@ -16,7 +16,7 @@ from shard.checkpoint.errors import CheckpointError
 from shard_proto.v1.control_pb2 import PoolingPlan
 
 _ENCODER_BATCH_SIZE = 256
-_ENCODER_STEP_TOKENS = 8192
+_ENCODER_STEP_TOKENS = 4096
 _DECODER_CACHE_TOKENS = 8192  # it holds only the inputs of one step, and the beginnings that they share
 
 

@@ -70,7 +70,7 @@ def find_pooling_in_gguf(metadata: Metadata, task: str) -> FoundPooling | None:
     if task == "generate" or (task == "auto" and not kind):
         return None
     if kind and kind not in _GGUF_MODES:
-        raise CheckpointError("this GGUF file is a reranker with a classifier, which is read only from safetensors")
+        raise CheckpointError(f"the GGUF file has the pooling_type {kind}, which is not supported")
     if task == "rerank":
         return _causal_reranker("decoder")
     mode = _GGUF_MODES[kind] if kind else "lasttoken"

@@ -1,0 +1,30 @@
+"""An embedder's download has the files of its modules, and none of its copies for other runtimes."""
+
+import pytest
+
+from tests.support.hub import MODEL
+from tests.support.local import preflight
+from tests.support.pooling import tiny as makers
+
+COPIES = ("onnx/model.onnx", "onnx/config.json", "openvino/openvino_model.bin", "2_Dense/pytorch_model.bin")
+
+
+@pytest.fixture
+def needed(hub, tmp_path):
+    folder = makers.embedder(tmp_path / "made", dense=[{"out_features": 8}], max_seq_length=20, prompts={"query": "q"})
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    hub.files = files | dict.fromkeys(COPIES, b"unused")
+    return sorted(files)
+
+
+def test_only_what_is_needed_is_fetched(needed, fetch):
+    folder = fetch()
+    assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()) == needed
+    assert preflight(MODEL).plan.model.pooling.dimensions == 8
+
+
+def test_a_cache_without_the_modules_is_completed(needed, fetch):
+    folder = fetch()
+    for name in ("modules.json", "1_Pooling/config.json"):
+        (folder / name).unlink()
+    assert preflight(MODEL).plan.model.pooling.dimensions == 8
