@@ -31,18 +31,19 @@ def check(
     from launcher.cli import check_report
 
     source = config_source(arguments, model, settings)
-    result = _preflight(source.load, hardware)
-    report = check_report.as_dict(result)
+    config, result = _preflight(source.load, hardware)
+    report = check_report.as_dict(result, config)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         print(printable(check_report.as_text(report)))
-    raise typer.Exit(result.exit_code)
+    raise typer.Exit(max([result.exit_code, *(each.exit_code for each in result.models)]))
 
 
-def _preflight(load: Callable[[], "Config"], hardware_file: Path | None) -> "PreflightResult":
+def _preflight(load: Callable[[], "Config"], hardware_file: Path | None) -> tuple["Config", "PreflightResult"]:
     """A mistake in the config or in the hardware file is a result like any other problem."""
     from launcher import logs
+    from launcher.config import Config
     from launcher.errors import StartError
     from launcher.host.hardware import read_overrides
     from launcher.supervisor import main
@@ -53,8 +54,8 @@ def _preflight(load: Callable[[], "Config"], hardware_file: Path | None) -> "Pre
         hardware_json = read_overrides(hardware_file) if hardware_file else ""
         sink = logs.configure(config.log)
         try:
-            return main.check(config, hardware_json, sink)
+            return config, main.check(config, hardware_json, sink)
         finally:
             sink.close()
     except StartError as error:
-        return PreflightResult(problems=error.problems, exit_code=error.exit_code)
+        return Config(), PreflightResult(problems=error.problems, exit_code=error.exit_code)

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from launcher.cli.check_placement import describe_placement, device_rows, use_rows
 from launcher.wording import cache_costs, size
 
 if TYPE_CHECKING:
+    from launcher.config import Config
     from shard_proto.v1.control_pb2 import Plan, PreflightResult, ReplicaPlan
 
 _LABEL_WIDTH = 12
@@ -14,14 +16,31 @@ _Row = tuple[str, str]
 """A label, and the text beside it."""
 
 
-def as_dict(result: "PreflightResult") -> dict[str, Any]:
-    return {
-        "ok": not result.problems,
-        "problems": list(result.problems),
+def as_dict(result: "PreflightResult", config: "Config") -> dict[str, Any]:
+    plans = [_describe_plan(model.plan) if model.HasField("plan") else None for model in result.models]
+    problems = list(result.problems)
+    if config.serves_several:
+        problems += [f"model {model.name}: {problem}" for model in result.models for problem in model.problems]
+    report = {
+        "ok": not problems,
+        "problems": problems,
         "hardware": json.loads(result.hardware_json) if result.hardware_json else None,
-        "plan": next((_describe_plan(model.plan) for model in result.models if model.HasField("plan")), None),
+        "plan": plans[0] if plans else None,
         "worker_gpus": {name: list(gpus.devices) for name, gpus in sorted(result.worker_gpus.items())},
     }
+    if not _has_one_plain_model(result, config):
+        report |= describe_placement(result, config, plans)
+    return report
+
+
+def _has_one_plain_model(result: "PreflightResult", config: "Config") -> bool:
+    """Then `plan` says it all."""
+    if config.serves_several:
+        return False
+    plans = [model.plan for model in result.models if model.HasField("plan")]
+    if not plans:
+        return True
+    return config.model.load == "start" and not config.model.adapters and not plans[0].model.HasField("pooling")
 
 
 def _describe_plan(plan: "Plan") -> dict[str, Any]:
@@ -87,21 +106,46 @@ def _describe_choices(replica: "ReplicaPlan") -> dict[str, Any]:
 def as_text(report: dict[str, Any]) -> str:
     """`report` is what `as_dict` returned."""
     lines = [f"{label:{_LABEL_WIDTH}} {text}".rstrip() for label, text in _rows(report)]
-    verdict = "OK" if report["ok"] else "This server would not start."
-    return "\n".join([*lines, "", verdict])
+    while lines and not lines[-1] and "models" in report:
+        lines.pop()
+    return "\n".join([*lines, "", _verdict(report)])
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if report["ok"]:
+        return "OK"
+    if not report.get("would_start"):
+        return "This server would not start."
+    left_out = [model["name"] for model in report["models"] if model["problems"]]
+    return f"This server would start without {', '.join(left_out)}."
 
 
 def _rows(report: dict[str, Any]) -> Iterator[_Row]:
     if report["hardware"]:
         yield from _hardware_rows(report["hardware"])
         yield "", ""
-    if report["plan"]:
+    if "models" in report:
+        for model in report["models"]:
+            yield from _model_rows(model)
+            yield "", ""
+        yield from device_rows(report["devices"])
+    elif report["plan"]:
         yield from _plan_rows(report["plan"])
     for name, uuids in report["worker_gpus"].items():
         gpus = ", ".join(uuids) or "no GPU"
         yield "worker", f"{name}: {gpus}"
     for problem in report["problems"]:
         yield "problem", problem
+
+
+def _model_rows(model: dict[str, Any]) -> Iterator[_Row]:
+    if not model["plan"]:
+        yield "model", f"{model['name']} cannot be served; see its problems below"
+        return
+    heading, *details = _plan_rows(model["plan"])
+    yield heading
+    yield from use_rows(model)
+    yield from details
 
 
 def _hardware_rows(hardware: dict[str, Any]) -> Iterator[_Row]:

@@ -1,11 +1,13 @@
 """A plan in the making, and the steps that the planners for the CPU and for GPUs share."""
 
 import re
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from launcher.config import Config
 from launcher.errors import StartError
-from launcher.host.hardware import Hardware
+from launcher.host.hardware import Gpu, Hardware
 from launcher.preflight.plan.memory import Conditions, Footprint, ModelMemory
 from launcher.preflight.plan.settings import given_or
 from shard.architecture.catalog import Catalog
@@ -22,10 +24,19 @@ _WHOLE_CACHE = 2**31  # More tokens than any cache holds.
 class PlanBuilder:
     config: Config
     hardware: Hardware
+    gpus: Sequence[Gpu]  # those that the model may use; with none, it runs on the CPU
     stored_memory: ModelMemory  # of the model as its checkpoint has it
     memory: ModelMemory  # with `model.quantize` applied
     # Until every replica has its cache, `plan.max_context` is the context that is wanted, not the one that fits.
     plan: Plan
+
+    def for_a_trial(self) -> "PlanBuilder":
+        """With a copy of the plan, which may be thrown away."""
+        return replace(self, plan=deepcopy(self.plan))
+
+    @property
+    def adapter_bytes(self) -> int:
+        return adapter_bytes(self.plan)
 
     @property
     def catalog(self) -> Catalog:
@@ -59,6 +70,7 @@ class PlanBuilder:
             plan.max_batch_size,
             plan.max_context,
             on_gpu=plan.device == "cuda",
+            adapter_bytes=self.adapter_bytes,
         )
 
     def footprint(self, replica: ReplicaPlan) -> Footprint:
@@ -111,6 +123,11 @@ class PlanBuilder:
                 f"shards.cache_tokens ({shards.cache_tokens}) must hold one request "
                 f"of model.max_context ({self.plan.max_context})"
             )
+
+
+def adapter_bytes(plan: Plan) -> int:
+    """What each replica needs to hold all of the model's adapters."""
+    return sum(adapter.size for adapter in plan.model.requests.adapters)
 
 
 def _major_and_minor(version: str) -> tuple[int, ...]:

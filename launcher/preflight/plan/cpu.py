@@ -5,6 +5,7 @@ from math import prod
 
 from launcher.errors import StartError
 from launcher.preflight.plan.builder import PlanBuilder
+from launcher.preflight.plan.memory import Footprint
 from launcher.preflight.plan.settings import given_or
 from launcher.wording import size
 from shard.architecture.catalog import Catalog
@@ -32,21 +33,48 @@ class _HostMemory:
 
 def plan_cpu(builder: PlanBuilder) -> None:
     """Adds the replicas to the plan. On the CPU they are all alike."""
-    replica_count = given_or(builder.config.shards.replicas, 1)
+    memory = _host_memory(builder)
+    replica = cpu_replica(builder, memory.for_tensors)
+    add_cpu_replicas(builder, replica, _affordable_cache_tokens(builder, replica, memory))
+
+
+def cpu_replica(builder: PlanBuilder, room: int) -> ReplicaPlan:
+    """With its back ends and its types, which depend on the `room` that the model has for its tensors."""
     ranks = given_or(builder.config.shards.tensor_parallel, 1)
-    memory = _host_memory(builder, replica_count, ranks)
     replica = ReplicaPlan(
         devices=["cpu"] * ranks, dtype="float32", compute_dtype="float32", weight_dtype=builder.memory.stored_dtype
     )
     _choose_backends(builder, replica)
-    _choose_dtypes(builder, replica, memory)
-    _size_cache(builder, replica, memory)
-    builder.plan.replicas.extend([replica] * replica_count)
+    _choose_dtypes(builder, replica, room)
+    return replica
 
 
-def _host_memory(builder: PlanBuilder, replica_count: int, ranks: int) -> _HostMemory:
-    shard_count = replica_count * ranks
-    spare_count = builder.config.supervisor.spares * ranks
+def add_cpu_replicas(builder: PlanBuilder, replica: ReplicaPlan, cache_tokens: int) -> None:
+    # Host memory is taken as pages are written, so keeping every finished request would fill the whole cache.
+    bytes_per_token = builder.footprint(replica).bytes_per_token
+    prefix_tokens = max(_LEAST_PREFIX_TOKENS, _PREFIX_CACHE_BYTES // max(1, bytes_per_token))
+    builder.size_cache(replica, cache_tokens, prefix_tokens)
+    builder.plan.replicas.extend([replica] * _replica_count(builder))
+
+
+def cpu_shard_count(builder: PlanBuilder) -> int:
+    return _replica_count(builder) * given_or(builder.config.shards.tensor_parallel, 1)
+
+
+def wanted_cache_tokens(builder: PlanBuilder, needs: Footprint) -> int:
+    """The size of the cache where memory is plentiful."""
+    plan = builder.plan
+    full_batch = plan.max_context * plan.max_batch_size
+    return max(plan.max_context, min(needs.tokens_in(needs.cache_bytes(0) + _DEFAULT_CACHE_BYTES), full_batch))
+
+
+def _replica_count(builder: PlanBuilder) -> int:
+    return given_or(builder.config.shards.replicas, 1)
+
+
+def _host_memory(builder: PlanBuilder) -> _HostMemory:
+    shard_count = cpu_shard_count(builder)
+    spare_count = builder.config.supervisor.spares * given_or(builder.config.shards.tensor_parallel, 1)
     for_processes = PROCESS_BYTES * (shard_count + spare_count + 1)
     return _HostMemory(shard_count, for_processes, for_tensors=builder.hardware.usable_memory - for_processes)
 
@@ -62,7 +90,7 @@ def _choose_backends(builder: PlanBuilder, replica: ReplicaPlan) -> None:
         builder.plan.warnings.append(f"serving on the slower PyTorch path: the cpu back end {replica.rejected['cpu']}")
 
 
-def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> None:
+def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, room: int) -> None:
     """The replica comes with float32 arithmetic on weights as stored, which the cpu back end keeps."""
     asked = builder.config.model.dtype
     asked_for_16_bits = asked in ("float16", "bfloat16")
@@ -80,18 +108,19 @@ def _choose_dtypes(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemo
         # PyTorch is faster on float32 copies, if there is room for them.
         stored = replica.weight_dtype
         replica.weight_dtype = "float32"
-        if _weight_bytes_of_all_shards(builder, replica, memory) > memory.for_tensors // 2:
+        if weight_bytes_of_all_shards(builder, replica) > room // 2:
             replica.weight_dtype = stored
 
 
-def _weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> int:
-    of_first = sum(rank.weights for rank in builder.footprint(replica).ranks)
-    further_replicas = memory.shard_count // len(replica.devices) - 1
+def weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan) -> int:
+    """The adapters are counted too."""
+    of_first = sum(rank.weights for rank in builder.footprint(replica).ranks) + builder.adapter_bytes
+    further_replicas = _replica_count(builder) - 1
     if not further_replicas or not _uses_cpu_kernels(replica):
         return of_first * (1 + further_replicas)
     # The replicas share the pages of the mapped checkpoint, and those of the packed matrices.
     copied = _rearranged_bytes(builder.catalog, replica) + builder.memory.tower_bytes(builder.conditions(replica))
-    return of_first + further_replicas * copied
+    return of_first + further_replicas * (copied + builder.adapter_bytes)
 
 
 def _rearranged_bytes(catalog: Catalog, replica: ReplicaPlan) -> int:
@@ -116,24 +145,18 @@ def _is_read_in_place(catalog: Catalog, matrix: MatrixSlice) -> bool:
     return stored is None or stored.strides[-1] == 1
 
 
-def _size_cache(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> None:
-    plan = builder.plan
+def _affordable_cache_tokens(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory) -> int:
     needs = builder.footprint(replica)
-    weight_bytes = _weight_bytes_of_all_shards(builder, replica, memory)
+    weight_bytes = weight_bytes_of_all_shards(builder, replica)
     left_per_shard = (memory.for_tensors - weight_bytes) // memory.shard_count
     if left_per_shard < needs.cache_bytes(builder.least_cache_tokens):
         raise StartError(_explain_shortfall(builder, replica, memory, weight_bytes))
 
     states = needs.cache_bytes(0)  # even the smallest cache has a few
-    full_batch = plan.max_context * plan.max_batch_size
-    wanted = max(plan.max_context, min(needs.tokens_in(states + _DEFAULT_CACHE_BYTES), full_batch))
     # The footprint's workspace is the worst case, a full batch that samples.
     # In practice, half of what is left covers it.
     affordable = needs.tokens_in(states + (left_per_shard - states) // 2)
-    tokens = max(builder.least_cache_tokens, min(wanted, affordable))
-    # Host memory is taken as pages are written, so keeping every finished request would fill the whole cache.
-    prefix_tokens = max(_LEAST_PREFIX_TOKENS, _PREFIX_CACHE_BYTES // max(1, needs.bytes_per_token))
-    builder.size_cache(replica, tokens, prefix_tokens)
+    return max(builder.least_cache_tokens, min(wanted_cache_tokens(builder, needs), affordable))
 
 
 def _explain_shortfall(builder: PlanBuilder, replica: ReplicaPlan, memory: _HostMemory, weight_bytes: int) -> str:

@@ -59,6 +59,11 @@ def is_mig(gpu: Gpu) -> bool:
     return gpu.uuid.startswith("MIG-")
 
 
+def takes_one_process(gpu: Gpu, hardware: Hardware) -> bool:
+    shared_by_mps = hardware.mps_daemon or any(tenant.mps for tenant in gpu.tenants)
+    return gpu.compute_mode == "exclusive_process" and not shared_by_mps
+
+
 def _gpus_for_shards(config: ShardsConfig, hardware: Hardware, taken: Collection[str]) -> list[Gpu]:
     if config.gpus != "auto":
         named = named_gpus(config.gpus, hardware, "shards.gpus")
@@ -132,8 +137,7 @@ def _why_unusable(gpu: Gpu, hardware: Hardware) -> str | None:
         )
     if gpu.compute_mode == "prohibited":
         return "is in the compute mode Prohibited; change it with nvidia-smi -c DEFAULT"
-    shared_by_mps = hardware.mps_daemon or any(tenant.mps for tenant in gpu.tenants)
-    if gpu.compute_mode == "exclusive_process" and gpu.tenants and not shared_by_mps:
+    if gpu.tenants and takes_one_process(gpu, hardware):
         return f"is in the compute mode Exclusive Process, and process {gpu.tenants[0].pid} holds it"
     return None
 

@@ -18,10 +18,10 @@ _VOLTA = (7, 0)
 _AMPERE = (8, 0)
 _UNKNOWN_DISTANCE = 100  # It is farther than any that NVML reports.
 _SHM_FOR_NCCL = 1 << 30
-_STANDBY_SHARE_OF_BUDGET = 0.99  # Like cards differ a little in free memory.
+STANDBY_SHARE_OF_BUDGET = 0.99  # Like cards differ a little in free memory.
 
 
-class _Candidate(NamedTuple):
+class Candidate(NamedTuple):
     """A replica on some GPUs, with its types and memory budget chosen, and the cache that would fit there."""
 
     gpus: list[Gpu]
@@ -29,7 +29,7 @@ class _Candidate(NamedTuple):
     cache_tokens: int
 
 
-_Layout = list[_Candidate]
+_Layout = list[Candidate]
 """Candidates with the same number of ranks and no GPU in common, those on the best cards first."""
 
 
@@ -40,36 +40,42 @@ def plan_gpus(builder: PlanBuilder, gpus: Sequence[Gpu]) -> None:
     used = {gpu.uuid for candidate in layout for gpu in candidate.gpus}
     unused = [gpu for gpu in gpus if gpu.uuid not in used]
     for candidate in layout:
-        plan.replicas.append(_complete_replica(builder, candidate, unused))
-        plan.warnings.extend(_replica_warnings(builder, candidate))
+        candidate.replica.standby.extend(gpu.uuid for gpu in unused if _can_stand_in(builder, gpu, candidate))
+    add_replicas(builder, layout)
     if builder.config.shards.replicas == "auto":
         for gpu in unused:
             reason = "another job is on it" if gpu.busy else "it is left over"
             plan.notes.append(f"{gpu} is not used: {reason}")
+
+
+def add_replicas(builder: PlanBuilder, layout: _Layout) -> None:
+    plan = builder.plan
+    for candidate in layout:
+        plan.replicas.append(_complete_replica(builder, candidate))
+        plan.warnings.extend(_replica_warnings(builder, candidate))
     shm_free = builder.hardware.shm_free
     uses_nccl = len(layout[0].gpus) > 1
     if uses_nccl and shm_free is not None and shm_free < _SHM_FOR_NCCL:
         plan.warnings.append(f"/dev/shm has only {size(shm_free)}, and NCCL may need 1 GB; give Docker --shm-size=1g")
 
 
-def _complete_replica(builder: PlanBuilder, candidate: _Candidate, unused: Sequence[Gpu]) -> ReplicaPlan:
+def _complete_replica(builder: PlanBuilder, candidate: Candidate) -> ReplicaPlan:
     replica = candidate.replica
     weakest = min(gpu.capability for gpu in candidate.gpus)
     builder.choose_backends(replica, Target("cuda", capability=weakest))
     builder.size_cache(replica, candidate.cache_tokens)
     replica.shared = any(gpu.busy for gpu in candidate.gpus)
-    replica.standby.extend(gpu.uuid for gpu in unused if _can_stand_in(builder, gpu, candidate))
     return replica
 
 
-def _can_stand_in(builder: PlanBuilder, gpu: Gpu, candidate: _Candidate) -> bool:
+def _can_stand_in(builder: PlanBuilder, gpu: Gpu, candidate: Candidate) -> bool:
     """Whether this GPU could replace a failed one of the replica without a new plan."""
     if gpu.busy or gpu.capability != candidate.gpus[0].capability:
         return False
-    return _memory_budget(builder, gpu) >= candidate.replica.memory_budget * _STANDBY_SHARE_OF_BUDGET
+    return _memory_budget(builder, gpu) >= candidate.replica.memory_budget * STANDBY_SHARE_OF_BUDGET
 
 
-def _replica_warnings(builder: PlanBuilder, candidate: _Candidate) -> Iterator[str]:
+def _replica_warnings(builder: PlanBuilder, candidate: Candidate) -> Iterator[str]:
     for gpu in candidate.gpus:
         if gpu.busy:
             yield f"{gpu} is shared with another job, which can take its memory"
@@ -82,7 +88,7 @@ def _best_layout(builder: PlanBuilder, gpus: Sequence[Gpu]) -> _Layout:
     """What it gives up first is few ranks, then like cards, then cards without other jobs, and last a useful cache."""
     asked_replicas = builder.config.shards.replicas
     replica_count = given_or(asked_replicas, 1)
-    rank_counts = _rank_counts(builder, len(gpus))
+    rank_counts = possible_ranks(builder, len(gpus))
     fewest_gpus = rank_counts[0] * replica_count
     if fewest_gpus > len(gpus):
         raise StartError(
@@ -90,7 +96,7 @@ def _best_layout(builder: PlanBuilder, gpus: Sequence[Gpu]) -> _Layout:
         )
 
     cache_sizes = (builder.useful_cache_tokens, builder.least_cache_tokens)
-    for cache_tokens, pool, mixed in product(cache_sizes, _pools(builder, gpus), (False, True)):
+    for cache_tokens, pool, mixed in product(cache_sizes, gpu_pools(builder, gpus), (False, True)):
         tried = (_layout(builder, pool, ranks, cache_tokens, mixed=mixed) for ranks in rank_counts)
         layouts = (layout for layout in tried if len(layout) >= replica_count)
         if cache_tokens == builder.useful_cache_tokens:
@@ -104,7 +110,7 @@ def _best_layout(builder: PlanBuilder, gpus: Sequence[Gpu]) -> _Layout:
     raise StartError(_explain_shortfall(builder, gpus, most_ranks, replica_count))
 
 
-def _rank_counts(builder: PlanBuilder, gpu_count: int) -> Sequence[int]:
+def possible_ranks(builder: PlanBuilder, gpu_count: int) -> Sequence[int]:
     """The sizes that a replica may have, smallest first."""
     asked = builder.config.shards.tensor_parallel
     spec = builder.catalog.spec
@@ -115,7 +121,7 @@ def _rank_counts(builder: PlanBuilder, gpu_count: int) -> Sequence[int]:
     return range(1, min(gpu_count, spec.max_ranks) + 1)
 
 
-def _pools(builder: PlanBuilder, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
+def gpu_pools(builder: PlanBuilder, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
     """The sets of GPUs to try in turn. Cards that the user named are all used, whatever else runs on them."""
     if builder.config.shards.gpus != "auto":
         return [gpus]
@@ -127,9 +133,9 @@ def _layout(builder: PlanBuilder, gpus: Sequence[Gpu], ranks: int, cache_tokens:
     """As many replicas as these GPUs hold with a cache of at least this size."""
     layout = []
     for group in _groups(gpus, ranks, mixed=mixed):
-        replica = _replica_on(builder, group)
+        replica = replica_on(builder, group)
         if builder.memory.fits(ranks, builder.conditions(replica), cache_tokens, replica.memory_budget):
-            layout.append(_Candidate(group, replica, builder.footprint(replica).cache_tokens(replica.memory_budget)))
+            layout.append(Candidate(group, replica, builder.footprint(replica).cache_tokens(replica.memory_budget)))
     return layout
 
 
@@ -141,8 +147,8 @@ def _groups(gpus: Sequence[Gpu], ranks: int, *, mixed: bool) -> Iterator[list[Gp
     left.sort(key=lambda gpu: (_free_gib(gpu), gpu.capability), reverse=True)
     while left:
         first = left.pop(0)
-        peers = [gpu for gpu in left if mixed or _are_alike(gpu, first)]
-        peers.sort(key=lambda gpu: (-_free_gib(gpu), first.distances.get(gpu.uuid, _UNKNOWN_DISTANCE)))
+        peers = [gpu for gpu in left if mixed or are_alike(gpu, first)]
+        peers.sort(key=lambda gpu: (-_free_gib(gpu), distance(first, gpu)))
         group = [first, *peers[: ranks - 1]]
         if len(group) == ranks:
             left = [gpu for gpu in left if gpu not in group]
@@ -154,11 +160,15 @@ def _free_gib(gpu: Gpu) -> int:
     return gpu.free >> 30
 
 
-def _are_alike(one: Gpu, other: Gpu) -> bool:
+def distance(one: Gpu, other: Gpu) -> int:
+    return one.distances.get(other.uuid, _UNKNOWN_DISTANCE)
+
+
+def are_alike(one: Gpu, other: Gpu) -> bool:
     return one.name == other.name and one.capability == other.capability
 
 
-def _replica_on(builder: PlanBuilder, gpus: list[Gpu]) -> ReplicaPlan:
+def replica_on(builder: PlanBuilder, gpus: list[Gpu]) -> ReplicaPlan:
     weakest = min(gpus, key=lambda gpu: gpu.capability)
     dtype = _choose_dtype(builder, weakest)
     return ReplicaPlan(
@@ -190,8 +200,12 @@ def _choose_dtype(builder: PlanBuilder, weakest: Gpu) -> str:
 
 
 def _memory_budget(builder: PlanBuilder, gpu: Gpu) -> int:
+    return usable_bytes(gpu, builder.config.shards.gpu_memory_fraction)
+
+
+def usable_bytes(gpu: Gpu, fraction: float) -> int:
     """The reserve is a share of the whole card, also where another job has some of it."""
-    reserve = int(gpu.memory_total * (1 - builder.config.shards.gpu_memory_fraction))
+    reserve = int(gpu.memory_total * (1 - fraction))
     return max(0, gpu.free - reserve)
 
 
@@ -204,4 +218,4 @@ def _explain_shortfall(builder: PlanBuilder, gpus: Sequence[Gpu], ranks: int, re
         return "MIG instances cannot be joined into a tensor-parallel group; use whole GPUs"
     last = groups[replica_count - 1]
     tightest = min(last, key=lambda gpu: gpu.free)
-    return Shortfall(builder, _replica_on(builder, last), tightest).explain()
+    return Shortfall(builder, replica_on(builder, last), tightest).explain()

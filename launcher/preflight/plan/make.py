@@ -44,23 +44,44 @@ def make_plan(
     catalog: Catalog,
     taken: Collection[str] = (),
     vision: VisionPlan | None = None,
-    advance: Callable[[], object] = lambda: None,
 ) -> Plan:
-    """`taken` are the workers' GPUs. Raises StartError with every problem that it can tell apart."""
+    """For a model that has the machine to itself. Raises StartError with every problem that it can tell apart."""
+    return plan_alone(begin_plan(config, hardware, catalog, taken, vision))
+
+
+def begin_plan(
+    config: Config,
+    hardware: Hardware,
+    catalog: Catalog,
+    taken: Collection[str] = (),
+    vision: VisionPlan | None = None,
+    advance: Callable[[], object] = lambda: None,
+) -> PlanBuilder:
+    """Settles what other models have no say in. `taken` are the workers' GPUs."""
     devices = _check_settings_and_choose_devices(config, hardware, catalog.spec, taken)
     tower = Tower(vision.weight_elements, vision.workspace_elements) if vision else Tower()
     stored_memory = ModelMemory(catalog, tower, advance)
     memory = stored_memory.rounded(config.model.quantize)
     plan = _plan_without_replicas(config, hardware, memory, devices)
-    builder = PlanBuilder(config, hardware, stored_memory, memory, plan)
-    if devices.gpus:
-        plan_gpus(builder, devices.gpus)
+    return PlanBuilder(config, hardware, devices.gpus, stored_memory, memory, plan)
+
+
+def plan_alone(builder: PlanBuilder) -> Plan:
+    if builder.gpus:
+        plan_gpus(builder, builder.gpus)
     else:
         plan_cpu(builder)
+    return finish_plan(builder)
+
+
+def finish_plan(builder: PlanBuilder) -> Plan:
+    """Settles what follows from the replicas."""
+    plan = builder.plan
+    config = builder.config
     _fit_context_to_cache(builder)
-    plan.notes.extend(format_notes(memory.catalog, config.model.quantize))
+    plan.notes.extend(format_notes(builder.catalog, config.model.quantize))
     plan.notes.extend(_notes_on_states(builder))
-    plan.threads = given_or(config.shards.threads, _threads_per_shard(plan, hardware))
+    plan.threads = given_or(config.shards.threads, _threads_per_shard(plan, builder.hardware))
     return plan
 
 

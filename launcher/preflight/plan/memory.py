@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shard.architecture.cache import KvCacheSpec, cache_bytes_per_token
 from shard.architecture.cache_layout import CacheLayout
 from shard.architecture.catalog import Catalog
+from shard.architecture.gpu_overheads import CUDA_CONTEXT, NCCL_BUFFERS
 from shard.architecture.layers.mixture import MixtureSpec
 from shard.architecture.sharding import RankShare, rank_shares
 from shard.architecture.spec import ModelSpec
@@ -16,9 +17,6 @@ from shard.architecture.tensors import WeightSizes
 from shard.architecture.vision.spec import VisionSpec
 from shard.checkpoint.stored import FLOAT_TYPES, ITEM_SIZES
 
-# What a process takes on a GPU besides its tensors.
-_CUDA_CONTEXT = 700 << 20
-_NCCL_BUFFERS = 500 << 20
 _CUDA_GRAPHS = 256 << 20
 
 _HIDDEN_STATE_COPIES = 6  # the residual, its norm, a part's result, and their temporaries
@@ -42,6 +40,7 @@ class Conditions(NamedTuple):
     seats: int
     max_context: int
     on_gpu: bool
+    adapter_bytes: int = 0  # of one replica's adapters, on all its ranks together
 
 
 @dataclass(frozen=True)
@@ -162,9 +161,9 @@ class ModelMemory:
         if share.is_first:
             workspace += self.tower.workspace_elements * compute_size
         if conditions.on_gpu:
-            workspace += _CUDA_CONTEXT + _CUDA_GRAPHS
+            workspace += CUDA_CONTEXT + _CUDA_GRAPHS + conditions.adapter_bytes // share.ranks
         if conditions.on_gpu and share.ranks > 1:
-            workspace += _NCCL_BUFFERS
+            workspace += NCCL_BUFFERS
         return workspace
 
 

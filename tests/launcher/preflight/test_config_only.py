@@ -20,7 +20,7 @@ from tests.support.large_models import (
     SMALL_DEEPSEEK,
     check_config,
 )
-from tests.support.local import config, preflight
+from tests.support.local import config, preflight, preflight_of
 
 H100 = machine("H100")
 HUGE = machine(("H100", {"memory_total": 2 << 40, "memory_free": 2 << 40}))
@@ -32,8 +32,11 @@ def count_parameters(model, auto_class=transformers.AutoModelForCausalLM):
         return auto_class.from_config(settings).num_parameters()
 
 
-def as_text(result):
-    return check_report.as_text(check_report.as_dict(result))
+def report_on(folder, hardware, settings=None, model=None):
+    if model:
+        (folder / "config.json").write_text(json.dumps(model))
+    whole_config = config(folder, settings)
+    return check_report.as_dict(preflight_of(whole_config, hardware), whole_config)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,8 @@ def test_r1_does_not_fit_on_eight_h100s_and_preflight_advances_meanwhile(tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_R1 | {"quantization_config": BLOCK_FP8}))
     hardware = json.dumps(machine(*["H100"] * 8))
     progress = Progress()
-    setup = Setup(config_json=config(tmp_path).model_dump_json(), hardware_json=hardware, check_only=True)
+    settings = config(tmp_path).model_dump_json()
+    setup = Setup(config_json=settings, tokenizer_files=["unused"], hardware_json=hardware, check_only=True)
     (problem,) = check(setup, progress).problems
     # 671 GB of codes. Every row has its own copy of its blocks' scales, and some matrices are floats.
     assert "The whole model has 694.9 GB of weights, and its cache takes 70,272 bytes a token on every rank" in problem
@@ -79,15 +83,16 @@ def test_r1_does_not_fit_on_eight_h100s_and_preflight_advances_meanwhile(tmp_pat
 
 
 def test_the_plan_tells_the_route_the_sizes_and_that_no_weights_were_checked(tmp_path):
-    result = check_config(QWEN3_5_27B, tmp_path, machine("H100", "H100"), {"shards.tensor_parallel": 2})
-    text = as_text(result)
+    report = report_on(tmp_path, machine("H100", "H100"), {"shards.tensor_parallel": 2}, QWEN3_5_27B)
+    text = check_report.as_text(report)
     assert "route        native" in text
     assert "53.8 GB on 2 shards" in text
     assert "a shard takes 32,768 bytes a token and 78 MB of recurrent state a sequence" in text
     assert "this plan is from the config alone" in text
     assert "names no dtype, so its floats are taken to be bfloat16" in text
-    assert check_report.as_dict(result)["plan"]["weights_checked"] is False
-    assert "(24,576 once it has left the sliding window)" in as_text(check_config(GPT_OSS_20B, tmp_path, H100))
+    assert report["plan"]["weights_checked"] is False
+    with_windows = check_report.as_text(report_on(tmp_path, H100, model=GPT_OSS_20B))
+    assert "(24,576 once it has left the sliding window)" in with_windows
 
 
 def test_the_float_type_and_a_file_of_quantisation_settings_are_read(tmp_path):
@@ -101,7 +106,8 @@ def test_the_float_type_and_a_file_of_quantisation_settings_are_read(tmp_path):
 def test_without_a_hardware_file_a_config_alone_is_no_model(tmp_path, setup):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_1B))
     settings = config(tmp_path, {"shards.device": "cpu"})
-    (problem,) = check(Setup(config_json=settings.model_dump_json(), **setup), Progress()).problems
+    whole_setup = Setup(config_json=settings.model_dump_json(), tokenizer_files=["unused"], **setup)
+    (problem,) = check(whole_setup, Progress()).problems
     assert "has no weight files" in problem
 
 
@@ -116,7 +122,7 @@ def test_a_config_alone_gives_the_plan_of_its_checkpoint(tiny, tmp_path):
     real = preflight(tiny, hardware=H100)
     imagined = check_config(json.loads((tiny / "config.json").read_text()), tmp_path, H100)
     assert imagined.plan.replicas == real.plan.replicas
-    assert check_report.as_dict(real)["plan"]["weights_checked"] is True
+    assert report_on(tiny, H100)["plan"]["weights_checked"] is True
 
 
 @pytest.mark.parametrize(
@@ -140,12 +146,13 @@ def test_a_vision_tower_is_counted(tmp_path):
 @pytest.mark.long
 def test_a_model_without_attention_is_planned_through_transformers(tmp_path):
     mamba = {"model_type": "mamba", "hidden_size": 768, "num_hidden_layers": 24, "vocab_size": 50280}
-    result = check_config(mamba, tmp_path, H100, {"shards.speculate": 4, "shards.prefix_cache_tokens": 1000})
+    settings = {"shards.speculate": 4, "shards.prefix_cache_tokens": 1000}
+    result = check_config(mamba, tmp_path, H100, settings)
     (replica,) = result.plan.replicas
     assert replica.weight_bytes == 2 * count_parameters(mamba)
     assert (replica.bytes_per_token, replica.prefix_cache_tokens, result.plan.draft_tokens) == (0, 0, 0)
     assert replica.bytes_per_state >= 24 * 1536 * 16 * 4
-    text = as_text(result)
+    text = check_report.as_text(report_on(tmp_path, H100, settings))
     assert "route        through transformers" in text
     assert "shards.speculate = 4 changes nothing" in text
     assert "shards.prefix_cache_tokens = 1000 changes nothing" in text
