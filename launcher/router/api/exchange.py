@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from functools import partial
 
 import pydantic_core
 from starlette.datastructures import Headers
@@ -57,9 +58,13 @@ class Exchanges:
 
     def reply(self, work: Work[bytes]) -> Response:
         """For a route that generates nothing. The work gives the JSON of the response."""
+        return self.respond(partial(self._service.prepare, work))
+
+    def respond(self, handler: Callable[[Incoming], Awaitable[bytes]]) -> Response:
+        """The handler gives the JSON of a whole response. The next router runs it again if it has not returned."""
 
         async def handle(exchange: _Exchange, incoming: Incoming) -> None:
-            content = await self._service.prepare(work, incoming)
+            content = await handler(incoming)
             incoming.charge.add(len(content))
             await exchange.send_whole(content)
 
