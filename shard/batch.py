@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from shard_kernels.page_table import Span, entries_of
-from shard_proto.v1.engine_pb2 import Crop
+from shard_proto.v1.engine_pb2 import Adapter, Crop
 
 _MOST_DRAFTED_IN_A_STEP = 32  # more would gain little, and make every stream wait longer for each step
 
@@ -33,9 +33,12 @@ class Batch(NamedTuple):
     rotary_positions: Sequence[int] = ()  # [3, row], flattened; empty if each row's are its position
     new_window_pages: Sequence[int] = ()  # like `new_pages`, if the layers with a window have a table of their own
     state_slots: Sequence[int] = ()  # of each sequence's recurrent state; by default its seat
+    adapter_slots: Sequence[int] = ()  # of each sequence's adapter, or `NO_ADAPTER`; empty if none has one
     # What is to be done before the model runs. A batch may have nothing else, and so no rows.
     released_seats: Sequence[int] = ()  # for `Model.release`
     state_copies: Sequence[int] = ()  # for `Model.copy_state`, in order: a source and a target, and so on
+    changed_slot: int = 0  # if set, this slot is to get `new_adapter`, or without one to be emptied
+    new_adapter: Adapter | None = None
 
     @classmethod
     def of(
@@ -50,6 +53,10 @@ class Batch(NamedTuple):
     @classmethod
     def releasing(cls, seats: Sequence[int]) -> Self:
         return cls((), (), (), (), (), (), released_seats=seats)
+
+    @classmethod
+    def changing_adapter(cls, slot: int, adapter: Adapter | None) -> Self:
+        return cls((), (), (), (), (), (), changed_slot=slot, new_adapter=adapter)
 
     @property
     def needs_all_logits(self) -> bool:

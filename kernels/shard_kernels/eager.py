@@ -15,6 +15,7 @@ from torch.nn import functional
 from shard_kernels.experts.definition import Expert, Experts, Router
 from shard_kernels.experts.stacks import stack_experts
 from shard_kernels.interface import (
+    AdaptableLinear,
     Attention,
     AttentionOp,
     Backend,
@@ -30,6 +31,7 @@ from shard_kernels.interface import (
     RouterOp,
     lazy_zeros,
 )
+from shard_kernels.low_rank.with_torch import StackedTerms
 from shard_kernels.packed.weight import PackedWeight, stack
 from shard_kernels.page_table import Integers, Spans
 from shard_kernels.sampling.request import SamplingRequest
@@ -88,6 +90,9 @@ class EagerBackend(Backend):
         return partial(self.ops.add_and_normalize, self.place_norm(spec))
 
     def linear(self, spec: Linear) -> LinearOp:
+        return self.adaptable_linear(spec).plain
+
+    def adaptable_linear(self, spec: Linear) -> AdaptableLinear:
         biases = [bias.to(self.settings.device, self.settings.dtype) for bias in spec.biases]
         if stacked := self._stack(spec.weights):
             product = self._product(stacked, torch.cat(biases) if biases else None)
@@ -95,7 +100,7 @@ class EagerBackend(Backend):
             parts = [self._product(weight, bias) for weight, bias in zip_longest(spec.weights, biases)]
             product = partial(_side_by_side, parts)
         finish = partial(self.ops.gate, spec.activation) if spec.gated else ACTIVATIONS[spec.activation]
-        return lambda x: finish(product(x))
+        return StackedTerms(product, finish, [weight.outputs for weight in spec.weights], self.settings.device)
 
     def embedding(self, weight: Weight) -> EmbeddingOp:
         if isinstance(weight, PackedWeight):
@@ -130,6 +135,9 @@ class EagerBackend(Backend):
 
     def begin(self, spans: Spans) -> Any:
         return EagerMetadata(spans, self.settings)
+
+    def begin_adapted(self, slots: Integers) -> Tensor:
+        return upload_array(slots, self.settings.device)[:, None]
 
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         return self.ops.choose_tokens(logits, request)

@@ -9,15 +9,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shard_kernels.experts.definition import Choices, Experts, Router
-from shard_kernels.page_table import Spans
+from shard_kernels.page_table import Integers, Spans
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import FloatWeight, Weight
+
+ADAPTER_SLOTS = 64  # they are numbered from 1
+NO_ADAPTER = 0  # in place of a slot
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class BackendSettings:
     def coarsest_dtype(self) -> torch.dtype:
         """To which results are rounded on their way, apart from what `rounds_activations` allows."""
         return self.weight_dtype if self.narrow_products else self.dtype
+
+    @property
+    def adapter_dtype(self) -> torch.dtype:
+        """Of an adapter's weights. PEFT saves them in float32, which takes twice as long to read."""
+        return torch.bfloat16 if self.rounds_activations else self.dtype
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,13 @@ class Linear:
     biases: Sequence[Tensor] = ()  # one for each matrix, or none
     activation: str | None = None
     gated: bool = False
+
+
+class LowRank(NamedTuple):
+    """A LoRA term, which adds B(A(x)) to a matrix's product."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
 
 
 @dataclass(frozen=True)
@@ -143,6 +158,24 @@ ExpertsOp = Callable[[Tensor, Choices], Tensor]
 """For each row, the weighted sum of its chosen experts' results. It reads no other expert's weights."""
 
 
+class AdaptableLinear(ABC):
+    """A linear layer that holds the terms of adapters, each in a slot."""
+
+    plain: LinearOp  # for a step without adapters, as `Backend.linear` gives it
+
+    @abstractmethod
+    def attach(self, slot: int, terms: Sequence[LowRank | None]) -> None:
+        """Fills an empty slot. It takes a term or None for each matrix, on the host and in the `adapter_dtype`."""
+
+    @abstractmethod
+    def detach(self, slot: int) -> None:
+        """Empties a slot, if it is filled."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, adapted: Any) -> Tensor:
+        """Adds each row's own terms before the activation. `adapted` is from `begin_adapted`."""
+
+
 class AttentionOp(ABC):
     """One layer's attention, with its cache."""
 
@@ -198,6 +231,9 @@ class Backend(ABC):
     def linear(self, spec: Linear) -> LinearOp:
         """The product for the form that the weights have."""
 
+    @abstractmethod
+    def adaptable_linear(self, spec: Linear) -> AdaptableLinear: ...
+
     def embedding(self, weight: Weight) -> EmbeddingOp:
         """The weight must be on the device already, so that a tied head can share it."""
         dtype = self.settings.dtype
@@ -224,6 +260,10 @@ class Backend(ABC):
     @abstractmethod
     def begin(self, spans: Spans) -> Any:
         """Works out a step's attention metadata, once for all layers."""
+
+    @abstractmethod
+    def begin_adapted(self, slots: Integers) -> Any:
+        """Takes the slot of each row's adapter, or `NO_ADAPTER`, once for all layers."""
 
     @abstractmethod
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:

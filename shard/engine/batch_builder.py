@@ -29,12 +29,12 @@ class BatchLayout(NamedTuple):
 
 def build_batch(chunks: Sequence[Chunk], cache: CacheManager) -> BatchLayout:
     tokens: list[int] = []
-    placed = []  # the chunks that may score a prompt or hold an image, each with its first row
+    placed = []  # the chunks that may score a prompt, or have an image or an adapter, each with its first row
     sampled = []
     sampled_rows: list[int] = []
     for chunk in chunks:
         sequence = chunk.sequence
-        if sequence.scores_prompt or sequence.crops:
+        if sequence.scores_prompt or sequence.crops or sequence.has_adapter:
             placed.append((chunk, len(tokens)))
         own_tokens = sequence.tokens
         end = chunk.start + chunk.length
@@ -49,6 +49,7 @@ def build_batch(chunks: Sequence[Chunk], cache: CacheManager) -> BatchLayout:
     scored, scored_rows = _rows_to_score(placed)
     starts = [chunk.start for chunk in chunks]
     lengths = [chunk.length + len(chunk.draft) for chunk in chunks]
+    has_adapters = any(chunk.sequence.has_adapter for chunk, _ in placed)
     batch = Batch(
         tokens,
         seats=[chunk.sequence.seat for chunk in chunks],
@@ -60,6 +61,7 @@ def build_batch(chunks: Sequence[Chunk], cache: CacheManager) -> BatchLayout:
         rotary_positions=_rotary_positions(placed, starts, lengths),
         new_window_pages=cache.take_new_window_pages(),
         state_slots=cache.state_slots(chunk.sequence for chunk in chunks),
+        adapter_slots=[chunk.sequence.adapter_slot for chunk in chunks] if has_adapters else (),
         released_seats=cache.take_released_seats(),
         state_copies=cache.take_state_copies(),
     )

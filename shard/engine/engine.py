@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from shard.batch import Batch, placeholder
+from shard.engine.adapter_slots import AdapterSlots
 from shard.engine.batch_builder import ScoredTokens, build_batch
 from shard.engine.chunk import Chunk
 from shard.engine.grammar import MaskWorkers
@@ -63,6 +64,7 @@ class Engine:
         *,
         overlaps: bool,
         image_refusal: str = "",
+        adapters: AdapterSlots | None = None,
     ) -> None:
         """An engine that `overlaps` needs a scheduler without drafts, since a draft follows from the last token.
 
@@ -76,10 +78,11 @@ class Engine:
         self._masks = masks
         self._overlaps = overlaps
         self._image_refusal = image_refusal
+        self._adapters = adapters
         self._in_flight: _LaunchedStep | None = None  # with overlap, the step whose sampling comes next
         self._held: dict[SequenceState, tuple[Chunk, Tensor]] = {}  # the logits that wait for a late mask
         self._refusals: list[tuple[SequenceState, str]] = []  # for the next output
-        # By request, every sequence. One with a grammar is in the scheduler only once it has its first mask.
+        # By request, every sequence. It is in the scheduler only once it has any adapter, and any grammar's first mask.
         self.sequences: dict[int, SequenceState] = {}
 
     @property
@@ -94,14 +97,17 @@ class Engine:
             self._refusals.append((sequence, "this model generates text, and can neither embed nor rerank"))
         elif sequence.crops and (reason := self._image_refusal or self.scheduler.refuse_crops(sequence)):
             self._refusals.append((sequence, reason))
-        elif sequence.constraint:
-            self._masks.request(sequence.constraint)
+        elif sequence.has_adapter:
+            assert self._adapters
+            self._adapters.add(sequence)
         else:
-            self.scheduler.add(sequence)
+            self._begin(sequence)
 
     def remove(self, request: int) -> None:
         self.scheduler.remove(request)
         sequence = self.sequences.pop(request, None)
+        if sequence and sequence.has_adapter and self._adapters:
+            self._adapters.remove(sequence)
         if sequence and sequence.constraint:
             self._held.pop(sequence, None)
             sequence.constraint.is_abandoned = True
@@ -110,11 +116,23 @@ class Engine:
         for request in list(self.sequences):
             self.remove(request)
 
+    def tidy(self) -> None:
+        """Between steps, and while it is idle."""
+        if self._adapters:
+            self._adapters.release_long_unused()
+
     def step(self) -> StepOutput:
         """Launches a step, and returns its tokens, or with overlap those of the step before."""
         output = StepOutput()
         while self._refusals:
             self._refuse(*self._refusals.pop(), output)
+        settled = self._adapters.take_settled() if self._adapters and self._adapters.waiting else ()
+        for sequence, error in settled:
+            if error:
+                add_error(output, sequence, error)
+                self.remove(sequence.request)
+            else:
+                self._begin(sequence)
         if self._masks.outstanding:
             self._take_masks(output)
 
@@ -133,12 +151,18 @@ class Engine:
             self._collect(finishing, output)
             self.scheduler.finish_step()
 
-        has_worked = finishing or self._in_flight or self._masks.are_working
+        has_worked = finishing or self._in_flight or self._masks.are_working or settled
         self.is_stuck = bool(self.sequences) and not has_worked
         output.running = len(self.scheduler.running)
         output.waiting = len(self.sequences) - output.running
         output.cache_usage = self.scheduler.cache.usage
         return output
+
+    def _begin(self, sequence: SequenceState) -> None:
+        if sequence.constraint:
+            self._masks.request(sequence.constraint)
+        else:
+            self.scheduler.add(sequence)
 
     def _refuse(self, sequence: SequenceState, error: str, output: StepOutput) -> None:
         if self.sequences.get(sequence.request) is sequence:

@@ -4,6 +4,7 @@ from shard.engine.grammar import Constraint
 from shard.engine.ngram_draft import NgramDrafter
 from shard.engine.rotary import ImageGrids
 from shard.sampling.state import SamplingState
+from shard_kernels.interface import NO_ADAPTER
 from shard_proto.v1.engine_pb2 import Submit
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 
@@ -23,6 +24,8 @@ class SequenceState:
         self.finish_reason = ""  # why the latest token is the last one
         self.longest = self.prompt_length + self.sampling.max_tokens  # how many tokens it may come to have
         self.seat = 0  # its row in the tables on the device, while it runs
+        self.has_adapter = self.sampling.HasField("adapter")
+        self.adapter_slot = NO_ADAPTER  # until the ranks hold its adapter
         self.crops = list(submit.crops)  # in order of position
         self.grids = ImageGrids(self.crops)
         # How many of the tokens are in the cache, or will be once the launched step has run. It is 0 while the sequence

@@ -10,7 +10,7 @@ from shard.models.embedding import Embedding
 from shard.models.layers.binder import Binder
 from shard.models.layers.layer import ALL_REDUCES_PER_LAYER, Layer
 from shard.models.layers.layer_inputs import LayerInputs
-from shard.models.model import Model
+from shard.models.model import Adaptable, Model
 from shard.models.step import Step
 from shard.parallel.group import RankGroup
 from shard_kernels.interface import Linear
@@ -40,6 +40,7 @@ class Decoder(Model):
         self._final_norm = binder.norm_op("final_norm")
         head = embedding if spec.tied else loader.matrix("head")
         self._head = backend.linear(Linear([head]))
+        self.adaptable = Adaptable(spec, binder.adaptable_layers)
 
     def allocate(self, size: CacheSize) -> None:
         for layer in self._layers:
@@ -56,7 +57,7 @@ class Decoder(Model):
     def hidden_states(self, step: Step) -> Tensor | None:
         """Like `forward`, but it stops before the head, and every rank gets the result."""
         if self._spec.adapter_rank:
-            step = _with_adapters_at_images(step)
+            step = _with_image_mask(step)
         *earlier_layers, last_layer = self._layers
         embeddings = 2 if self._layer_inputs else 1
         all_reduces = embeddings + ALL_REDUCES_PER_LAYER * len(earlier_layers)
@@ -110,8 +111,8 @@ class Decoder(Model):
         return logits
 
 
-def _with_adapters_at_images(step: Step) -> Step:
+def _with_image_mask(step: Step) -> Step:
     if step.images is None:
         return step
     mask = step.tokens.new_zeros(len(step.tokens), 1, dtype=torch.bool)
-    return replace(step, adapter_mask=mask.index_fill_(0, step.images.rows, True))
+    return replace(step, image_mask=mask.index_fill_(0, step.images.rows, True))

@@ -57,6 +57,9 @@ class Loader:
         """A parameter that is a float tensor in every format."""
         return self._read(self._tensors[key])
 
+    def slice_of(self, key: str) -> MatrixSlice:
+        return self._matrices[key]
+
     def matrix(self, key: str) -> Weight:
         """It is on the back end's device."""
         matrix = self._matrices[key]

@@ -32,20 +32,23 @@ class Step:
     logit_rows: Tensor | None = None  # None means every row, in order
     images: ImageEmbeddings | None = None
     layer_done: Callable[[], None] = _unwatched  # reports progress to the supervisor
-    # Booleans [rows, 1]: where LoRA terms are added, if anywhere. It always has as many rows as the hidden state.
-    adapter_mask: Tensor | None = None
+    # Booleans [rows, 1]: where partial LoRA is added, if anywhere. It always has as many rows as the hidden state.
+    image_mask: Tensor | None = None
     layer_inputs: Tensor | None = None  # [row, layer, size], for Gemma 4; it too has the rows of the hidden state
     # For the layers with a window, if their pages are in a table of their own.
     window_metadata: Any = None
     spans: Spans | None = None  # on the host, so a step that a CUDA graph replays has none
+    # From `Backend.begin_adapted`, if any row has an adapter: for the rows of the hidden state, and for `logit_rows`.
+    adapted: Any = None
+    adapted_logit_rows: Any = None
 
     def of_rows(self, rows: Tensor) -> "Step":
-        """For the parts that work on each row alone, once the hidden state has only these rows left."""
-        if self.adapter_mask is None and self.layer_inputs is None:
+        """For the parts that work on each row alone, once the hidden state has only `logit_rows` left."""
+        if self.image_mask is None and self.layer_inputs is None and self.adapted is None:
             return self
-        adapter_mask = None if self.adapter_mask is None else self.adapter_mask[rows]
+        image_mask = None if self.image_mask is None else self.image_mask[rows]
         layer_inputs = None if self.layer_inputs is None else self.layer_inputs[rows]
-        return replace(self, adapter_mask=adapter_mask, layer_inputs=layer_inputs)
+        return replace(self, image_mask=image_mask, layer_inputs=layer_inputs, adapted=self.adapted_logit_rows)
 
     def metadata_for(self, window: int) -> Any:
         return self.window_metadata if window and self.window_metadata is not None else self.attention_metadata

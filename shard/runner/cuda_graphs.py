@@ -73,9 +73,9 @@ class DecodeGraphs:
         self._logits: Tensor | None = None  # all graphs write here, or each would keep its own; only rank 0 has it
 
     def covers(self, batch: Batch) -> bool:
-        """Whether a graph can run this batch."""
+        """Whether a graph can run this batch. None was captured with adapters."""
         is_decode = len(batch.tokens) == len(batch.seats) and not batch.images
-        return bool(self._graphs) and is_decode and batch.needs_all_logits
+        return bool(self._graphs) and is_decode and batch.needs_all_logits and not batch.adapter_slots
 
     def replay(self, tokens: Tensor, batch: Batch) -> Tensor | None:
         rows = len(batch.seats)

@@ -122,6 +122,9 @@ def _to_message(batch: Batch, step: int) -> BatchMessage:
         new_window_pages=batch.new_window_pages,
         state_slots=batch.state_slots,
         state_copies=batch.state_copies,
+        adapter_slots=batch.adapter_slots,
+        changed_slot=batch.changed_slot,
+        new_adapter=batch.new_adapter,
     )
     for row, offset, length, crop in batch.images:
         without_pixels = Crop(**{name: getattr(crop, name) for name in _CROP_FIELDS})
@@ -144,4 +147,7 @@ def _from_message(message: BatchMessage) -> Batch:
         new_window_pages=message.new_window_pages[:],
         state_slots=message.state_slots[:],
         state_copies=message.state_copies[:],
+        adapter_slots=message.adapter_slots[:],
+        changed_slot=message.changed_slot,
+        new_adapter=message.new_adapter if message.HasField("new_adapter") else None,
     )

@@ -1,5 +1,6 @@
 """Runs batches through the model. Every rank does this alike."""
 
+from dataclasses import replace
 from typing import Protocol
 
 import numpy
@@ -12,6 +13,7 @@ from shard.batch import Batch, pages_for
 from shard.load_model import LoadedModel
 from shard.models.step import Step
 from shard.parallel.group import RankGroup
+from shard.runner.adapter_store import AdapterStore
 from shard.runner.progress import ProgressReporter
 from shard_kernels.page_table import Integers, PageTable, Spans, count_within
 from shard_kernels.transfer import upload, upload_array
@@ -38,6 +40,7 @@ class Runner:
         self.tower = loaded.tower
         self.group = group
         self.reporter = reporter
+        self.adapters = AdapterStore(loaded.model.adaptable, loaded.backend, group, progress)
         self.graphs: Graphs | None = None
         self.step_memory: StepMemory | None = None  # as the warm-up of a GPU measured it
         # What sequences may use. After that, the model's cache has a scratch page of each kind, and the spare states.
@@ -92,6 +95,10 @@ class Runner:
             self.model.release(seat)
         for index in range(0, len(batch.state_copies), 2):
             self.model.copy_state(batch.state_copies[index], batch.state_copies[index + 1])
+        if batch.new_adapter is not None:
+            self.adapters.load(batch.changed_slot, batch.new_adapter, is_on_a_gpu=self.step_memory is not None)
+        elif batch.changed_slot:
+            self.adapters.release(batch.changed_slot)
         if not batch.tokens:
             return None
         tokens = self._upload_tokens(batch, last_sampled)
@@ -111,7 +118,7 @@ class Runner:
         step = Step(
             tokens, positions, metadata, logit_rows, images, layer_done, window_metadata=window_metadata, spans=spans
         )
-        return self.model.forward(step)
+        return self.model.forward(self._with_adapters(step, batch) if batch.adapter_slots else step)
 
     def spans_of(self, batch: Batch) -> Spans:
         return Spans(
@@ -123,6 +130,14 @@ class Runner:
             rotary_positions=batch.rotary_positions or None,
             last_keys=_last_keys(batch),
         )
+
+    def _with_adapters(self, step: Step, batch: Batch) -> Step:
+        slots = numpy.repeat(batch.adapter_slots, batch.lengths)
+        adapted = self.backend.begin_adapted(slots)
+        if step.logit_rows is None or not batch.logit_rows:
+            return replace(step, adapted=adapted)
+        of_logit_rows = self.backend.begin_adapted(slots[list(batch.logit_rows)])
+        return replace(step, adapted=adapted, adapted_logit_rows=of_logit_rows)
 
     def _upload_tokens(self, batch: Batch, last_sampled: Tensor | None) -> Tensor:
         on_host = numpy.array(batch.tokens, numpy.int64)

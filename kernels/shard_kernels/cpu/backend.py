@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from shard_kernels.cpu import native
+from shard_kernels.cpu.adapters import CpuAdaptableLinear, CpuAdapterRows
 from shard_kernels.cpu.binding import Binding
 from shard_kernels.cpu.mixers import CpuAttention, CpuDeltaNet, CpuMetadata
 from shard_kernels.experts.definition import Choices, Experts, Router
 from shard_kernels.interface import (
+    AdaptableLinear,
     Attention,
     AttentionOp,
     Backend,
@@ -28,11 +30,9 @@ from shard_kernels.interface import (
 )
 from shard_kernels.packed.scheme import SCALE_SIZES
 from shard_kernels.packed.weight import PackedWeight
-from shard_kernels.page_table import Spans
+from shard_kernels.page_table import Integers, Spans
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import FloatWeight, Weight
-
-_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C++ enum
 
 
 class CpuBackend(Backend):
@@ -43,7 +43,7 @@ class CpuBackend(Backend):
 
     def place(self, weight: Tensor) -> Tensor:
         """The kernels read a mapped file in place, if its type is theirs and each row is contiguous."""
-        if weight.is_floating_point() and weight.dtype not in _WEIGHT_TYPES:
+        if weight.is_floating_point() and weight.dtype not in native.WEIGHT_TYPES:
             weight = weight.float()
         return weight if weight.stride(1) == 1 else weight.contiguous()
 
@@ -61,6 +61,9 @@ class CpuBackend(Backend):
         return run
 
     def linear(self, spec: Linear) -> LinearOp:
+        return self.adaptable_linear(spec).plain
+
+    def adaptable_linear(self, spec: Linear) -> AdaptableLinear:
         described = self._describe(spec)
         linear = self._binding.keep_structure(described)
         out = self._binding.buffer(spec.activation or "linear", described.outputs)
@@ -72,7 +75,7 @@ class CpuBackend(Backend):
             self.library.sk_linear(linear, x.data_ptr(), out.address, rows)
             return out.tensor
 
-        return run
+        return CpuAdaptableLinear(self._binding, linear, out, run)
 
     def embedding(self, weight: Weight) -> EmbeddingOp:
         if isinstance(weight, FloatWeight):
@@ -180,6 +183,9 @@ class CpuBackend(Backend):
     def begin(self, spans: Spans) -> CpuMetadata:
         return CpuMetadata(spans)
 
+    def begin_adapted(self, slots: Integers) -> CpuAdapterRows:
+        return CpuAdapterRows(slots)
+
     def choose_tokens(self, logits: Tensor, request: SamplingRequest) -> Tensor:
         rows, vocab_size = logits.shape
         described = native.Sampling(
@@ -227,7 +233,7 @@ class CpuBackend(Backend):
         values = self.place(weight.values)
         self._binding.keep(values)
         matrix.data = values.data_ptr()
-        matrix.type = _WEIGHT_TYPES.index(values.dtype)
+        matrix.type = native.WEIGHT_TYPES.index(values.dtype)
         matrix.stride = values.stride(0)
         return matrix
 

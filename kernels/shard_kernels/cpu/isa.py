@@ -29,6 +29,7 @@ SOURCES = (
     "products/amx.h",
     "products/floats.h",
     "products/floats_transposed.h",
+    "products/low_rank.h",
     "products/matrix.h",
     "products/packed_bytes.h",
     "products/packed_codes.h",

@@ -5,10 +5,14 @@ from contextlib import suppress
 from ctypes import Structure, c_bool, c_char_p, c_double, c_int, c_int8, c_int64, c_void_p
 from pathlib import Path
 
+import torch
+
 from shard_kernels.cpu.isa import INSTRUCTION_SETS, read_installed, source_hash
 
 # The tokens in a page of the KV cache. It must equal kPage in src/kv_cache.h.
 PAGE = 16
+# In the order of the enum WeightType in src/products/matrix.h.
+WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # In the order of the enum Activation in src/activation.h.
 ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "sigmoid", "clamped_swiglu")
 
@@ -73,6 +77,23 @@ class Linear(Structure):
         ("activation", c_int64),
         ("gated", c_int64),
         ("rounds_inputs", c_int64),
+    )
+
+
+class LowRank(Structure):
+    _fields_ = (
+        ("a", c_void_p),
+        ("b", c_void_p),
+        ("rank", c_int64),
+        ("type", c_int64),
+    )
+
+
+class AdapterRows(Structure):
+    _fields_ = (
+        ("groups", c_void_p),
+        ("rows", c_void_p),
+        ("group_count", c_int64),
     )
 
 
@@ -177,6 +198,7 @@ class Sampling(Structure):
 _ARGUMENT_TYPES = {
     "sk_norm": (c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, delta, out, rows
     "sk_linear": (c_void_p, c_void_p, c_void_p, c_int),  # op, x, out, rows
+    "sk_adapted_linear": (*[c_void_p] * 5, c_int),  # op, slots, adapted, x, out, rows
     "sk_look_up": (c_void_p, c_void_p, c_void_p, c_int),  # op, indices, out, rows
     "sk_head_linear": (c_void_p, c_void_p, c_void_p, c_int),  # op, x, out, rows
     "sk_route": (c_void_p, c_void_p, c_void_p, c_void_p, c_int),  # op, x, experts, weights, rows

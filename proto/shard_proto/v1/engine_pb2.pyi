@@ -121,18 +121,26 @@ class Adapter(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     size: _builtins.int
-    """the bytes that it takes in memory, on all ranks together"""
+    """the bytes of its weights as they are stored"""
+    path: _builtins.str
+    """of its weights, beside which its config lies"""
+    digest: _builtins.bytes
+    """of all that it computes, as preflight found it"""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         size: _builtins.int = ...,
+        path: _builtins.str = ...,
+        digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "path", b"path", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -477,10 +485,14 @@ class BatchMessage(_message.Message):
     NEW_WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     STATE_SLOTS_FIELD_NUMBER: _builtins.int
     STATE_COPIES_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    CHANGED_SLOT_FIELD_NUMBER: _builtins.int
+    NEW_ADAPTER_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """how many steps rank 0 has run before this one"""
     capture_graph: _builtins.bool
     """in place of a batch: the ranks capture their next CUDA graph"""
+    changed_slot: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -505,6 +517,10 @@ class BatchMessage(_message.Message):
     def state_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def state_copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def adapter_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def new_adapter(self) -> Global___Adapter: ...
     def __init__(
         self,
         *,
@@ -522,10 +538,13 @@ class BatchMessage(_message.Message):
         new_window_pages: _abc.Iterable[_builtins.int] | None = ...,
         state_slots: _abc.Iterable[_builtins.int] | None = ...,
         state_copies: _abc.Iterable[_builtins.int] | None = ...,
+        adapter_slots: _abc.Iterable[_builtins.int] | None = ...,
+        changed_slot: _builtins.int = ...,
+        new_adapter: Global___Adapter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["new_adapter", b"new_adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture_graph", b"capture_graph", "images", b"images", "lengths", b"lengths", "logit_rows", b"logit_rows", "new_pages", b"new_pages", "new_window_pages", b"new_window_pages", "released_seats", b"released_seats", "rotary_positions", b"rotary_positions", "seats", b"seats", "starts", b"starts", "state_copies", b"state_copies", "state_slots", b"state_slots", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "capture_graph", b"capture_graph", "changed_slot", b"changed_slot", "images", b"images", "lengths", b"lengths", "logit_rows", b"logit_rows", "new_adapter", b"new_adapter", "new_pages", b"new_pages", "new_window_pages", b"new_window_pages", "released_seats", b"released_seats", "rotary_positions", b"rotary_positions", "seats", b"seats", "starts", b"starts", "state_copies", b"state_copies", "state_slots", b"state_slots", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

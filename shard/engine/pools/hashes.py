@@ -14,6 +14,8 @@ class PageHashes:
     def __init__(self, sequence: SequenceState, page_size: int) -> None:
         self._sequence = sequence
         self._page_size = page_size
+        # An adapter changes all that is cached. Its name would not do, since its files may change under that.
+        self._adapter = sequence.sampling.adapter.digest[: hashlib.blake2b.SALT_SIZE]
         self._hashes: list[bytes] = []
 
     def __getitem__(self, index: int) -> bytes:
@@ -21,7 +23,7 @@ class PageHashes:
         while len(hashes) <= index:
             previous = hashes[-1] if hashes else self._sequence.sampling.cache_salt
             content = self._content(len(hashes))
-            hashes.append(hashlib.blake2b(content, key=previous, digest_size=_HASH_BYTES).digest())
+            hashes.append(hashlib.blake2b(content, key=previous, salt=self._adapter, digest_size=_HASH_BYTES).digest())
         return hashes[index]
 
     def _content(self, index: int) -> bytes:

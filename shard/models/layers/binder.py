@@ -10,10 +10,11 @@ from shard.architecture.layers.norm import NormSpec
 from shard.architecture.rope import Rope
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
-from shard.models.layers.adapters import AdaptedProjection, Lora
+from shard.models.layers.partial_lora import PartialLora
 from shard.models.loader import Loader
+from shard.models.model import AdaptableLayer
 from shard.models.step import Step
-from shard_kernels.interface import AttentionOp, Backend, Linear, Norm, NormOp
+from shard_kernels.interface import AttentionOp, Backend, Linear, LowRank, Norm, NormOp
 
 Projection = Callable[[Tensor, Step], Tensor]
 """A linear layer. It takes the step because adapters apply to some of its rows."""
@@ -29,6 +30,7 @@ class Binder:
     prefix: str = ""  # of the keys in the parameter table
     _rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # shared by all binders of a model
     attention_ops: list[AttentionOp] = field(default_factory=list)  # likewise, those of the layers so far
+    adaptable_layers: list[AdaptableLayer] = field(default_factory=list)  # likewise, all projections so far
 
     def within(self, name: str) -> "Binder":
         """For one layer, or one part of it, whose keys then need no prefix."""
@@ -53,10 +55,10 @@ class Binder:
         weights = [self.loader.matrix(name) for name in names]
         biases = [bias for bias in map(self.loader.bias, names) if bias is not None]
         linear = Linear(weights, biases, activation, gated)
-        if self.spec.adapter_rank:
-            return AdaptedProjection(self.backend, linear, [self._adapter(name) for name in names])
-        product = self.backend.linear(linear)
-        return lambda x, _: product(x)
+        if not self.spec.adapter_rank:
+            return self._adaptable(names, linear)
+        base = self._adaptable(names, replace(linear, activation=None, gated=False))
+        return PartialLora(self.backend, linear, base, [self._partial_term(name) for name in names])
 
     def rotary_table(self, rope: Rope) -> Tensor:
         """For `Attention.rotary`. Layers with the same RoPE share one."""
@@ -64,8 +66,14 @@ class Binder:
             self._rotary_tables[rope] = make_rotary_table(rope, self.max_context).to(self.backend.settings.device)
         return self._rotary_tables[rope]
 
-    def _adapter(self, name: str) -> Lora:
-        return Lora(self.loader.tensor(f"{name}.lora_a"), self.loader.tensor(f"{name}.lora_b"))
+    def _adaptable(self, names: list[str], linear: Linear) -> Projection:
+        layer = self.backend.adaptable_linear(linear)
+        self.adaptable_layers.append(([self.loader.slice_of(name) for name in names], layer))
+        plain = layer.plain
+        return lambda x, step: plain(x) if step.adapted is None else layer(x, step.adapted)
+
+    def _partial_term(self, name: str) -> LowRank:
+        return LowRank(self.loader.tensor(f"{name}.lora_a"), self.loader.tensor(f"{name}.lora_b"))
 
 
 def make_rotary_table(rope: Rope, positions: int) -> Tensor:

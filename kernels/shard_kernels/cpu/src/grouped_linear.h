@@ -1,6 +1,7 @@
 // Many small linear layers in one call, each with its own rows of x. The threads meet once for all of their tasks.
 //
 // Each is computed by the products of linear.h, so a row's result has the same bits whatever else is in the call.
+// The same holds for a layer whose rows have different adapters, which is at the end of this file.
 #pragma once
 
 #include <array>
@@ -67,4 +68,54 @@ inline void head_linear(const HeadLinear& op, const float* x, float* out, int64_
     products.emplace_back(head, inputs, out + index * head.outputs, op.head_count * head.outputs);
   }
   multiply_all(*op.thread_pool, products);
+}
+
+// The rows of a step that have an adapter, sorted by the slot that the adapter is in.
+struct AdapterRows {
+  struct Group {
+    int64_t slot;
+    int64_t first;  // in `rows`
+    int64_t count;
+  };
+  const Group* groups;
+  const int32_t* rows;
+  int64_t group_count;
+};
+
+using SlotTerms = LowRank[kMaxParts];
+
+// Cuts each group's rows into bands, for each matrix that its adapter changes. Returns the size of all inner results.
+inline int64_t list_terms(const Linear& op, const SlotTerms* slots, const AdapterRows& adapted,
+                          std::vector<TermRows>& uses) {
+  constexpr int64_t kBandRows = 4 * kTileRows;
+  int64_t inner_size = 0;
+  for (int64_t index = 0; index < adapted.group_count; index++) {
+    const AdapterRows::Group& group = adapted.groups[index];
+    for (int64_t part = 0; part < op.part_count; part++) {
+      const LowRank& term = slots[group.slot][part];
+      for (int64_t row = 0; term.rank && row < group.count; row += kBandRows) {
+        const int64_t count = std::min(kBandRows, group.count - row);
+        uses.push_back({&term, part, adapted.rows + group.first + row, count, inner_size});
+        inner_size += count * term.rank;
+      }
+    }
+  }
+  return inner_size;
+}
+
+// Like linear(), with each row's LoRA terms added before the activation. A row without any has the bits of linear().
+inline void adapted_linear(const Linear& op, const SlotTerms* slots, const AdapterRows& adapted, const float* x,
+                           float* out, int64_t rows) {
+  static thread_local Scratch scratch;
+  std::vector<TermRows> uses;
+  float* const inner = scratch.take<float>(list_terms(op, slots, adapted, uses));
+  if (uses.empty()) return linear(op, x, out, rows);
+
+  const Inputs inputs{x, rows, op.inputs, op.inputs};
+  op.thread_pool->parallel_for(uses.size(), Runs::kShrinking, [&](int64_t index) {
+    const TermRows& use = uses[index];
+    (use.term->type == kFloat32 ? go_down<float> : go_down<Bf16>)(use, inputs, inner);
+  });
+  const Terms terms{uses, inner};
+  linear(op, x, out, rows, &terms);
 }

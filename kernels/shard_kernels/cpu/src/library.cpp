@@ -27,6 +27,11 @@ EXPORT void sk_linear(const Linear* op, const float* x, float* out, int rows) {
   linear(*op, x, out, rows);
 }
 
+EXPORT void sk_adapted_linear(const Linear* op, const SlotTerms* slots, const AdapterRows* adapted, const float* x,
+                              float* out, int rows) {
+  adapted_linear(*op, slots, *adapted, x, out, rows);
+}
+
 EXPORT void sk_look_up(const Linear* op, const int64_t* indices, float* out, int rows) {
   look_up(*op, indices, out, rows);
 }

@@ -7,6 +7,7 @@
 #include "activation.h"
 #include "products/amx.h"
 #include "products/floats_transposed.h"
+#include "products/low_rank.h"
 #include "products/packed_bytes.h"
 
 struct Product {
@@ -78,7 +79,8 @@ INLINE Columns choose_columns(const Matrix& matrix, int64_t group, bool interlea
 }
 
 // Computes one group of columns for the task's band. Groups are numbered through all the parts in turn.
-inline void run_task(const Linear& op, const Part* parts, int64_t group, Task task, float* out, int64_t out_stride) {
+inline void run_task(const Linear& op, const Part* parts, int64_t group, Task task, float* out, int64_t out_stride,
+                     const Terms* terms) {
   const Part* part = parts;
   while (group >= column_groups(*part->matrix)) {
     group -= column_groups(*part->matrix);
@@ -94,6 +96,8 @@ inline void run_task(const Linear& op, const Part* parts, int64_t group, Task ta
   alignas(kCacheLineBytes) float second_sums[kTaskRows * kTaskColumns];
   multiply(*part, task, sums);
   if (op.gated) multiply(parts[1], task, second_sums);
+  if (terms) terms->add(part - parts, task, sums);
+  if (terms && op.gated) terms->add(1, task, second_sums);
 
   if (op.activation != kNone) {
     for (int64_t at = 0; at < task.rows * kTaskColumns; at += kLanes) {
@@ -150,13 +154,13 @@ class Multiplication {
     }
   }
 
-  void run(int64_t index) const {
+  void run(int64_t index, const Terms* terms = nullptr) const {
     Task task{};
     task.inputs = x_.width;
     task.all_rows = x_.rows;
     task.first_row = index / groups_ * band_rows_;
     task.rows = std::min(band_rows_, x_.rows - task.first_row);
-    run_task(*op_, parts_, index % groups_, task, out_, out_stride_);
+    run_task(*op_, parts_, index % groups_, task, out_, out_stride_, terms);
   }
 
  private:
@@ -170,10 +174,11 @@ class Multiplication {
   int64_t band_rows_;
 };
 
-inline void linear(const Linear& op, const float* x, float* out, int64_t rows) {
+inline void linear(const Linear& op, const float* x, float* out, int64_t rows, const Terms* terms = nullptr) {
   if (rows == 0) return;
   static thread_local Scratch scratches[kMaxParts];
   Multiplication product(op, {x, rows, op.inputs, op.inputs}, out, op.outputs);
   product.prepare(*op.thread_pool, scratches);
-  op.thread_pool->parallel_for(product.task_count(), Runs::kShrinking, [&](int64_t index) { product.run(index); });
+  const auto run = [&](int64_t index) { product.run(index, terms); };
+  op.thread_pool->parallel_for(product.task_count(), Runs::kShrinking, run);
 }

@@ -26,10 +26,10 @@ def is_hub_or_disk_failure(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and _is_from_xet(error)
 
 
-def explain_failure(error: BaseException, name: str, revision: str | None) -> StartError:
+def explain_failure(error: BaseException, name: str, revision: str | None, *, is_adapter: bool = False) -> StartError:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__  # This is why the library turned to the cache.
-    if problem := _config_problem(error, name, revision):
+    if problem := _config_problem(error, name, revision, is_adapter):
         return StartError(problem)
     cache = constants.HF_HUB_CACHE
     number = _error_number(error)
@@ -42,14 +42,15 @@ def explain_failure(error: BaseException, name: str, revision: str | None) -> St
     return StartError(problem, exit_code=EXIT_TEMPORARY)
 
 
-def _config_problem(error: BaseException, name: str, revision: str | None) -> str | None:
+def _config_problem(error: BaseException, name: str, revision: str | None, is_adapter: bool) -> str | None:
     """What the operator must change, if trying again cannot help."""
     if isinstance(error, errors.HFValidationError):
-        return f"model.id {name!r} is neither a folder nor a hub id of the form owner/name"
+        setting = "" if is_adapter else "model.id "
+        return f"{setting}{name!r} is neither a folder nor a hub id of the form owner/name"
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated: accept its terms on the hub, and set HF_TOKEN to that account's token"
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no revision {revision!r}; check model.revision"
+        return f"{name} has no revision {revision!r}; check {'what follows the @' if is_adapter else 'model.revision'}"
     if isinstance(error, errors.HfHubHTTPError) and _hub_denies_model(error.response):
         return (
             f"there is no folder {name}, and the hub has no such model that you may read "

@@ -49,8 +49,11 @@ def is_offline() -> bool:
 
 
 class Repository:
-    def __init__(self, name: str, revision: str | None, progress: DownloadProgress) -> None:
+    def __init__(
+        self, name: str, revision: str | None, progress: DownloadProgress, *, is_adapter: bool = False
+    ) -> None:
         self.name = name
+        self._is_adapter = is_adapter
         self._revision = revision
         self._progress = progress
 
@@ -70,7 +73,7 @@ class Repository:
         except Exception as error:
             if not is_hub_or_disk_failure(error):
                 raise
-            raise explain_failure(error, self.name, self._revision) from None
+            raise explain_failure(error, self.name, self._revision, is_adapter=self._is_adapter) from None
 
     def cached_snapshot(self) -> Snapshot | None:
         """Does not ask the hub."""

@@ -79,6 +79,8 @@ struct Columns {
 
   // The column of the output to which a task's nth column of sums belongs.
   int64_t operator[](int n) const { return first + n / kStreams * set_step + n % kStreams * row_step; }
+
+  bool are_adjacent() const { return row_step == 1; }
 };
 
 struct Task {

@@ -1,0 +1,171 @@
+"""Loads this rank's share of an adapter into a slot, when rank 0 says so. All ranks succeed, or none keeps it."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shard.adapters.peft_config import CONFIG_FILE
+from shard.adapters.targets import Targets
+from shard.adapters.terms import Term, chunks_of, read_terms, start_digest
+from shard.checkpoint.errors import CheckpointError
+from shard.checkpoint.stored import StoredTensor
+from shard.formats.slices import MatrixSlice
+from shard.models.model import Adaptable
+from shard.parallel.group import RankGroup
+from shard_kernels.interface import Backend, LowRank
+from shard_kernels.low_rank import trial
+from shard_kernels.self_test import SelfTestError
+from shard_proto.progress import Progress
+from shard_proto.v1.engine_pb2 import Adapter
+
+log = logging.getLogger(__name__)
+
+_ROOM_ON_A_CPU = 1 << 30  # bytes for each rank; a larger adapter is loaded alone
+_SHARE_OF_A_GPU = 0.5  # of the memory that it has free beside the weights, the cache and the steps
+
+
+class Outcome(IntEnum):
+    """That of a replica is the least of its ranks'."""
+
+    CHANGED = 0
+    NOT_FINITE = 1
+    SELF_TEST_FAILED = 2
+    NO_ROOM = 3
+    LOADED = 4
+
+
+class _NotFiniteError(Exception):
+    pass
+
+
+class AdapterStore:
+    def __init__(self, model: Adaptable | None, backend: Backend, group: RankGroup, progress: Progress) -> None:
+        self.outcome = Outcome.LOADED  # of the last load
+        self._model = model
+        self._backend = backend
+        self._group = group
+        self._progress = progress
+        self._sizes: dict[int, int] = {}  # in bytes, by slot
+        self._room_on_the_gpu = 0
+        self._is_tested = False
+        # By path, the last adapter that could not be loaded, so that each request for it does not read it again.
+        self._failures: dict[str, tuple[object, Outcome]] = {}
+
+    def load(self, slot: int, adapter: Adapter, *, is_on_a_gpu: bool) -> None:
+        """All ranks must call it together."""
+        state = adapter.digest, _state_of_files(Path(adapter.path))
+        failed_state, outcome = self._failures.get(adapter.path, (None, Outcome.LOADED))
+        if failed_state != state:
+            outcome = self._try_to_load(slot, adapter, is_on_a_gpu)
+            if outcome < Outcome.NO_ROOM:
+                self._failures[adapter.path] = state, outcome
+        self.outcome = Outcome(self._group.minimum(outcome))
+        if self.outcome != Outcome.LOADED:
+            self.release(slot)
+
+    def release(self, slot: int) -> None:
+        if self._model and self._sizes.pop(slot, None) is not None:
+            for _, layer in self._model.layers:
+                layer.detach(slot)
+
+    def _try_to_load(self, slot: int, adapter: Adapter, is_on_a_gpu: bool) -> Outcome:
+        try:
+            if not self._is_tested:
+                trial.self_test(self._backend)
+                self._is_tested = True
+            terms = read_terms(Path(adapter.path), self._targets)
+            size = self._size_of(terms)
+            if not self._has_room_for(size, is_on_a_gpu):
+                return Outcome.NO_ROOM
+            content = self._read(adapter, terms)
+            self._sizes[slot] = size
+            self._attach(slot, terms, content)
+        except (torch.OutOfMemoryError, MemoryError):
+            return Outcome.NO_ROOM
+        except (CheckpointError, OSError) as error:
+            return _logged(adapter, error, Outcome.CHANGED)
+        except _NotFiniteError as error:
+            return _logged(adapter, error, Outcome.NOT_FINITE)
+        except SelfTestError as error:
+            return _logged(adapter, error, Outcome.SELF_TEST_FAILED)
+        return Outcome.LOADED
+
+    @cached_property
+    def _targets(self) -> Targets:
+        if self._model is None:  # preflight refuses the adapters of such a model
+            raise CheckpointError("this model takes no adapters")
+        return Targets(self._model.spec)
+
+    def _size_of(self, terms: Mapping[str, Term]) -> int:
+        assert self._model
+        matrices = [matrix for own, _ in self._model.layers for matrix in own if matrix.module in terms]
+        elements = sum(terms[each.module].a.shape[0] * (each.row_count + len(each.columns)) for each in matrices)
+        return elements * self._backend.settings.adapter_dtype.itemsize
+
+    def _has_room_for(self, size: int, is_on_a_gpu: bool) -> bool:
+        needed = sum(self._sizes.values()) + size
+        if not is_on_a_gpu:
+            return needed <= _ROOM_ON_A_CPU or not self._sizes
+        # torch keeps what released adapters had, which the driver then does not count as free.
+        free, _ = torch.cuda.mem_get_info()
+        self._room_on_the_gpu = max(self._room_on_the_gpu, int(free * _SHARE_OF_A_GPU))
+        return needed <= self._room_on_the_gpu
+
+    def _read(self, adapter: Adapter, terms: Mapping[str, Term]) -> bytearray:
+        """A copy, since a mapped file could change under the kernels."""
+        digest = start_digest(terms)
+        content = bytearray()
+        for chunk in chunks_of(Path(adapter.path)):
+            digest.update(chunk)
+            content += chunk
+            self._progress.advance()
+        if digest.digest() != adapter.digest:
+            raise CheckpointError(f"{adapter.path} or its {CONFIG_FILE} has changed since the server checked it")
+        return content
+
+    def _attach(self, slot: int, terms: Mapping[str, Term], content: bytearray) -> None:
+        assert self._model
+        dtype = self._backend.settings.adapter_dtype
+        for matrices, layer in self._model.layers:
+            own = [
+                _cut(terms[each.module], each, content, dtype) if each.module in terms else None for each in matrices
+            ]
+            if any(own):
+                layer.attach(slot, own)
+                self._progress.advance()
+
+
+def _cut(term: Term, matrix: MatrixSlice, content: bytearray, dtype: torch.dtype) -> LowRank:
+    """A is cut like the matrix's inputs, and B like its outputs. The ranks' sum then needs nothing more."""
+    a = _view(term.a, content)[:, matrix.columns.start : matrix.columns.stop].to(dtype, copy=True)
+    whole_b = _view(term.b, content)
+    b = torch.cat([whole_b[rows.start : rows.stop] for rows in matrix.rows]).float().mul_(term.scale).to(dtype)
+    # On a GPU, other rows are multiplied with these too, and zero times infinity would spoil them.
+    if not (a.isfinite().all() and b.isfinite().all()):
+        raise _NotFiniteError(f"its term for {matrix.module} has numbers that are not finite in {dtype}")
+    return LowRank(a, b)
+
+
+def _view(stored: StoredTensor, content: bytearray) -> Tensor:
+    flat = torch.frombuffer(content, dtype=getattr(torch, stored.dtype), count=stored.span, offset=stored.offset)
+    return flat.as_strided(stored.shape, stored.strides)
+
+
+def _state_of_files(weights: Path) -> list[tuple[int, int, int]]:
+    states = []
+    for path in (weights, weights.with_name(CONFIG_FILE)):
+        with suppress(OSError):
+            stat = path.stat()
+            states.append((stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return states
+
+
+def _logged(adapter: Adapter, error: Exception, outcome: Outcome) -> Outcome:
+    log.warning("an adapter cannot be loaded", extra={"adapter": adapter.name, "reason": str(error)})
+    return outcome
