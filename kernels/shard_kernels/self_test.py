@@ -24,7 +24,7 @@ from shard_kernels.transfer import upload_array
 from shard_kernels.weights import FloatWeight
 
 # The largest error allowed, as a fraction of the largest value.
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # Sizes that leave a remainder in every kernel's tiles.
 _INPUTS = 72
 _PACKED_INPUTS = 336
@@ -96,7 +96,7 @@ def self_test(name: str, settings: BackendSettings, used: KernelsUsed) -> None:
         # The inputs of a product are drawn so that rounding leaves them alone. The softmax's weights cannot be, nor
         # can the inputs of an expert's second product.
         is_rounded = settings.rounds_activations and operation.endswith(("attention", "through experts"))
-        tolerance = TOLERANCE[torch.bfloat16 if is_rounded else settings.coarsest_dtype]
+        tolerance = _TOLERANCE[torch.bfloat16 if is_rounded else settings.coarsest_dtype]
         error = float((result - reference).abs().max() / reference.abs().max())
         if not error <= tolerance:  # written so that a NaN fails too
             raise SelfTestError(

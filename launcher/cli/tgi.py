@@ -14,6 +14,7 @@ _SETTINGS = {
     "revision": "model.revision",
     "dtype": "model.dtype",
     "max-total-tokens": "model.max_context",
+    "lora-adapters": "model.adapters",
     "num-shard": "shards.tensor_parallel",
     "max-batch-size": "shards.max_batch_size",
     "max-batch-prefill-tokens": "shards.max_step_tokens",
@@ -59,8 +60,25 @@ def from_flags(arguments: Sequence[str]) -> Translation:
         elif name == "json-output":
             translation.overrides.append(("log.format", "json", flag))
         else:
-            translation.overrides.append((_SETTINGS[name], value, flag))
+            translation.overrides.append(_override(_SETTINGS[name], value or "", flag))
     return translation
+
+
+def _override(setting: str, value: str, origin: str) -> "Override":
+    return setting, _adapters(value, origin) if setting == "model.adapters" else value, origin
+
+
+def _adapters(listed: str, origin: str) -> dict[str, str]:
+    """Each entry is a hub id, which is also the adapter's name, or name=path. A hub id may end in @revision."""
+    adapters: dict[str, str] = {}
+    for entry in filter(None, map(str.strip, listed.split(","))):
+        name, equals, source = entry.partition("=")
+        if not equals:
+            name, source = entry.partition("@")[0], entry
+        if name in adapters:
+            raise typer.BadParameter(f"{origin} has two adapters named {name!r}")
+        adapters[name] = source
+    return adapters
 
 
 def _read_flag(argument: str, remaining: Iterator[str]) -> tuple[str, str | None]:
@@ -101,7 +119,7 @@ def from_environment(environment: Mapping[str, str], flags: Translation) -> list
     for variable in variables:
         value = environment.get(variable)
         if value:
-            overrides.append((settings[variable], value, variable))
+            overrides.append(_override(settings[variable], value, variable))
     return overrides
 
 

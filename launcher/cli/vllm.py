@@ -49,7 +49,11 @@ _SWITCHES = {
     "enforce-eager": ("shards.cuda_graphs", False),
     "no-enable-prefix-caching": ("shards.prefix_cache_tokens", 0),
 }
-_LISTS = {"served-model-name": "model.served_name", "allowed-media-domains": "server.image_hosts"}
+_LISTS = {
+    "served-model-name": "model.served_name",
+    "allowed-media-domains": "server.image_hosts",
+    "lora-modules": "model.adapters",
+}
 # Any other value of these would change the result, and cannot be honoured.
 _ONLY_VALUES = {
     "pipeline-parallel-size": ("1",),
@@ -64,6 +68,7 @@ _ONLY_VALUES = {
 }
 _FROM_THE_TEMPLATE = "the syntax is found from the chat template"
 _ALWAYS_ON = "that is always on"
+_ANY_ADAPTER = "adapters of any rank load as requests name them"
 _LOGGING = "log.level decides what is logged"
 _NEEDLESS_SWITCHES = {
     "enable-auto-tool-choice": _ALWAYS_ON,
@@ -71,6 +76,8 @@ _NEEDLESS_SWITCHES = {
     "enable-chunked-prefill": _ALWAYS_ON,
     "enable-prompt-tokens-details": _ALWAYS_ON,
     "enable-request-id-headers": _ALWAYS_ON,
+    "enable-lora": _ALWAYS_ON,
+    "fully-sharded-loras": "each rank holds its share of an adapter",
     "enable-reasoning": _FROM_THE_TEMPLATE,
     "async-scheduling": "steps overlap wherever they can",
     "no-enforce-eager": "CUDA graphs are on by default",
@@ -89,6 +96,10 @@ _NEEDLESS_VALUES = {
     "guided-decoding-backend": "llguidance enforces every format",
     "structured-outputs-config": "llguidance enforces every format",
     "distributed-executor-backend": "the launcher starts the ranks itself",
+    "max-loras": _ANY_ADAPTER,
+    "max-cpu-loras": _ANY_ADAPTER,
+    "max-lora-rank": _ANY_ADAPTER,
+    "lora-dtype": "adapters follow model.dtype",
     "swap-space": "a request that loses its cache is computed again",
     "block-size": "the back end chooses the size of a page",
     "seed": "a request's own seed makes it repeatable",
@@ -152,7 +163,7 @@ def _parser() -> _Parser:
     for name in (*_SWITCHES, *_NEEDLESS_SWITCHES):
         parser.add_argument(f"--{name}", dest=name, action="store_const", const=True)
     for name in _LISTS:
-        parser.add_argument(f"--{name}", dest=name, nargs="+")
+        parser.add_argument(f"--{name}", dest=name, nargs="+", action="extend" if name == "lora-modules" else "store")
     return parser
 
 
@@ -172,12 +183,32 @@ def _overrides(given: Mapping[str, Any]) -> Iterator["Override"]:
         elif name == "served-model-name":
             yield _LISTS[name], value[0], flag
             yield "model.aliases", value[1:], flag
+        elif name == "lora-modules":
+            yield _LISTS[name], _adapters(value), flag
         elif name in _LISTS:
             yield _LISTS[name], value, flag
         elif name == "quantization" and value.lower() in _ROUNDING_METHODS:
             yield "model.quantize", _ROUNDING_METHODS[value.lower()], flag
     if "generation-config" in given or _SAMPLING_OVERRIDES in given:
         yield "model.sampling", _sampling(given), f"--{_SAMPLING_OVERRIDES}"
+
+
+def _adapters(modules: Sequence[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for module in modules:
+        name, _, path = module.partition("=")
+        if module.lstrip().startswith("{"):
+            try:
+                fields = json.loads(module)
+                name, path = fields["name"], fields["path"]
+            except (ValueError, KeyError):
+                name = path = ""
+        if not all(each and isinstance(each, str) for each in (name, path)):
+            raise typer.BadParameter(f"--lora-modules takes name=path, or JSON with a name and a path, not {module!r}")
+        if name in adapters:
+            raise typer.BadParameter(f"--lora-modules has two adapters named {name!r}")
+        adapters[name] = path
+    return adapters
 
 
 def _quantization_note(method: str) -> str:

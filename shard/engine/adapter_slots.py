@@ -18,7 +18,7 @@ _FAILURES = {
     Outcome.CHANGED: "its files have changed or gone since the server checked them; restore them, or reload the server",
     Outcome.NOT_FINITE: "it has weights that are not finite; if the model runs in float16, set model.dtype to bfloat16",
     Outcome.SELF_TEST_FAILED: "the back end failed its self-test with adapters; choose another in shards.backend",
-    Outcome.NO_ROOM: "there is no memory for it; on a GPU, lower shards.gpu_memory_fraction to leave some",
+    Outcome.NO_ROOM: "there is no memory for it; restart the server, which then sets some aside",
 }
 
 

@@ -117,13 +117,14 @@ class Engine:
             self.remove(request)
 
     def tidy(self) -> None:
-        """Between steps, and while it is idle."""
+        """Each step does this, and so must the time without steps."""
         if self._adapters:
             self._adapters.release_long_unused()
 
     def step(self) -> StepOutput:
         """Launches a step, and returns its tokens, or with overlap those of the step before."""
         output = StepOutput()
+        self.tidy()
         while self._refusals:
             self._refuse(*self._refusals.pop(), output)
         settled = self._adapters.take_settled() if self._adapters and self._adapters.waiting else ()

@@ -1,7 +1,7 @@
 """Loads this rank's share of an adapter into a slot, when rank 0 says so. All ranks succeed, or none keeps it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import IntEnum
 from functools import cached_property
@@ -20,14 +20,12 @@ from shard.models.model import Adaptable
 from shard.parallel.group import RankGroup
 from shard_kernels.interface import Backend, LowRank
 from shard_kernels.low_rank import trial
-from shard_kernels.self_test import SelfTestError
 from shard_proto.progress import Progress
 from shard_proto.v1.engine_pb2 import Adapter
 
 log = logging.getLogger(__name__)
 
-_ROOM_ON_A_CPU = 1 << 30  # bytes for each rank; a larger adapter is loaded alone
-_SHARE_OF_A_GPU = 0.5  # of the memory that it has free beside the weights, the cache and the steps
+_SPARE_ON_A_CPU = 1 << 30  # bytes for each rank, beyond those of the plan's adapters
 
 
 class Outcome(IntEnum):
@@ -45,24 +43,33 @@ class _NotFiniteError(Exception):
 
 
 class AdapterStore:
-    def __init__(self, model: Adaptable | None, backend: Backend, group: RankGroup, progress: Progress) -> None:
+    def __init__(
+        self,
+        model: Adaptable | None,
+        backend: Backend,
+        group: RankGroup,
+        progress: Progress,
+        planned: Iterable[Adapter],
+    ) -> None:
         self.outcome = Outcome.LOADED  # of the last load
+        # The memory that is counted for the adapters at the start. Those that a reload adds get what is spare.
+        self.planned_bytes = sum(adapter.size for adapter in planned) // group.size
+        self.spare_on_a_gpu: int | None = None  # its warm-up sets this
         self._model = model
         self._backend = backend
         self._group = group
         self._progress = progress
         self._sizes: dict[int, int] = {}  # in bytes, by slot
-        self._room_on_the_gpu = 0
         self._is_tested = False
         # By path, the last adapter that could not be loaded, so that each request for it does not read it again.
         self._failures: dict[str, tuple[object, Outcome]] = {}
 
-    def load(self, slot: int, adapter: Adapter, *, is_on_a_gpu: bool) -> None:
+    def load(self, slot: int, adapter: Adapter) -> None:
         """All ranks must call it together."""
         state = adapter.digest, _state_of_files(Path(adapter.path))
         failed_state, outcome = self._failures.get(adapter.path, (None, Outcome.LOADED))
         if failed_state != state:
-            outcome = self._try_to_load(slot, adapter, is_on_a_gpu)
+            outcome = self._try_to_load(slot, adapter)
             if outcome < Outcome.NO_ROOM:
                 self._failures[adapter.path] = state, outcome
         self.outcome = Outcome(self._group.minimum(outcome))
@@ -74,14 +81,14 @@ class AdapterStore:
             for _, layer in self._model.layers:
                 layer.detach(slot)
 
-    def _try_to_load(self, slot: int, adapter: Adapter, is_on_a_gpu: bool) -> Outcome:
+    def _try_to_load(self, slot: int, adapter: Adapter) -> Outcome:
         try:
             if not self._is_tested:
                 trial.self_test(self._backend)
                 self._is_tested = True
             terms = read_terms(Path(adapter.path), self._targets)
             size = self._size_of(terms)
-            if not self._has_room_for(size, is_on_a_gpu):
+            if not self._has_room_for(size):
                 return Outcome.NO_ROOM
             content = self._read(adapter, terms)
             self._sizes[slot] = size
@@ -92,7 +99,7 @@ class AdapterStore:
             return _logged(adapter, error, Outcome.CHANGED)
         except _NotFiniteError as error:
             return _logged(adapter, error, Outcome.NOT_FINITE)
-        except SelfTestError as error:
+        except trial.WrongResultError as error:
             return _logged(adapter, error, Outcome.SELF_TEST_FAILED)
         return Outcome.LOADED
 
@@ -108,14 +115,11 @@ class AdapterStore:
         elements = sum(terms[each.module].a.shape[0] * (each.row_count + len(each.columns)) for each in matrices)
         return elements * self._backend.settings.adapter_dtype.itemsize
 
-    def _has_room_for(self, size: int, is_on_a_gpu: bool) -> bool:
-        needed = sum(self._sizes.values()) + size
-        if not is_on_a_gpu:
-            return needed <= _ROOM_ON_A_CPU or not self._sizes
-        # torch keeps what released adapters had, which the driver then does not count as free.
-        free, _ = torch.cuda.mem_get_info()
-        self._room_on_the_gpu = max(self._room_on_the_gpu, int(free * _SHARE_OF_A_GPU))
-        return needed <= self._room_on_the_gpu
+    def _has_room_for(self, size: int) -> bool:
+        beyond_the_plan = sum(self._sizes.values()) + size - self.planned_bytes
+        if self.spare_on_a_gpu is None:
+            return beyond_the_plan <= _SPARE_ON_A_CPU or not self._sizes
+        return beyond_the_plan <= self.spare_on_a_gpu
 
     def _read(self, adapter: Adapter, terms: Mapping[str, Term]) -> bytearray:
         """A copy, since a mapped file could change under the kernels."""

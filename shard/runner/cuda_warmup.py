@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from shard.architecture.cache import CacheSize
+from shard.architecture.gpu_overheads import CUDA_CONTEXT, NCCL_BUFFERS
 from shard.batch import Batch, most_drafted_tokens, pages_for
 from shard.runner.cuda_graphs import DecodeGraphs, cuda_recorder
 from shard.runner.runner import Runner
@@ -18,7 +19,7 @@ from shard_kernels.page_table import Span
 from shard_kernels.paged import PagedBackend
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
-from shard_proto.v1.control_pb2 import Assignment, Plan, StepMemory
+from shard_proto.v1.control_pb2 import Assignment, Plan, ReplicaPlan, StepMemory
 from shard_proto.v1.engine_pb2 import Sampling
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,11 @@ def warm_up(runner: Runner, assignment: Assignment) -> StepMemory:
     backend = runner.backend
     is_restart = assignment.HasField("step_memory")
     torch.cuda.empty_cache()
-    free, total = _free_and_total_bytes()
+    replica = plan.replicas[assignment.replica]
+    free, total = _free_and_total_bytes(replica)
     memory = assignment.step_memory if is_restart else _measure(runner, assignment, free)
     room = free - memory.kept - memory.transient
+    room -= sum(adapter.size for adapter in plan.model.requests.adapters) // len(replica.devices)
 
     if plan.cuda_graphs and isinstance(backend, PagedBackend) and not runner.model.keeps_own_cache:
         runner.graphs = DecodeGraphs(runner, backend, cuda_recorder())
@@ -46,6 +49,9 @@ def warm_up(runner: Runner, assignment: Assignment) -> StepMemory:
     reserve = int(total * (1 - plan.gpu_memory_fraction))
     cache_tokens = _size_cache(runner, assignment, room, reserve)
     runner.allocate(runner.size_for(cache_tokens))
+    # Adapters that a reload adds get half of what is left free. On a shared card, that is this shard's part of it.
+    left_free = room - runner.layout.bytes_for(cache_tokens) + (reserve // 4 if replica.claim_bytes else 0)
+    runner.adapters.spare_on_a_gpu = max(0, left_free // 2)
     # The allocator keeps what is freed, so this claims the memory of a step before another tenant does.
     torch.empty(memory.transient, dtype=torch.uint8, device=backend.settings.device)
 
@@ -57,8 +63,12 @@ def warm_up(runner: Runner, assignment: Assignment) -> StepMemory:
     return memory
 
 
-def _free_and_total_bytes() -> tuple[int, int]:
+def _free_and_total_bytes(replica: ReplicaPlan) -> tuple[int, int]:
     free, total = torch.cuda.mem_get_info()
+    if replica.claim_bytes:
+        # Other models load and unload on this card, so what is free on it says nothing. The shard counts its own.
+        besides_tensors = CUDA_CONTEXT + (NCCL_BUFFERS if len(replica.devices) > 1 else 0)
+        return replica.memory_budget - besides_tensors - torch.cuda.memory_reserved(), total
     if torch.cuda.get_device_properties().is_integrated:  # CUDA counts the page cache that the load filled as used
         free = psutil.virtual_memory().available
     return free, total
@@ -68,9 +78,10 @@ def _measure(runner: Runner, assignment: Assignment, free_before: int) -> StepMe
     # With fewer window pages than pages, a step has the metadata of both tables.
     runner.allocate(CacheSize(pages=2 if runner.layout.window else 1, window_pages=1, states=0))
     torch.cuda.reset_peak_memory_stats()
-    _run_worst_cases(runner, assignment.plan, assignment.plan.replicas[assignment.replica].cache_tokens)
+    replica = assignment.plan.replicas[assignment.replica]
+    _run_worst_cases(runner, assignment.plan, replica.cache_tokens)
     torch.cuda.empty_cache()
-    free_after, _ = _free_and_total_bytes()
+    free_after, _ = _free_and_total_bytes(replica)
     transient = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     return StepMemory(kept=max(0, free_before - free_after), transient=transient)
 
@@ -83,14 +94,14 @@ def _size_cache(runner: Runner, assignment: Assignment, room: int, reserve: int)
 
     plan = assignment.plan
     replica = plan.replicas[assignment.replica]
-    affordable = tokens_that_fit(reserve)
+    # The plan promised this context on an estimate. Up to three quarters of the reserve may be used to fit it, or one
+    # quarter by a shard that shares its card. The room of such a shard is already without the reserve.
+    affordable = tokens_that_fit(0 if replica.claim_bytes else reserve)
+    at_most = tokens_that_fit(-(reserve // 4) if replica.claim_bytes else reserve // 4)
     if replica.cache_is_fixed:
         tokens = replica.cache_tokens
     else:
         tokens = max(plan.max_context, int(affordable * assignment.cache_scale))
-
-    # The plan promised this context on an estimate. Up to three quarters of the reserve may be used to fit it.
-    at_most = tokens_that_fit(reserve // 4)
     if at_most < tokens:
         raise Fault(
             Cause.GPU_OOM, f"after the weights, the GPU has room to cache {at_most} tokens, but {tokens} are needed"

@@ -40,7 +40,9 @@ class Runner:
         self.tower = loaded.tower
         self.group = group
         self.reporter = reporter
-        self.adapters = AdapterStore(loaded.model.adaptable, loaded.backend, group, progress)
+        self.adapters = AdapterStore(
+            loaded.model.adaptable, loaded.backend, group, progress, plan.model.requests.adapters
+        )
         self.graphs: Graphs | None = None
         self.step_memory: StepMemory | None = None  # as the warm-up of a GPU measured it
         # What sequences may use. After that, the model's cache has a scratch page of each kind, and the spare states.
@@ -96,7 +98,7 @@ class Runner:
         for index in range(0, len(batch.state_copies), 2):
             self.model.copy_state(batch.state_copies[index], batch.state_copies[index + 1])
         if batch.new_adapter is not None:
-            self.adapters.load(batch.changed_slot, batch.new_adapter, is_on_a_gpu=self.step_memory is not None)
+            self.adapters.load(batch.changed_slot, batch.new_adapter)
         elif batch.changed_slot:
             self.adapters.release(batch.changed_slot)
         if not batch.tokens:

@@ -41,7 +41,8 @@ STAGES = (
     Stage("Benchmark", ("-m", "benchmarks.gpu"), 320),
     Stage("Kernels", (*_PYTEST, "tests/gpu/test_kernels.py", "-k", "not test_self_test"), 420),
     Stage("Several ranks, and fallbacks", (*_PYTEST, "tests/gpu/test_other_setups.py"), 465),
-    Stage("Experts, recurrent layers and other attention", (*_PYTEST, "tests/gpu/test_layers.py"), 585),
+    Stage("Experts, recurrent layers and other attention", (*_PYTEST, "tests/gpu/test_layers.py"), 565),
+    Stage("Adapters", (*_PYTEST, "tests/gpu/test_adapters.py"), 590),
 )
 
 

@@ -6,14 +6,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard_kernels.interface import NO_ADAPTER, Backend, Linear, LowRank
-from shard_kernels.self_test import TOLERANCE, SelfTestError
 from shard_kernels.weights import FloatWeight
 
+# The largest errors allowed, as fractions of the largest value.
+_TOLERANCE = 1e-3
+_TOLERANCE_IN_16_BITS = 6e-2
 # Sizes that leave a remainder in every kernel's tiles.
 _INPUTS = 72
 _OUTPUTS = 104
 _RANKS = {1: (6, 6), 2: (None, 17)}  # by slot, for each of two matrices
 _SLOTS_OF_ROWS = [2, NO_ADAPTER, 1, *[2] * 26, NO_ADAPTER, 1]
+
+
+class WrongResultError(Exception):
+    pass
 
 
 def self_test(backend: Backend) -> None:
@@ -45,5 +51,6 @@ def self_test(backend: Backend) -> None:
     adapted = backend.begin_adapted(numpy.array(_SLOTS_OF_ROWS))
     result = layer(x.to(settings.device, settings.dtype), adapted).to("cpu", torch.float32)
     error = float((result - expected).abs().max() / expected.abs().max())
-    if not error <= TOLERANCE[settings.coarsest_dtype]:  # written so that a NaN fails too
-        raise SelfTestError(f"the back end computes adapters wrongly: it is off by {error:.2g} of the largest value")
+    tolerance = _TOLERANCE if settings.coarsest_dtype == torch.float32 else _TOLERANCE_IN_16_BITS
+    if not error <= tolerance:  # written so that a NaN fails too
+        raise WrongResultError(f"the back end computes adapters wrongly: it is off by {error:.2g} of the largest value")

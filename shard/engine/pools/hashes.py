@@ -6,6 +6,7 @@ from array import array
 from shard.engine.sequence import SequenceState
 
 _HASH_BYTES = 16
+_SALT_BYTES = 16  # the most that BLAKE2b takes
 
 
 class PageHashes:
@@ -15,7 +16,7 @@ class PageHashes:
         self._sequence = sequence
         self._page_size = page_size
         # An adapter changes all that is cached. Its name would not do, since its files may change under that.
-        self._adapter = sequence.sampling.adapter.digest[: hashlib.blake2b.SALT_SIZE]
+        self._adapter = sequence.sampling.adapter.digest[:_SALT_BYTES]
         self._hashes: list[bytes] = []
 
     def __getitem__(self, index: int) -> bytes:

@@ -142,8 +142,9 @@ def test_no_rank_keeps_what_one_could_not_load(tiny, pair, monkeypatch):
     adapters.assert_logits(tiny, [pair["other"]], ranks)  # in the same slot
 
 
-@pytest.mark.parametrize(("module", "limit"), [(adapter_store, "_ROOM_ON_A_CPU"), (adapter_slots, "ADAPTER_SLOTS")])
+@pytest.mark.parametrize(("module", "limit"), [(adapter_store, "_SPARE_ON_A_CPU"), (adapter_slots, "ADAPTER_SLOTS")])
 def test_with_room_for_one_adapter_they_take_turns_in_order(tiny, pair, local, monkeypatch, caplog, module, limit):
+    local.runner.adapters.planned_bytes = 0  # as if a reload had added them
     requests = [*EACH, (OTHER_PROMPTS[0], "one"), (OTHER_PROMPTS[1], "one")]
     expected = generate(Local(tiny, adapters.setting(**pair)), requests)
     caplog.clear()
@@ -184,6 +185,15 @@ def test_a_gpu_replays_graphs_only_for_steps_without_adapters(tiny, pair, on_a_g
     assert not replays
     generate(on_a_gpu, [(PROMPT, None)])
     assert replays
+
+
+def test_a_gpu_keeps_the_adapters_of_a_reload_within_what_it_has_spare(on_a_gpu):
+    store = on_a_gpu.runner.adapters
+    assert 0 < store.spare_on_a_gpu < stand_in.FREE_BYTES
+    store.planned_bytes = 0
+    store.spare_on_a_gpu = 18_000  # their weights take 21,888 and 16,352 bytes in float16
+    failed, base, other = generate(on_a_gpu, EACH)
+    assert "no memory" in failed.error and len(base.tokens) == len(other.tokens) == 16
 
 
 def test_a_gpu_without_memory_fails_only_the_requests_that_need_it(tiny, pair, on_a_gpu, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from shard.architecture.cache import KvCacheSpec
+from shard.architecture.gpu_overheads import CUDA_CONTEXT
 from shard.runner import cuda_graphs, cuda_warmup, followers
 from shard.runner.runner import Runner
 from shard_kernels.paged import PagedMetadata
@@ -71,6 +72,31 @@ def test_the_cache_gets_what_the_worst_case_leaves(start_on_a_gpu, monkeypatch):
     assert pages(GIB // 2048, [5 * GIB], cache_scale=1, step_memory=StepMemory(kept=GIB, transient=GIB)) == 16
     with pytest.raises(Fault, match="room to cache 655 tokens, but 1024 are needed"):
         pages(GIB // 256, cache_scale=1)
+
+
+def test_a_shard_that_shares_its_card_keeps_to_its_budget_whatever_is_free(start_on_a_gpu, monkeypatch):
+    local = start_on_a_gpu({"shards.gpu_memory_fraction": 0.9})
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: 3 * GIB)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 2 * GIB)
+    replica = local.plan.replicas[0]
+    replica.cache_tokens = 4096
+    # Its context, 2 GiB of weights, 1 for a step, 0.25 for graphs, and 2 and a little for the cache.
+    replica.claim_bytes = replica.memory_budget = CUDA_CONTEXT + 21 * GIB // 4 + GIB // 32
+
+    @torch.inference_mode()
+    def pages(bytes_per_token, free):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", Mock(side_effect=[(each, 40 * GIB) for each in free]))
+        local.runner.layout = replace(local.runner.layout, caches=(KvCacheSpec(1, bytes_per_token // 2),), item_size=1)
+        memory = cuda_warmup.warm_up(local.runner, Assignment(plan=local.plan, cache_scale=1))
+        assert memory == StepMemory(kept=0, transient=GIB)
+        return local.runner.size.pages
+
+    alone, while_another_loads = (37 * GIB, 37 * GIB), (30 * GIB, 4 * GIB)
+    assert [pages(GIB // 2048, free) for free in (alone, while_another_loads)] == [17, 17]
+    local.plan.model.requests.adapters.add(size=GIB)
+    assert pages(GIB // 2048, alone) == 9
+    with pytest.raises(Fault, match="but 1024 are needed"):  # more than a quarter of the reserve is missing
+        pages(GIB // 256, alone)
 
 
 def test_a_restart_serves_at_once_and_captures_its_graphs_between_steps(start_on_a_gpu, batches, tiny, monkeypatch):

@@ -55,12 +55,23 @@ def assert_greedy(base, adapter, prompt, tokens, logprobs, *tolerances):
     oracle.assert_likeliest(expected, tokens, logprobs, *tolerances)
 
 
+def assert_served(server, base, folders, prompt, *tolerances):
+    """For adapters by their names, all at once. The name and the folder of the base model are None."""
+    asked = {"max_tokens": 12, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    with ThreadPoolExecutor(len(folders)) as pool:
+        results = list(pool.map(lambda name: server.client.generate(prompt, model=name, **asked), folders))
+    assert len({tuple(result.token_ids) for result in results}) == len(folders)
+    for folder, result in zip(folders.values(), results, strict=True):
+        assert_greedy(base, folder, prompt, result.token_ids, result.logprobs, *tolerances)
+
+
 def assert_logits(base, folders, ranks, auto_class="AutoModelForCausalLM", tolerance=2e-4):
     """Of one batch with a sequence for each of the plan's adapters, which are in `folders`, and one without any."""
 
     def run(batch):
         with ThreadPoolExecutor(len(ranks)) as pool:
-            return next(iter(list(pool.map(lambda local: local.run(batch), ranks))))
+            first, *_ = pool.map(lambda local: local.run(batch), ranks)
+        return first
 
     for slot, adapter in enumerate(ranks[0].plan.model.requests.adapters, 1):
         run(Batch.changing_adapter(slot, adapter))

@@ -104,6 +104,7 @@ class _Parameters(Body):
     decoder_input_details: bool = False
     top_n_tokens: TopCount = 0
     resume_token_ids: TokenIds = []
+    adapter_id: str | None = None
     # These are not supported, but clients send the values that turn them off.
     best_of: Literal[1] = 1
     watermark: Literal[False] = False
@@ -139,6 +140,7 @@ class GenerateBody(Body):
             prompts=[self.inputs],
             parameters=given.translate(),
             style=style,
+            model=given.adapter_id or None,
             logprobs=given.top_n_tokens if wants_logprobs else None,
             format=given.grammar.format("grammar") if given.grammar else None,
             echo=given.return_full_text,
