@@ -19,6 +19,9 @@ _INT32_MAX = 2**31 - 1
 _INT64_MAX = 2**63 - 1
 
 Address = Annotated[str, typer.Option(help="The server's gRPC address.")]
+ModelName = Annotated[
+    str, typer.Option("--model", help="A model or an adapter; by default the first model.", show_default=False)
+]
 MaxTokens = Annotated[int | None, typer.Option(min=1, max=_INT32_MAX, help="By default, until the answer ends.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 Seed = Annotated[int | None, typer.Option(min=0, max=_INT64_MAX, help="Makes sampling repeatable.")]
@@ -28,6 +31,7 @@ Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the usual a
 def generate(
     prompt: Annotated[str, typer.Argument(help="The question; - reads it from standard input.")],
     address: Address = _DEFAULT_ADDRESS,
+    model: ModelName = "",
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.0,
     seed: Seed = None,
@@ -45,16 +49,17 @@ def generate(
     with Client(address, api_key=api_key, tls=ca_cert or tls) as client:
         try:
             question: Prompt = text
-            if text and not raw and client.info()["has_chat_template"]:
+            if text and not raw and client.info(model=model)["has_chat_template"]:
                 question = [{"role": "user", "content": text}]
-            _print_answer(client, question, max_tokens=max_tokens, temperature=temperature, seed=seed)
+            _print_answer(client, question, model=model, max_tokens=max_tokens, temperature=temperature, seed=seed)
         except ClientError as error:
-            exit_code = _EXIT_USAGE if error.code == "INVALID_ARGUMENT" else os.EX_TEMPFAIL
+            exit_code = _EXIT_USAGE if error.code in ("INVALID_ARGUMENT", "NOT_FOUND") else os.EX_TEMPFAIL
             fail(error, exit_code)
 
 
 def chat(
     address: Address = _DEFAULT_ADDRESS,
+    model: ModelName = "",
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.7,
@@ -68,14 +73,17 @@ def chat(
 
     with Client(address, api_key=api_key, tls=ca_cert or tls) as client:
         try:
-            model = client.info()["model"]
+            name = client.info(model=model)["model"]
         except ClientError as error:
             fail(error, os.EX_TEMPFAIL)
         if sys.stdin.isatty():
             import readline  # noqa: F401 - gives input() line editing
 
-            print(f"{printable(model)}. Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.")
-        _converse(client, system, max_tokens=max_tokens, temperature=temperature, seed=seed, separate_reasoning=True)
+            print(
+                f"{printable(model or name)}. Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves."
+            )
+        sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+        _converse(client, system, model=model, separate_reasoning=True, **sampling)
 
 
 def _converse(client: "Client", system: str | None, **parameters: Any) -> None:

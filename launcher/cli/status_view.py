@@ -27,7 +27,7 @@ def render(report: dict[str, Any], width: int, *, explain_last_incident: bool = 
         )
     if report["detail"]:
         parts.append(_text(report["detail"]))
-    for table in (_shard_table(report), _worker_table(report)):
+    for table in (_model_table(report), _shard_table(report), _worker_table(report)):
         if table.row_count:
             parts += ["", table]
     parts += _reload_and_remedy_lines(report)
@@ -42,9 +42,24 @@ def render(report: dict[str, Any], width: int, *, explain_last_incident: bool = 
 def _heading(report: dict[str, Any]) -> Text:
     state = report["state"]
     style = _STATE_STYLES.get(state, _OTHER_STATE_STYLE)
-    serving = report["model"] or "workers"
+    models = _models_to_list(report)
+    serving = f"{len(models)} models" if len(models) > 1 else report["model"] or "workers"
     pids = f"launcher pid {report['launcher_pid']}, router pid {report['router_pid']}"
     return Text.assemble(_text(state, style), _text(f"  {serving}  ({pids})"))
+
+
+def _models_to_list(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """None, if the heading says it all. An older server lists none."""
+    models: list[dict[str, Any]] = report.get("models", [])
+    return models if len(models) > 1 or any(model["state"] != report["state"] for model in models) else []
+
+
+def _model_table(report: dict[str, Any]) -> Table:
+    table = _table("model", "task", "state", "replicas")
+    for model in _models_to_list(report):
+        ids = [str(replica["id"]) for replica in report["replicas"] if replica["model"] == model["name"]]
+        _add_row(table, model["name"], model["task"], model["state"], ", ".join(ids))
+    return table
 
 
 def _shard_table(report: dict[str, Any]) -> Table:
@@ -87,7 +102,8 @@ def _reload_and_remedy_lines(report: dict[str, Any]) -> Iterator[Text]:
         detail = f": {reload['detail']}" if reload["detail"] else ""
         yield _text(f"\nreload {reload['state']}{detail}")
     for remedy in report["remedies"]:
-        yield _text(f"\nremedy: {remedy['setting']} = {remedy['value']}, after {remedy['reason']}", "yellow")
+        whose = f" for {remedy['model']}" if remedy.get("model") and len(report["models"]) > 1 else ""
+        yield _text(f"\nremedy{whose}: {remedy['setting']} = {remedy['value']}, after {remedy['reason']}", "yellow")
 
 
 def _incident_lines(incidents: list[dict[str, Any]]) -> Iterator[Text]:

@@ -121,7 +121,8 @@ class Models:
         by_model: dict[str, Counter[str]] = {}
         for generation in [*self.generations, *self.dying]:
             is_about_to_start = generation.version is version
-            if generation is not replacing and (generation.holds_memory or is_about_to_start):
+            is_another = generation.name != name and generation is not replacing
+            if is_another and (generation.holds_memory or is_about_to_start):
                 claims = claims_of(generation.plan)
                 if generation.name in version.plans and not generation.plan.replicas[0].claim_bytes:
                     claims = claims_of(version.plans[generation.name])  # it was alone, and so has claimed nothing

@@ -9,12 +9,12 @@ from tests.launcher.supervisor.fake_server import FakeServer, make_config
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Starts a `FakeServer`. Other keywords than `workers` set its attributes. No time has passed when it returns."""
+    """Starts a `FakeServer`. Other keywords set its attributes. No time has passed when it returns."""
     for name in ("ATEN_CPU_CAPABILITY", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NOTIFY_SOCKET"):
         monkeypatch.delenv(name, raising=False)
 
-    def start(settings=None, workers=(), **attributes):
-        server = FakeServer(make_config(settings, workers), tmp_path, log)
+    def start(settings=None, workers=(), models=(), **attributes):
+        server = FakeServer(make_config(settings, workers, models), tmp_path, log)
         stack.enter_context(closing(server))
         for name, value in attributes.items():
             assert hasattr(server, name)

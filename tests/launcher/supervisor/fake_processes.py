@@ -175,6 +175,11 @@ class FakePreflight(_OwnProcess):
     def _obey(self, order):
         config = Config.model_validate_json(order.setup.config_json)
         self._server.setups.append(order.setup)
+        if self._server.fatal_model and self._server.fatal_model not in order.setup.hopeless_models:
+            self.report(inspecting=self._server.fatal_model)
+            self.die(signal.SIGSEGV)
+            return
+        self._server.model_problems |= order.setup.hopeless_models
         self.report(preflight_result=self._server.preflight_result(config))
         self.exit_with(0)
 

@@ -32,8 +32,8 @@ _DEFAULTS = {
 }
 
 
-def make_config(settings=None, workers=()):
-    """With `workers`, there is a model only if the settings name one."""
+def make_config(settings=None, workers=(), models=()):
+    """With `workers`, there is a model only if the settings name one. `models` are tables to use in its place."""
     values = {**_DEFAULTS, **(settings or {})}
     if workers and "model.id" not in (settings or {}):
         del values["model.id"]
@@ -41,7 +41,14 @@ def make_config(settings=None, workers=()):
     for name, value in values.items():
         section, key = name.split(".")
         tables.setdefault(section, {})[key] = value
+    if models:
+        tables["model"] = list(models)
     return Config.model_validate(tables)
+
+
+def model(name, **keys):
+    """A `[[model]]` table."""
+    return {"id": f"some/{name}", "served_name": name, **keys}
 
 
 def worker(name, program="serve", **keys):
@@ -106,6 +113,7 @@ class FakeServer:
         self.crowded = []  # the devices that have no room for two generations
         self.problems = []  # that preflight finds
         self.model_problems = {}  # by name, one that it finds with one of several models
+        self.fatal_model = None  # the name of one that crashes it
         self.capacity = {}  # by device, for how many shards it has room
         self.edit_plan = lambda plan: None
         self.free_nodes = []
@@ -152,6 +160,17 @@ class FakeServer:
         place = (replica, rank)
         (shard,) = [each for each in self.shards() if (each.assignment.replica, each.assignment.rank) == place]
         return shard
+
+    def shards_of(self, name):
+        return [shard for shard in self.shards() if shard.assignment.plan.model.name == name]
+
+    def states(self):
+        """By name, of the models and the workers."""
+        return {each.name: each.state for each in [*self.status.models, *self.status.workers]}
+
+    def destination(self, name):
+        (found,) = [each for each in self.view.intake.destinations if each.name == name]
+        return found
 
     def spares(self):
         return [shard for shard in self.living("shard") if not shard.assignment]
@@ -251,7 +270,12 @@ class FakeServer:
         needed = shards.replicas * ranks
         devices = [f"GPU-{index}" for index in range(self.gpus)] or ["cpu"] * needed
         return [
-            ReplicaPlan(devices=devices[first : first + ranks], backends=BACKENDS, standby=devices[needed:])
+            ReplicaPlan(
+                devices=devices[first : first + ranks],
+                backends=BACKENDS,
+                standby=devices[needed:],
+                claim_bytes=1 if self.capacity else 0,
+            )
             for first in range(0, needed, ranks)
         ]
 
