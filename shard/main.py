@@ -52,12 +52,16 @@ def _serve_as_leader(
 ) -> NoReturn:
     """Rank 0 takes the router's requests, and decides the steps of all ranks."""
     leader = Leader(runner, assignment.rendezvous, supervisor.progress)
-    engine: Stepper
     if assignment.plan.model.HasField("pooling"):
-        engine = build_decoder_engine(assignment, runner, leader.run, files)
-    else:
-        engine = build_engine(assignment, runner, leader.run)
-    _serve(supervisor, assignment, engine, files, leader.capture_if_due)
+        pooling_engine = build_decoder_engine(assignment, runner, leader.run, files)
+        _serve(supervisor, assignment, pooling_engine, files, leader.capture_if_due)
+    engine = build_engine(assignment, runner, leader.run)
+
+    def when_idle() -> None:
+        engine.tidy()
+        leader.capture_if_due()
+
+    _serve(supervisor, assignment, engine, files, when_idle)
 
 
 def _serve(

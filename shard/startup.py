@@ -7,6 +7,7 @@ import torch
 
 from shard.architecture.pooling import PoolingSpec
 from shard.batch import Batch, most_drafted_tokens, placeholder
+from shard.engine.adapter_slots import AdapterSlots
 from shard.engine.cache_manager import CacheManager
 from shard.engine.engine import Engine, RunBatch
 from shard.engine.grammar import MaskWorkers
@@ -92,7 +93,10 @@ def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_pa
     why = plan.model.vision.refusal or "it has no vision tower"
     refusal = "" if runner.tower else f"this replica serves only text, because {why}"
     masks = MaskWorkers(plan.model)
-    return Engine(scheduler, run, sampler, runner.reporter, masks, overlaps=overlaps, image_refusal=refusal)
+    adapters = AdapterSlots(runner.adapters, run)
+    return Engine(
+        scheduler, run, sampler, runner.reporter, masks, overlaps=overlaps, image_refusal=refusal, adapters=adapters
+    )
 
 
 def _pooling_of(plan: Plan) -> PoolingSpec | None:
