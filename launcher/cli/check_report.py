@@ -218,9 +218,17 @@ def _choice_rows(replica: dict[str, Any]) -> Iterator[_Row]:
     yield "  types", f"{weights} weights, {replica['compute_dtype']} arithmetic{rounding}"
     if len(replica["devices"]) > 1:
         yield "  weights", f"{size(replica['total_weight_bytes'])} on {len(replica['devices'])} shards"
-    yield "  per shard", f"{size(replica['weight_bytes'])} of weights, up to {size(replica['cache_bytes'])} of cache"
-    costs = cache_costs(replica["bytes_per_token"], replica["bytes_per_old_token"], replica["bytes_per_state"])
-    yield "  cache", f"{replica['cache_tokens']:,} tokens; a shard takes {costs}"
+    yield from _memory_rows(replica)
     yield "  back end", ", then ".join([replica["attention"], *replica["fallbacks"]])
     for backend, reason in replica["rejected"].items():
         yield "  not", f"{backend}: {reason}"
+
+
+def _memory_rows(replica: dict[str, Any]) -> Iterator[_Row]:
+    weights = f"{size(replica['weight_bytes'])} of weights"
+    if not replica["cache_bytes"]:  # an encoder
+        yield "  per shard", weights
+        return
+    yield "  per shard", f"{weights}, up to {size(replica['cache_bytes'])} of cache"
+    costs = cache_costs(replica["bytes_per_token"], replica["bytes_per_old_token"], replica["bytes_per_state"])
+    yield "  cache", f"{replica['cache_tokens']:,} tokens; a shard takes {costs}"

@@ -17,6 +17,7 @@ from tests.support.hardware import GIB, ISAS, LLAMA_1B, LLAMA_8B, LLAMA_70B, sha
 
 SHAPES = {
     "embedder": shape("llama", 384, 1536, 6, 12, 12, 30522, 512),
+    "long embedder": shape("llama", 1024, 3072, 28, 16, 8, 151669, 32768),
     "small": shape("llama", 576, 1536, 30, 9, 3, 49152, 8192),
     "1B": LLAMA_1B,
     "3B": shape("llama", 3072, 8192, 28, 24, 8, 128256, 131072, tie_word_embeddings=True),
@@ -88,7 +89,7 @@ class Placed:
     def _begin(self, table):
         builder = begin_plan(self.config.only(table), self.hardware, _catalog(table.id))
         builder.plan.model.config_json = table.id
-        if table.id == "embedder":
+        if "embedder" in table.id:
             builder.plan.model.pooling.task = "embed"
         for name, size in table.adapters.items():
             builder.plan.model.requests.adapters.add(name=name, size=int(size))

@@ -153,7 +153,8 @@ class ModelMemory:
         per_token = _HIDDEN_STATE_COPIES * spec.hidden_size + largest_layer
 
         workspace = conditions.step_tokens * per_token * compute_size
-        workspace += spec.vocab_size * (conditions.seats * _BYTES_PER_LOGIT + _DRAW_BYTES_PER_VOCABULARY_ENTRY)
+        if not spec.is_encoder:  # which has no logits
+            workspace += spec.vocab_size * (conditions.seats * _BYTES_PER_LOGIT + _DRAW_BYTES_PER_VOCABULARY_ENTRY)
         if not spec.via_transformers:
             workspace += self._table_bytes(conditions)
         if spec.vision:

@@ -50,7 +50,7 @@ class Applicant:
 
     @property
     def cache_may_grow(self) -> bool:
-        return self.generates and self.builder.config.shards.cache_tokens == "auto"
+        return self.builder.config.shards.cache_tokens == "auto"
 
     def footprint(self, replica: ReplicaPlan, ranks: int | None = None) -> Footprint:
         """With the types of `replica`. Packing asks for the same few again and again."""
@@ -84,8 +84,10 @@ class Berth:
         if self.gpus:
             return costliest.total(cache_tokens)
         cache_bytes = self.needs.cache_bytes(cache_tokens)
-        # That workspace is for a full batch, which a small cache cannot hold.
-        return PROCESS_BYTES + self.host_weights + cache_bytes + min(costliest.workspace, cache_bytes)
+        workspace = costliest.workspace
+        if cache_bytes:  # That workspace is for a full batch, which a small cache cannot hold.
+            workspace = min(workspace, cache_bytes)
+        return PROCESS_BYTES + self.host_weights + cache_bytes + workspace
 
     @property
     def least_size(self) -> int:
@@ -115,6 +117,8 @@ class Berth:
         builder = self.applicant.builder
         if not self.applicant.cache_may_grow:
             return builder.least_cache_tokens
+        if not self.applicant.generates:
+            return builder.plan.max_context
         if self.gpus:
             return builder.plan.max_context * builder.plan.max_batch_size
         return wanted_cache_tokens(builder, self.needs)

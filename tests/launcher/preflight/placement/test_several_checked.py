@@ -111,6 +111,16 @@ def test_an_embedder_and_a_reranker_are_placed_beside_a_chat_model(tiny, tmp_pat
     assert "task         rerank\nload         at the start\n" in check_report.as_text(report)
 
 
+def test_an_encoder_claims_room_for_its_steps_and_none_for_logits(tiny, tmp_path):
+    def beside_weights(vocabulary, step_tokens):
+        folder = tiny_pooling.embedder(tmp_path / f"{vocabulary}-{step_tokens}", "bert", vocab_size=vocabulary)
+        tables = [{"id": str(folder), "shards": {"max_step_tokens": step_tokens}}, {"id": str(tiny)}]
+        (replica,) = preflight_of(Config.model_validate({"model": tables})).models[0].plan.replicas
+        return replica.claim_bytes - replica.weight_bytes
+
+    assert beside_weights(5000, 1000) == beside_weights(50_000, 1000) < beside_weights(5000, 4000)
+
+
 def test_the_report_of_one_plain_model_has_no_placement(tiny):
     config = config_of(a=tiny)
     report = check_report.as_dict(preflight_of(config), config)

@@ -62,6 +62,12 @@ def test_a_cache_grows_no_larger_than_a_full_batch_can_use():
     assert [each.replicas[0].cache_tokens for each in placed.plans.values()] == [128 * 8192, 4 * 8192]
 
 
+@pytest.mark.parametrize("hardware", [machine("A100"), host(64)], ids=["gpu", "cpu"])
+def test_the_cache_of_an_embedder_grows_to_its_context_and_no_further(hardware):
+    made = Placed([CHAT, model("embed", "long embedder")], hardware).plans["embed"]
+    assert made.max_context == made.replicas[0].cache_tokens == 32768
+
+
 def test_each_models_own_limits_hold():
     models = [model("a", "1B", gpu_memory_fraction=0.2), model("b", "1B", cache_tokens=4096), model("c", "1B")]
     placed = Placed(models, machine("A100"))
