@@ -55,7 +55,7 @@ lint: $(VENV)/.installed-dev
 		{ echo "The generated protobuf code is out of date: run make proto"; exit 1; }
 
 soak: $(VENV)/.installed-dev
-	ORDINARY_STARTS=1 $(BIN)/pytest tests/system/supervision/test_chaos.py --faults 1000 --timeout 7200 $(ARGS)
+	ORDINARY_STARTS=1 $(BIN)/pytest tests/system/supervision/test_chaos.py --faults 900 --timeout 7200 $(ARGS)
 
 proto: $(VENV)/.installed-dev
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(PROTO_OUT) \

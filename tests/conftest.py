@@ -26,7 +26,7 @@ for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--faults", type=int, default=20, help="faults to inject in the chaos test, over all its runs")
+    parser.addoption("--faults", type=int, default=30, help="faults to inject in the chaos test, over all its runs")
     parser.addoption("--chaos-seed", type=int, default=1)
 
 

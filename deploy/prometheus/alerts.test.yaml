@@ -57,6 +57,21 @@ tests:
           - { labels: '{alertname="ShardkeeperReplicaDown", instance="d"}', value: 1 }
           - { labels: '{alertname="ShardkeeperWorkerDown", instance="e"}', value: 1 }
 
+  - name: all models of a are unloaded, and b has given up on one of two
+    interval: 1m
+    input_series:
+      - { series: 'up{job="shardkeeper", instance="a"}', values: 1x20 }
+      - { series: 'up{job="shardkeeper", instance="b"}', values: 1x20 }
+      - { series: 'launcher_model_state{job="shardkeeper", instance="a", model="x", state="unloaded"}', values: 1x20 }
+      - { series: 'launcher_model_state{job="shardkeeper", instance="a", model="x", state="failed"}', values: 0x20 }
+      - { series: 'launcher_model_state{job="shardkeeper", instance="b", model="x", state="ready"}', values: 1x20 }
+      - { series: 'launcher_model_state{job="shardkeeper", instance="b", model="y", state="failed"}', values: 1x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="ShardkeeperModelFailed", instance="b"}', value: 1 }
+
   - name: a fails requests, and b has too many
     interval: 1m
     input_series:

@@ -23,6 +23,7 @@ groups:
         expr: |
           up{job="shardkeeper"} == 1 unless on (job, instance) launcher_replica_ready == 1
             unless on (job, instance) (launcher_worker_ready == 1 unless on (job, instance) launcher_replica_ready)
+            unless on (job, instance) launcher_model_state{state=~"ready|unloaded"} == 1
         for: 5m
         labels:
           severity: critical
@@ -31,13 +32,13 @@ groups:
 
       - alert: ShardkeeperRequestsFailing
         expr: |
-          sum by (job, instance) (rate(launcher_requests_total{outcome=~"failed|unavailable"}[5m]))
-            / sum by (job, instance) (rate(launcher_requests_total[5m])) > 0.01
+          sum by (job, instance, model) (rate(launcher_requests_total{outcome=~"failed|unavailable"}[5m]))
+            / sum by (job, instance, model) (rate(launcher_requests_total[5m])) > 0.01
         for: 10m
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of its requests."
+          summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of the requests for {{ $labels.model }}."
 
       - alert: ShardkeeperReplicaDown
         expr: launcher_replica_ready == 0 and on (job, instance) launcher_replica_ready == 1
@@ -46,6 +47,13 @@ groups:
           severity: warning
         annotations:
           summary: "Replica {{ $labels.replica }} of {{ $labels.instance }} is down, while others serve."
+
+      - alert: ShardkeeperModelFailed
+        expr: launcher_model_state{state="failed"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has given up on {{ $labels.model }}. launcher status says why."
 
       - alert: ShardkeeperWorkerDown
         expr: launcher_worker_ready == 0

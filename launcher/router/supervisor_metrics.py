@@ -75,9 +75,12 @@ def _remedies(view: View) -> Metric:
 
 def _models(view: View) -> Metric:
     states = GaugeMetricFamily("launcher_model_state", "1 for the state that a model is in", labels=["model", "state"])
-    for model in view.status.models:
+    routed = {destination.name for destination in view.intake.destinations if destination.url}
+    current = {worker.name: worker.state for worker in view.status.workers if worker.name in routed}
+    current |= {model.name: model.state for model in view.status.models}
+    for name, current_state in current.items():
         for state in _MODEL_STATES:
-            states.add_metric([model.name, state], model.state == state)
+            states.add_metric([name, state], state == current_state)
     return states
 
 

@@ -8,7 +8,9 @@ from launcher.supervisor.generations.generation import Generation
 from launcher.supervisor.generations.replica_ids import ReplicaIds
 from launcher.supervisor.generations.residency_policy import lacking_room
 from launcher.supervisor.generations.rollout import Rollout
+from launcher.supervisor.generations.unconcerned import shards_read_the_same
 from launcher.supervisor.units.host import Host
+from launcher.supervisor.units.replica import GenerationState
 from launcher.supervisor.units.router_use import RouterUse
 from shard_proto.v1.control_pb2 import Plan
 
@@ -23,6 +25,7 @@ class Models:
         self.dying: list[Generation] = []  # they have ended, but their processes may still hold memory
         self.latest_number = 0
         self.replica_ids = ReplicaIds()
+        self._last_loads: dict[str, GenerationState] = {}  # of the models that have been unloaded
         self._host = host
 
     @property
@@ -56,10 +59,20 @@ class Models:
         self.dying = [generation for generation in self.dying if generation.holds_memory]
 
     def load(self, version: ConfigVersion, name: str) -> None:
-        self.rollouts[name] = Rollout(self._new_generation(version, name), self._host.devices)
+        """What an earlier load has taught still holds: that the plan works, and until a reload, its remedies."""
+        generation = self._new_generation(version, name)
+        state = generation.state
+        if last := self._last_loads.pop(name, None):
+            if shards_read_the_same(last.config, last.plan, state.config, state.plan):
+                state.has_served_before = last.has_served or last.has_served_before
+            if last.config is state.config:
+                state.remedies = last.remedies
+        self.rollouts[name] = Rollout(generation, self._host.devices)
 
     def unload(self, name: str) -> None:
-        self.leaving.append(self.rollouts.pop(name).current)
+        generation = self.rollouts.pop(name).current
+        self._last_loads[name] = generation.state
+        self.leaving.append(generation)
 
     def begin_reload(self, old: ConfigVersion, new: ConfigVersion, *, restarts_all: bool) -> None:
         """Makes the generations that can start before the switch. Any other model is loaded after that."""
@@ -100,6 +113,7 @@ class Models:
             self._end(generation)
         self.arriving = []
         self.replica_ids.keep_only(current.plans)
+        self._last_loads = {name: state for name, state in self._last_loads.items() if name in current.plans}
 
     def _begin_rollout(
         self, rollout: Rollout, version: ConfigVersion, name: str, *, restarts: bool, has_company: bool

@@ -44,6 +44,7 @@ class Rollout:
         if is_bystander and not self.current.error:
             new.state.remedies = self.current.state.remedies
             new.state.has_served = self.current.state.has_served
+            new.state.has_served_before = self.current.state.has_served_before
         self.transitional = new
         self._competitors = new.own_replicas
         self._has_stopped_old = False

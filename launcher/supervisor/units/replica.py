@@ -27,6 +27,7 @@ class GenerationState:
     replica_ids: Sequence[int]  # by index
     log_fields: Mapping[str, str]  # they tell it from other models, if there are any
     has_served: bool = False  # whether any of its replicas has ever been ready
+    has_served_before: bool = False  # whether those of an earlier load of the same plan have
 
 
 class Replica(Unit):
@@ -60,7 +61,7 @@ class Replica(Unit):
 
     @property
     def _has_worked(self) -> bool:
-        return self.generation.has_served
+        return self.generation.has_served or self.generation.has_served_before
 
     @property
     def limits(self) -> SupervisorConfig:

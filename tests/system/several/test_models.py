@@ -11,15 +11,7 @@ from launcher import ClientError
 from tests.support import checkpoints
 from tests.support.server import alive, forked_command
 from tests.support.streams import GATE, Stream, held_stream, release
-
-# Whatever the machine has, there is room for one of the two.
-ROOM_FOR_ONE = """
-@around("launcher.preflight.main:_PreflightRun.run")
-def shrink(run, self):
-    result = run(self)
-    result.capacity["cpu"] = max(model.plan.replicas[0].claim_bytes for model in result.models)
-    return result
-"""
+from tests.system.several.config_file import ROOM_FOR_ONE
 
 
 def states(server):

@@ -24,12 +24,12 @@ class _Target(NamedTuple):
 
 
 class Chaos:
-    def __init__(self, server, rng, config, model, temporary_folder):
+    def __init__(self, server, rng, change_config, model, temporary_folder):
         self.hit_pids = set()
         self.lasting = ExitStack()  # harmful clients and busy cores, which go on beside later faults until it is closed
         self._server = server
         self._rng = rng
-        self._config = config
+        self._change_config = change_config
         self._model = model
         self._temporary_folder = temporary_folder
         self._kinds = []
@@ -93,7 +93,7 @@ class Chaos:
     def _reload(self):
         is_changed = self._rng.random() < 0.5
         if is_changed:
-            self._config.write_text(f"[server]\nmax_queue = {self._rng.randrange(2000, 10**9)}\n")
+            self._change_config(f"[server]\nmax_queue = {self._rng.randrange(2000, 10**9)}\n")
         self._server.process.send_signal(signal.SIGHUP)
         return "reload, changed" if is_changed else "reload, unchanged"
 

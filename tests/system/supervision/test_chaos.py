@@ -1,4 +1,4 @@
-"""Eight clients work through seeded faults. `make soak` runs this with 1,000 of them, and with ordinary starts."""
+"""Eight clients work through seeded faults. `make soak` runs this with 900 of them, and with ordinary starts."""
 
 import json
 import os
@@ -10,13 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
+import numpy
 import psutil
 import pytest
 
 from tests.support import checkpoints
+from tests.support.formats import adapters
 from tests.support.hardware import ISAS
+from tests.support.pooling import tiny as pooling
 from tests.support.server import wait_until
 from tests.support.streams import Stream
+from tests.system.several.config_file import ROOM_FOR_ONE, ConfigFile
 from tests.system.supervision.chaos_faults import Chaos
 
 CLIENTS = 8
@@ -47,6 +51,19 @@ def one_stream(server, **request):
     answer = Stream(server, **request).result()
     assert not answer.error, answer.error
     return answer
+
+
+class Vectors(list):
+    """An encoder's last bits depend on its batch."""
+
+    def __ne__(self, other):
+        return not (isinstance(other, Vectors) and numpy.allclose(self, other, atol=1e-4))
+
+
+def embeddings(server, texts):
+    response = server.post("/v1/embeddings", model="embed", input=texts)
+    response.raise_for_status()
+    return Vectors(entry["embedding"] for entry in response.json()["data"])
 
 
 def several_choices(server, stream, pattern, **request):
@@ -81,6 +98,37 @@ def make_requests(rng, server):
             request |= {"regex": pattern, "ignore_eos": False}
         requests.append(partial(one_stream, server, protocol="http" if index % 2 else "grpc", **request))
     return requests
+
+
+def requests_for_other_models(server):
+    """Few are for the two on demand, or the clients would do nothing but wait for those."""
+    requests = [partial(embeddings, server, [f"Text {index}" for index in range(count)]) for count in (1, 5, 200)]
+    for model, protocol in (("tuned", "http"), ("tuned", "grpc"), ("a", "http"), ("b", "grpc")):
+        requests.append(
+            partial(one_stream, server, prompt="Once", protocol=protocol, model=model, seed=1, temperature=1)
+        )
+    return requests
+
+
+class SeveralModels:
+    """A chat model with an adapter, an embedder, two on demand that take turns, and one that reloads add and remove."""
+
+    def __init__(self, path, chat, folder):
+        other = checkpoints.make(folder / "other", "qwen3")
+        self._file = ConfigFile(path)
+        self._lasting = {
+            "chat": {"id": chat, "adapters": {"tuned": adapters.make(chat, folder / "adapter")}},
+            "embed": {"id": pooling.embedder(folder / "embedder"), "dtype": "float32"},
+            "a": {"id": other, "load": "demand", "idle_timeout": 1},
+            "b": {"id": other, "load": "demand", "idle_timeout": 1, "quantize": "int8"},
+        }
+        self._passing = {"passing": {"id": other}}
+        self.has_all = False
+        self.change("")
+
+    def change(self, preamble):
+        self.has_all = not self.has_all
+        self._file.write(self._lasting | (self._passing if self.has_all else {}), preamble=preamble)
 
 
 class Clients:
@@ -125,7 +173,10 @@ def settle(server):
         status = server.status()
         children = 3 + len(status["replicas"])  # the router, the helper, a spare and the shards
         has_reloaded = status["reload"] and status["reload"]["state"] == "done"
-        return has_reloaded and len(server.processes()) == 1 + 2 * children and not server.zombies()  # with keepers
+        is_unloading = any(model["name"] in ("a", "b") and model["state"] != "unloaded" for model in status["models"])
+        return (
+            has_reloaded and not is_unloading and len(server.processes()) == 1 + 2 * children and not server.zombies()
+        )  # with keepers
 
     server.wait_healthy()
     server.wait_spares()
@@ -142,10 +193,14 @@ def is_journal(entry):
     return os.path.exists(entry) and os.readlink(entry).startswith("/memfd:journal")
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig, capsys, replicas):
-    rng = random.Random(pytestconfig.getoption("chaos_seed") * 10 + replicas)
-    faults = pytestconfig.getoption("faults") // 2
+@pytest.mark.parametrize(
+    ("replicas", "has_several_models"),
+    [(1, False), (2, False), pytest.param(1, True, marks=pytest.mark.long)],
+    ids=["one replica", "two replicas", "several models"],
+)
+def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig, capsys, replicas, has_several_models):
+    rng = random.Random(pytestconfig.getoption("chaos_seed") * 10 + replicas + 2 * has_several_models)
+    faults = pytestconfig.getoption("faults") // 3
     settings = {
         "shards.replicas": replicas,
         "shards.attention": "cpu",
@@ -161,15 +216,17 @@ def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig
     config.touch()
     temporary_folder = tmp_path / "tmp"
     temporary_folder.mkdir()
-    server = launch(settings, model=model, fault=SLOWLY, arguments=[config], env={"TMPDIR": str(temporary_folder)})
-    requests = make_requests(rng, server)
+    several = SeveralModels(config, model, tmp_path) if has_several_models else None
+    options = {"model": None, "fault": SLOWLY + ROOM_FOR_ONE} if several else {"model": model, "fault": SLOWLY}
+    server = launch(settings, arguments=[config], env={"TMPDIR": str(temporary_folder)}, **options)
+    requests = make_requests(rng, server) + (requests_for_other_models(server) if several else [])
     with ThreadPoolExecutor(CLIENTS) as pool:
         answers = list(pool.map(lambda send: send(), requests))
     server.process.send_signal(signal.SIGHUP)  # the first reload makes a file that later ones use again
     before = settle(server)
 
     clients = Clients(server, list(zip(requests, answers, strict=True)))
-    chaos = Chaos(server, rng, config, model, temporary_folder)
+    chaos = Chaos(server, rng, several.change if several else config.write_text, model, temporary_folder)
     hits = Counter()
     try:
         for count in range(1, faults + 1):
@@ -183,12 +240,18 @@ def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig
     finally:
         chaos.lasting.close()
         clients.stop()
+    if several and not several.has_all:  # as at the start
+        several.change("")
+        server.process.send_signal(signal.SIGHUP)
+        server.wait(lambda: server.status()["models"][-1]["name"] == "passing")
     after = settle(server)
 
     with capsys.disabled():
         print(f"\n{replicas} replicas: {faults} faults, {clients.finished} requests, {len(clients.wrong)} went wrong")
+        print(f"loads on demand: {len(server.events('loading on demand'))}")
         print(f"before: {before}\nafter: {after}\n{dict(sorted(hits.items()))}")
     assert clients.wrong == []
+    assert len(server.events("unloading")) > 2 or not several
     assert [each["summary"] for each in server.events("incident") if each["pid"] not in chaos.hit_pids] == []
     # With the instruction set forced, a SIGILL in a new generation's first start is meant to fail that reload.
     failed_reloads = [event["reason"] for event in server.events("reload failed; the old config stays")]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.supervisor.generations.residency_policy import Resident, Waiting, decide
-from tests.launcher.supervisor.fake_server import make_config, model, worker
+from tests.launcher.supervisor.fake_server import ISAS, make_config, model, worker
 
 A, B, C = (model(name, load="demand") for name in "abc")
 
@@ -118,6 +118,19 @@ def test_one_that_has_given_up_leaves_its_room_to_others(serve):
     server.shard().die(signal.SIGKILL)
     request(server, "b")
     assert server.states() == {"a": "failed", "b": "ready"}
+
+
+def test_a_remedy_outlasts_an_unloading(serve):
+    server = serve(models=[model("a", load="demand", idle_timeout=1)])
+    begin_request(server, "a")
+    while not server.status.remedies:
+        server.shard().crash_in("shard_kernels/cpu/native.py", signal.SIGILL)
+        server.run_until_recovered()
+    remedied = server.shard().assignment.cpu_isa
+    server.router.busy.clear()
+    server.run_until(lambda: server.states() == {"a": "unloaded"})
+    begin_request(server, "a")
+    assert server.shard().assignment.cpu_isa == remedied != ISAS[0]
 
 
 def test_a_request_that_waits_when_the_server_is_told_to_stop_still_gets_its_model(serve):
