@@ -198,3 +198,12 @@ def test_the_command_goes_on_after_a_failure_and_exits_with_1(tmp_path, capsys):
     assert "4 configs: 2 native, 1 unknown to transformers, 1 NOT CHECKED" in capsys.readouterr().out
     assert (tmp_path / "kept/kimi/model.safetensors").exists()
     assert main([str(tmp_path), "novel"]) == 0
+
+
+@pytest.mark.parametrize("architecture", ["XLMRobertaModel", "XLMRobertaForSequenceClassification"])
+def test_an_embedder_or_a_reranker_is_compared_too(tmp_path, monkeypatch, architecture):
+    config = {"model_type": "xlm-roberta", "architectures": [architecture], "id2label": {"0": "relevant"}}
+    model = checkpoint.write(*checkpoint.shrink(config | {"num_hidden_layers": 2}, None), tmp_path)
+    assert serve(Row("encoder"), tmp_path, model, Options({})).outcome == Outcome.NATIVE
+    monkeypatch.setattr("shard.pooling.encoder._positions_after_padding", lambda tokens, *_: 0 * tokens)
+    assert serve(Row("encoder"), tmp_path, model, Options({})).outcome == Outcome.WRONG

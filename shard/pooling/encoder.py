@@ -120,6 +120,7 @@ class Encoder:
         x = layers[0].qkv.with_spare_rows(self._embed(batch, lengths))
         for layer in layers:
             mixed = attend(layer.qkv(x))
+            self._layer_done()  # for a long input, attention is the greater half of a layer
             if layer is layers[-1] and wanted_rows < lengths.sum():  # from here on, no row depends on another
                 runs = zip(running_sum(lengths), wanted, strict=False)
                 rows = numpy.concatenate([first + numpy.arange(each.start, each.stop) for first, each in runs])

@@ -9,6 +9,7 @@ from shard.pooling.turns import Turns
 from shard_proto.v1.engine_pb2 import StepOutput
 
 _LONGEST_IN_A_LANE = 2  # in batches; a longer input would hold its lane, and the step, for too long
+_MOST_TIMES_OVERTAKEN = 8  # by each lane
 
 
 class EncoderEngine:
@@ -20,7 +21,8 @@ class EncoderEngine:
         self._max_batch_size = max_batch_size
         self._refusals = refusals
         self._turns = Turns()
-        self._launched: dict[Future[Vectors], list[SequenceState]] = {}
+        self._launched: dict[Future[Vectors], list[SequenceState]] = {}  # the oldest first
+        self._times_overtaken = 0  # the oldest
 
     @property
     def is_busy(self) -> bool:
@@ -47,7 +49,7 @@ class EncoderEngine:
             self.remove(sequence.request)
         if batch := self._fill_lanes():
             self._answer(batch, self._lanes.read_with_all_cores(batch), output)
-        for future in wait(self._launched, return_when=FIRST_COMPLETED).done:
+        for future in self._wait_for_a_lane():
             self._answer(self._launched.pop(future), future.result(), output)
         output.waiting = len(self._turns)
         output.running = len(self.sequences) - output.waiting
@@ -66,6 +68,16 @@ class EncoderEngine:
                 return batch
             self._launched[lanes.launch(batch)] = batch
         return []
+
+    def _wait_for_a_lane(self) -> set[Future[Vectors]]:
+        """In the end it waits for the oldest batch alone. The other lanes' progress would hide one that hangs."""
+        if not self._launched:
+            return set()
+        oldest = next(iter(self._launched))
+        is_overdue = self._times_overtaken >= _MOST_TIMES_OVERTAKEN * self._lanes.count
+        done = wait([oldest] if is_overdue else self._launched, return_when=FIRST_COMPLETED).done
+        self._times_overtaken = 0 if oldest in done else self._times_overtaken + len(done)
+        return done
 
     def _answer(self, batch: list[SequenceState], vectors: Vectors, output: StepOutput) -> None:
         for sequence, vector in zip(batch, vectors, strict=True):

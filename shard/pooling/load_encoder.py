@@ -36,7 +36,6 @@ _Model = Callable[[Sequence[SequenceState], Sequence[range]], Tensor]
 """As `Encoder`."""
 
 _CPU_BATCH_TOKENS = 512
-_WITH_BFLOAT16_PRODUCTS = ("amx", "avx512_bf16")
 
 
 def load_encoder(assignment: Assignment, settings: BackendSettings, files: WeightFiles, progress: Progress) -> Lanes:
@@ -81,9 +80,7 @@ def _load_native(
     reporter: ProgressReporter,
 ) -> Callable[[], _Model]:
     catalog = read_catalog(pooling.read_native_spec(config), pooling.model_files(files.paths))
-    product_dtype = settings.dtype
-    if settings.rounds_activations and settings.cpu_isa in _WITH_BFLOAT16_PRODUCTS:
-        product_dtype = torch.bfloat16
+    product_dtype = _product_dtype(settings)
     progress.enter(Phase.SELF_TEST)
     make_attention = _choose_attention(assignment, settings, attention_of(catalog.spec))
     check_products(product_dtype, settings.device)
@@ -98,6 +95,11 @@ def _load_native(
     return lambda: Encoder(weights, make_attention(), reporter.layer_done)
 
 
+def _product_dtype(settings: BackendSettings) -> torch.dtype:
+    """With only the vector instructions for it, torch's bfloat16 is slower than its float32 on Intel's cores."""
+    return torch.bfloat16 if settings.rounds_activations and settings.cpu_isa == "amx" else settings.dtype
+
+
 def _choose_attention(
     assignment: Assignment, settings: BackendSettings, spec: Attention
 ) -> Callable[[], BeginAttention]:
@@ -105,7 +107,7 @@ def _choose_attention(
     if assignment.plan.device == "cuda" or assignment.backend == "reference":
         run_self_test(assignment, settings, KernelsUsed([spec], activations=()))
         return lambda: BackendAttention(spec, create_backend(assignment.backend, settings))
-    dtype = torch.bfloat16 if settings.rounds_activations and settings.cpu_isa == "amx" else settings.dtype
+    dtype = _product_dtype(settings)
     check_attention(TorchAttention(spec, dtype), spec, dtype)
     return partial(TorchAttention, spec, dtype)
 

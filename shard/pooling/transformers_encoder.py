@@ -48,8 +48,10 @@ class TransformersEncoder:
         with EveryCallIsProgress(progress):
             unused = unused_tensors(without_weights, pooling.output)
             self._module = load_module(architecture, weights.state_dict(layouts), settings, attention, unused)
-        for layer in layers_of(self._module):
-            layer.register_forward_hook(lambda *_: layer_done())
+        # On a CPU, even one layer of a large model takes too long for a long input.
+        products = [each for each in self._module.modules() if isinstance(each, torch.nn.Linear)]
+        for part in {*layers_of(self._module), *(products if settings.device.type == "cpu" else ())}:
+            part.register_forward_hook(lambda *_: layer_done())
 
         parameters = signature(self._module.forward).parameters
         self._has_types = "token_type_ids" in parameters and getattr(config, "type_vocab_size", 0) > 1

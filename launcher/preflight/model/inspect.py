@@ -64,9 +64,7 @@ class ModelInspector:
 
     def imagine(self) -> InspectedModel:
         """For a folder that holds only a config."""
-        imagined = imagine_model(
-            Path(str(self._config.model.id)), self._interpreter, getattr(self._config.model, "task", "auto")
-        )
+        imagined = imagine_model(Path(str(self._config.model.id)), self._interpreter, self._config.model.task)
         self._progress.advance()
         inspected = self._outline(imagined.model)
         inspected.catalog = _planned_catalog(imagined.model, inspected)
@@ -75,7 +73,7 @@ class ModelInspector:
         return inspected
 
     def _find(self, *, weights: bool) -> IdentifiedModel:
-        task = getattr(self._config.model, "task", "auto")
+        task = self._config.model.task
 
         def vet(folder: Path, names: list[str]) -> None:
             identify_model(folder, names, self._interpreter, task=task)

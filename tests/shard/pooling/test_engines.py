@@ -1,13 +1,15 @@
 """What both engines promise for every input, whatever else is waiting."""
 
 import random
+import threading
+from concurrent import futures
 
 import numpy
 import pytest
 import torch
 
 from shard.engine.sequence import SequenceState
-from shard.pooling import attention, encoder
+from shard.pooling import attention, encoder, encoder_engine
 from shard.pooling.turns import Turns
 from shard_proto.causes import Cause
 from shard_proto.child import Fault
@@ -159,6 +161,29 @@ def test_a_lanes_failure_ends_the_step(tmp_path, monkeypatch):
     pooler.add(inputs([90] * 4))
     with pytest.raises(ZeroDivisionError):
         pooler.step()
+
+
+def test_a_lane_that_hangs_stops_the_others_so_that_it_shows_as_a_stall(tmp_path, monkeypatch):
+    pooler = LocalPooler(makers.embedder(tmp_path), SMALL_STEPS)
+    embed = encoder.Encoder._embed
+    let_go = threading.Event()
+    unanswered_then = []
+
+    def hang_on_the_first(self, batch, lengths):
+        assert batch[0].request or let_go.wait(60)
+        return embed(self, batch, lengths)
+
+    def wait_and_notice(awaited, **options):
+        if [[each.request for each in pooler.engine._launched[future]] for future in awaited] == [[0]]:
+            unanswered_then.append(len(pooler.engine.sequences))
+            let_go.set()
+        return futures.wait(awaited, **options)
+
+    monkeypatch.setattr(encoder.Encoder, "_embed", hang_on_the_first)
+    monkeypatch.setattr(encoder_engine, "wait", wait_and_notice)
+    pooler.add(one_call([90] * 60))
+    assert len(pooler.finish()) == 60
+    assert unanswered_then[0] > 30
 
 
 @pytest.mark.parametrize("operation", ["linear", "scaled_dot_product_attention"])
