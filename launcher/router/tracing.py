@@ -5,7 +5,7 @@ OpenTelemetry is imported only once there is an endpoint, since it comes with th
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from launcher.router.answers.answer import Answer
@@ -40,6 +40,26 @@ class Tracing:
         """Returns the trace's id, or None if tracing is off."""
         if not self._provider:
             return None
+        attributes: dict[str, str | int] = {
+            "gen_ai.response.id": answer.call.id,
+            "gen_ai.response.model": answer.call.model_name,
+            "gen_ai.usage.input_tokens": len(job.prompt.tokens),
+            "gen_ai.usage.output_tokens": len(job.generated),
+        }
+        return self.record_span("generate", attributes, answer.arrived_at, _span_events(job), caller, outcome)
+
+    def record_span(
+        self,
+        name: str,
+        attributes: Mapping[str, str | int],
+        arrived_at: float,
+        events: Iterable[tuple[str, float]],
+        caller: Caller,
+        outcome: str,
+    ) -> str | None:
+        """For a request of any kind. Its times are on the monotonic clock."""
+        if not self._provider:
+            return None
         from opentelemetry import propagate, trace
 
         clock_offset_ns = time.time_ns() - time.monotonic_ns()
@@ -49,20 +69,14 @@ class Tracing:
 
         headers = {"traceparent": caller.traceparent} if caller.traceparent else {}
         span = self._provider.get_tracer("shardkeeper").start_span(
-            "generate",
+            name,
             context=propagate.extract(headers),
             kind=trace.SpanKind.SERVER,
-            attributes={
-                "gen_ai.response.id": answer.call.id,
-                "gen_ai.response.model": answer.call.model_name,
-                "gen_ai.usage.input_tokens": len(job.prompt.tokens),
-                "gen_ai.usage.output_tokens": len(job.generated),
-                "launcher.outcome": outcome,
-            },
-            start_time=wall_clock_ns(answer.arrived_at),
+            attributes={**attributes, "launcher.outcome": outcome},
+            start_time=wall_clock_ns(arrived_at),
         )
-        for name, moment in _span_events(job):
-            span.add_event(name, timestamp=wall_clock_ns(moment))
+        for event, moment in events:
+            span.add_event(event, timestamp=wall_clock_ns(moment))
         if outcome not in ("finished", "cancelled"):
             span.set_status(trace.StatusCode.ERROR)
         span.end()

@@ -7,6 +7,7 @@ from functools import lru_cache
 from tokenizers import Tokenizer
 
 from launcher.text.dialect import Dialect
+from launcher.text.inputs import InputEncoder, InputRules
 from launcher.text.template import USUAL_OPTIONS, ChatError, ChatMessage, ChatTemplate, PromptOptions
 from launcher.text.tools import Tools
 from shard_proto.v1.control_pb2 import ModelPlan
@@ -38,6 +39,7 @@ class Codec:
         """Without a template, a chat is refused with `no_chat_reason`."""
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        self.inputs: InputEncoder | None = None  # of a model that embeds or reranks
         self._tokenizer = tokenizer
         self._no_chat_reason = no_chat_reason
         added = tokenizer.get_added_tokens_decoder()
@@ -53,7 +55,11 @@ class Codec:
             return ChatTemplate(source, dict(model.special_tokens)) if source else None
 
         tokenizer = Tokenizer.from_file(model.tokenizer_file)
-        return cls(tokenizer, compiled(model.chat_template), model.no_chat_reason, compiled(model.tool_template))
+        codec = cls(tokenizer, compiled(model.chat_template), model.no_chat_reason, compiled(model.tool_template))
+        if model.HasField("pooling"):
+            rules = InputRules.from_json(model.pooling.inputs_json)
+            codec.inputs = InputEncoder(tokenizer, rules, dict(model.special_tokens))
+        return codec
 
     @property
     def dialect(self) -> Dialect:

@@ -82,7 +82,7 @@ class ChatTemplate:
         if options.continues:
             messages = [*messages[:-1], _with_cut(messages[-1])]
         adapted = [self._adapt(message, image_placeholder) for message in messages]
-        prompt = self._render(adapted, tools or self._no_tools, options)
+        prompt = self.render_as_given(adapted, tools or self._no_tools, options)
         if not options.continues:
             return prompt
         if _CUT_HERE not in prompt:
@@ -105,10 +105,10 @@ class ChatTemplate:
     def _no_tools(self) -> list[Mapping[str, Any]] | None:
         """A template that is meant only for chats with tools fails on None."""
         with suppress(ChatError):
-            self._render([{"role": "user", "content": _SAMPLE}], tools=None)
+            self.render_as_given([{"role": "user", "content": _SAMPLE}], tools=None)
             return None
         with suppress(ChatError):
-            self._render([{"role": "user", "content": _SAMPLE}], tools=[])
+            self.render_as_given([{"role": "user", "content": _SAMPLE}], tools=[])
             return []
         return None
 
@@ -127,11 +127,11 @@ class ChatTemplate:
     def _try_content(self, content: Any) -> str:
         """The prompt for one message with this content, or "" if the template fails on it."""
         try:
-            return self._render([{"role": "user", "content": content}], self._no_tools)
+            return self.render_as_given([{"role": "user", "content": content}], self._no_tools)
         except ChatError:
             return ""
 
-    def _render(
+    def render_as_given(
         self,
         messages: Sequence[ChatMessage],
         tools: Sequence[Mapping[str, Any]] | None,

@@ -17,14 +17,14 @@ from shard_proto.v1.engine_pb2 import Submit, Token
 from shard_proto.v1.inference_pb2 import TokenLogprobs
 
 log = logging.getLogger(__name__)
-_numbers = count(1)
+job_numbers = count(1)  # also of calls
 
 
 class Inbox:
     """What the jobs of one call have for its reader."""
 
     def __init__(self) -> None:
-        self.call_number = next(_numbers)
+        self.call_number = next(job_numbers)
         self.unread: deque[tuple[Delta, bytes]] = deque()  # each with its entry for the record
         self.error: RequestError | None = None  # the first of any job
         self.wakeup = asyncio.Event()  # set whenever the reader has something to do
@@ -34,7 +34,7 @@ class Job:
     """The dispatcher writes to it with `next_attempt`, `accept` and `fail`."""
 
     def __init__(self, call: PreparedCall, index: int, codec: Codec, inbox: Inbox, arrived_at: float) -> None:
-        self.number = next(_numbers)  # names the job to shards, and rises in order of arrival
+        self.number = next(job_numbers)  # names the job to shards, and rises in order of arrival
         self.generation = call.generation
         self.prompt = call.choices[index].prompt
         self.fingerprint = call.choices[index].fingerprint

@@ -69,7 +69,7 @@ def _speller_for_invocation(answer: Answer) -> Speller:
 def _info(model: Destination, limits: ServerConfig) -> Json:
     check_is_a_model_for(model, task=None)
     info = model.info
-    max_input_tokens = info.max_context - 1
+    max_input_tokens = info.max_context - (info.task == "generate")  # an answer needs room for a token
     if limits.max_input_tokens != "auto":
         max_input_tokens = min(max_input_tokens, limits.max_input_tokens)
     return {
