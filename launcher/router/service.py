@@ -1,7 +1,6 @@
 """What every protocol calls: a request's life from its arrival to its end."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -20,6 +19,7 @@ from launcher.router.intake.directory import check_is_a_model_for
 from launcher.router.intake.gate import Gate
 from launcher.router.intake.names import FindName, name_in_json
 from launcher.router.intake.visit import Visit
+from launcher.router.live_answers import LiveAnswers
 from launcher.router.metrics import Metrics
 from launcher.router.preparer import Preparer
 from launcher.router.replicas.dispatcher import Dispatcher
@@ -35,12 +35,9 @@ from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Destination, Report, RouterResources, View
 from shard_proto.v1.inference_pb2 import Status
 
-log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
-_KEEP_ALIVE_SECONDS = 2.0
 _WAIT_FOR_LINKS_SECONDS = 0.25
 _MODEL_IS_GONE = "the model that began this answer has failed and cannot return"
-_LARGE_ANSWER = 1 / 64  # of the router's memory for requests
 
 
 class Incoming(NamedTuple):
@@ -78,7 +75,7 @@ class InferenceService:
         self.has_taken_over = False
         self._progress = progress
         self._preparer = Preparer(lambda: self.config, Helpers(resources.helper_address, self.memory))
-        self._answers: set[Answer] = set()  # including those that are over and still being read
+        self._answers = LiveAnswers(self.dispatcher, self.memory, self.tracing)
 
         self.metrics.count_live = lambda name: self.gate.places[name]
         self.metrics.count_held = self._count_held
@@ -118,19 +115,13 @@ class InferenceService:
     def report_use(self) -> None:
         if not self.has_taken_over:
             return
-        self.gate.report_to_supervisor(each.model for each in self._answers if not each.is_over)
+        self.gate.report_to_supervisor(self._answers.models_in_use)
         self._note_if_drained()
 
     def sweep(self, seconds_since_last: float) -> None:
         """The chores that are too costly to do for each token. Call it about once a second."""
         self.dispatcher.call_rolls(seconds_since_last)
-        quiet_since = time.monotonic() - _KEEP_ALIVE_SECONDS
-        for answer in self._answers:
-            if all(job.last_token_at <= quiet_since for job in answer.jobs):
-                answer.wake()
-        self.memory.in_answers = sum(answer.size for answer in self._answers)
-        if self.memory.used > self.memory.share:
-            self._end_largest_answer()
+        self._answers.sweep()
 
     async def name_in(self, incoming: Incoming, find: FindName = name_in_json) -> str | None:
         """Where one model gets all requests, that model checks the name itself, and the body is not read twice."""
@@ -202,9 +193,10 @@ class InferenceService:
         else:
             visiting = self.visit(incoming, "generate")
         with visiting as visit:
-            begun, model = (
-                self._go_on_with(inherited, visit) if inherited else await self._take_in(read, incoming, visit)
-            )
+            if inherited:
+                begun, model = self._go_on_with(inherited, visit)
+            else:
+                begun, model = await self._take_in(read, incoming, visit)
             # Nothing is awaited from here to the `yield`, so the generation stays in use and the checks still hold.
             self.gate.resize(visit, len(begun.call.choices))
             incoming.charge.add(begun.call.size, may_refuse=not inherited)
@@ -227,7 +219,7 @@ class InferenceService:
                 error = failure
                 raise
             finally:
-                self._end(answer, visit, incoming.caller, error, takeovers)
+                self._answers.end(answer, visit, incoming.caller, error, takeovers)
 
     def unavailable(self, destination: Destination) -> RequestError:
         status = self.view.status
@@ -237,6 +229,12 @@ class InferenceService:
             state, detail = _state_of(destination, status)
         message = f"{subject} ({state}): {detail}" if detail else f"{subject} ({state})"
         return RequestError(ErrorKind.UNAVAILABLE, message)
+
+    def why_gone(self, visit: Visit) -> RequestError:
+        """For a call whose generation has ended under it."""
+        destination = self.gate.directory.called(visit.name)
+        reason = f"{_MODEL_IS_GONE}: {destination.error}" if destination and destination.error else _MODEL_IS_GONE
+        return RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or reason)
 
     @contextmanager
     def _visit(self, incoming: Incoming, task: str | None, name: str) -> Iterator[Visit]:
@@ -305,18 +303,8 @@ class InferenceService:
         if self.gate.places[visit.name] > max_queue and not is_inherited:
             raise overloaded(Limit.QUEUE, max_queue)
         if call.image_bytes:
-            self._check_room_for_images(call)
+            self._answers.check_room_for_images(call, self.config.server)
         visit.metrics.prompt_tokens.add(sum(len(choice.prompt.tokens) for choice in call.choices))
-
-    def _check_room_for_images(self, call: PreparedCall) -> None:
-        """Router and shard each hold a job's pixels until it ends. One job alone is bounded by the context."""
-        limit = self.config.server.max_image_queue_bytes
-        if len(call.choices) > 1 and call.image_bytes > limit:
-            problem = f"{len(call.choices)} copies of these images are more than {Limit.IMAGE_QUEUE} ({limit})"
-            raise invalid("n", problem)
-        live_bytes = sum(answer.call.image_bytes for answer in self._answers)
-        if live_bytes and live_bytes + call.image_bytes > limit:
-            raise overloaded(Limit.IMAGE_QUEUE, limit)
 
     def _follow_generation(self, answer: Answer, visit: Visit) -> None:
         """If its generation has failed, an answer goes to the next if it has not begun, and otherwise fails too."""
@@ -327,46 +315,6 @@ class InferenceService:
             answer.move_to(successor)
         else:
             answer.fail(self.why_gone(visit))
-
-    def why_gone(self, visit: Visit) -> RequestError:
-        """For a call whose generation has ended under it."""
-        destination = self.gate.directory.called(visit.name)
-        reason = f"{_MODEL_IS_GONE}: {destination.error}" if destination and destination.error else _MODEL_IS_GONE
-        return RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or reason)
-
-    def _end_largest_answer(self) -> None:
-        """Only if it has much more than an even share, so that nobody loses an ordinary answer to a large neighbour."""
-        growing = [answer for answer in self._answers if not answer.is_over]
-        largest = max(growing, key=lambda answer: answer.size, default=None)
-        if largest and largest.size > self.memory.share * _LARGE_ANSWER:
-            problem = f"this answer has outgrown its part of {Limit.REQUEST_MEMORY} ({self.memory.bound})"
-            message = f"{problem}; stream it, or ask for fewer choices or logprobs"
-            largest.fail(RequestError(ErrorKind.TOO_LARGE, message, limit=Limit.REQUEST_MEMORY))
-
-    def _end(self, answer: Answer, visit: Visit, caller: Caller, error: RequestError | None, takeovers: int) -> None:
-        """Frees what each job holds, and gives it its duration, its trace and its line in the log."""
-        self._answers.remove(answer)
-        outcome = visit.outcome(error)
-        for job in answer.jobs:
-            self.dispatcher.withdraw(job)
-            seconds = job.last_token_at - answer.arrived_at
-            if outcome == "finished":
-                visit.metrics.duration.observe(seconds)
-            fields: dict[str, object] = {"request_id": answer.call.id}
-            if self.config.serves_several:
-                fields["model"] = answer.call.model_name
-            if caller.request_id:
-                fields["client_request_id"] = caller.request_id
-            if trace_id := self.tracing.record(answer, job, caller, outcome):
-                fields["trace_id"] = trace_id
-            fields["prompt_tokens"] = len(job.prompt.tokens)
-            fields["completion_tokens"] = len(job.generated)
-            fields["attempts"] = job.attempt + takeovers
-            fields["seconds"] = round(seconds, 3)
-            if error:
-                log.warning("request failed", extra={**fields, "error": str(error)})
-            else:
-                log.info(f"request {outcome}", extra=fields)
 
     def _count_held(self, name: str) -> int:
         waiting = sum(visit.is_waiting and visit.name == name for visit in self.gate.visits)

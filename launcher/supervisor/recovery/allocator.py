@@ -32,6 +32,7 @@ class DeviceAllocator:
 
     def __init__(self, clock: Clock) -> None:
         self.retired: dict[str, str] = {}  # by UUID, why
+        self._successors: dict[str, str] = {}  # by retired GPU, the one that has taken its place
         self._clock = clock
         self._health: dict[int, GpuHealth] = {}
         self._placements: list[Placement] = []
@@ -68,8 +69,10 @@ class DeviceAllocator:
     def promote_standby(self, placement: Placement) -> None:
         """Replaces the retired GPUs of a replica that is about to start, as far as free ones go."""
         for rank, device in enumerate(placement.devices):
-            if device in self.retired:
-                placement.devices[rank] = self._free_standby(placement) or device
+            standby = self._standby_for(device, placement) if device in self.retired else None
+            if standby:
+                placement.devices[rank] = standby
+                self._successors[device] = standby
 
     def check_device(self, placement: Placement, rank: int, *, serving: bool) -> Failure | None:
         """Why the shard of this rank must go, if it must."""
@@ -77,7 +80,7 @@ class DeviceAllocator:
         device = placement.devices[rank]
         if device in self.retired:
             summary = f"{device} is retired after {self.retired[device]}"
-            if self._free_standby(placement):
+            if self._standby_for(device, placement):
                 return Failure(cause=Cause.GPU_FAULT, summary=f"{summary}, and another takes over")
             return Failure(cause=Cause.GPU_FAULT, summary=f"{summary}, and no other is free", exit_code=EXIT_TEMPORARY)
         fault = health.take_fault(device)
@@ -86,7 +89,11 @@ class DeviceAllocator:
             return Failure(cause=Cause.GPU_FAULT, summary=f"{fault} on {device}")
         return None
 
-    def _free_standby(self, placement: Placement) -> str | None:
+    def _standby_for(self, retired: str, placement: Placement) -> str | None:
+        """The models that shared a card move to the same one."""
+        successor = self._successors.get(retired)
+        if successor in placement.standby and successor not in (*self.retired, *placement.devices):
+            return successor
         unavailable = set(self.retired)
         for other in self._placements:
             if other.generation >= placement.generation:  # those of an older config are about to go

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from shard_proto.v1.control_pb2 import Xid
-from tests.launcher.supervisor.fake_server import make_config
+from tests.launcher.supervisor.fake_server import make_config, model
 
 PAGE_FAULT = 31
 HARMLESS = 63
@@ -40,6 +40,13 @@ def test_an_xid_is_logged_or_restarts_the_shard_or_retires_the_card(serve, numbe
     server.run_for(3)
     assert server.incidents("cause") == ["gpu_fault"] * restarts
     assert devices(server) == [device]
+
+
+def test_the_models_that_shared_a_retired_card_all_move_to_its_standby(serve):
+    server = serve(models=[model("a"), model("b")], gpus=2)
+    report_xid(server, "GPU-0", OFF_THE_BUS)
+    server.run_until_recovered()
+    assert devices(server) == ["GPU-1", "GPU-1"]
 
 
 def test_a_standby_gpu_goes_to_one_replica_only(serve):
