@@ -28,6 +28,8 @@ class ImageFeatures:
             if name not in self.family.modules:
                 setattr(self.model, name, None)
         self.model.requires_grad_(False).eval()
+        if config_json["model_type"] == "mistral3":
+            self.model.multi_modal_projector.register_forward_hook(_keep_a_single_token)
         self._input_names = inspect.signature(self.model.get_image_features).parameters.keys()
 
         self.processor = getattr(transformers, self.family.processor).from_dict(dict(processor_settings))
@@ -63,6 +65,11 @@ class ImageFeatures:
         output = self.model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([_of_the_only_image(level) for level in levels])
+
+
+def _keep_a_single_token(_projector: nn.Module, _inputs: Any, embeddings: Tensor) -> Tensor:
+    """Mistral 3 squeezes the first axis of these, and would then fail on an image of one token, such as an icon."""
+    return embeddings[None] if len(embeddings) == 1 else embeddings
 
 
 def _compute_buffers(module: nn.Module, owner: Any) -> None:

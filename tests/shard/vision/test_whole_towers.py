@@ -74,6 +74,23 @@ def test_a_step_may_hold_only_the_end_of_a_row(with_whole_tower):
     model.check(images, output.tokens, output.logprobs)
 
 
+def test_an_image_may_take_a_single_token(with_whole_tower):
+    model = with_whole_tower("mistral3")
+    local = Local(model.folder)
+    images = [picture(5, 3)]
+    prompt = encode(local.plan, *images)
+    assert prompt.crops[0].length == 1
+    (output,) = local.generate([prompt], max_tokens=2)
+
+    # transformers fails on such an image alone, so it judges the first of two.
+    inputs = model.inputs([*images, *images])
+    with torch.inference_mode():
+        expected = model.model.get_image_features(inputs["pixel_values"], inputs["image_sizes"]).pooler_output[0]
+        (embeddings,) = local.runner.tower._encode(prompt.crops[0], lambda: None)
+    assert len(output.tokens) == 2
+    assert (embeddings - expected).norm() < 1e-4 * expected.norm()
+
+
 @each_family("qwen3_vl", among=ONE_OF_EACH_TOWER)
 def test_the_costliest_image_shows_progress_within_a_layer(with_whole_tower, name, monkeypatch):
     local = Local(with_whole_tower(name).folder)  # the kernels write to its page of progress, so it must live
