@@ -1,10 +1,12 @@
 """Asks transformers under which names and in which shapes a model's tensors may have been saved."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from shard.via_transformers.layouts import Layouts
@@ -32,6 +34,8 @@ def find_layouts(model: Any) -> Layouts:
     shapes = [_shapes(as_saved(set(in_memory))), _shapes(in_memory)]
     if model.config.get_text_config().model_type == "llama4_text":
         shapes.insert(1, _with_separate_experts(shapes[0]))
+    if (older := _shapes(_with_dropped_prefixes(model, in_memory))) not in shapes:
+        shapes.insert(-1, older)
 
     base_prefix = f"{model.base_model_prefix}."
     aliases: dict[str, list[str]] = {}
@@ -40,10 +44,20 @@ def find_layouts(model: Any) -> Layouts:
             continue
         # Outside the layers, some renamings apply only where the base model's prefix is missing.
         unprefixed = revert_weight_conversion(model, {name.removeprefix(base_prefix): tensor})
-        copies = {copy for copy, source in tied.items() if source == name}
+        copies = {each for each, source in tied.items() if source == name}
         if len(unprefixed) == 1:
             aliases |= {each: [*unprefixed, *in_any_layout(copies)] for each in in_any_layout({name})}
     return Layouts(shapes, in_any_layout(optional), in_any_layout(integers), aliases, base_prefix)
+
+
+def _with_dropped_prefixes(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Published CLIP and SigLIP towers have `vision_model.` in their names, which transformers reads but drops.
+
+    It saves such a prefix only for a model that was loaded with it, so this poses as one.
+    """
+    loaded = copy.copy(model)
+    loaded._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
+    return dict(revert_weight_conversion(loaded, tensors))
 
 
 def separate_experts(stack: str, experts: int) -> list[list[str]]:

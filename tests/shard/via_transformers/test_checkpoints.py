@@ -155,6 +155,17 @@ def test_a_vision_model_without_a_class_for_text_alone_serves_text(tmp_path, mon
     assert "aya_vision serves only text" in local.plan.notes[1]
 
 
+@pytest.mark.long
+def test_a_tower_may_have_the_names_that_were_published(tmp_path, monkeypatch):
+    tower = TOWER | {"model_type": "clip_vision_model", "image_size": 32}
+    folder = make_with_a_tower(tmp_path, "llava", {"model_type": "llama"}, tower)
+    published = {"vision_tower.": "vision_tower.vision_model."}
+    checkpoints.edit_tensors(folder, lambda tensors: checkpoints.renamed(tensors, published))
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    monkeypatch.setattr(oracle, "model", lambda _: whole)
+    oracle.assert_logits(folder, [Local(folder)])
+
+
 def as_deepseek_names_them(tensors):
     renamed = {}
     for name, tensor in tensors.items():

@@ -31,7 +31,7 @@ def fetch_model(
     progress = DownloadProgress(page)
     repository = Repository(name, revision, progress)
     cached = None if wanted_gguf else repository.cached_snapshot()
-    if cached and is_servable(cached.folder):
+    if cached and is_servable(cached.folder) and not _lacks_its_modules(cached):
         if _may_lack_small_files(cached) and cached.is_writable() and not is_offline():
             repository.connect()
             _complete_small_files(repository, cached)
@@ -63,6 +63,11 @@ def fetch_model(
     if weights and candidates:
         download_weights(repository, snapshot, [listing.files[name] for name in candidates[0]], progress)
     return snapshot.folder
+
+
+def _lacks_its_modules(snapshot: Snapshot) -> bool:
+    """Without that file, an embedder may look like a chat model."""
+    return "modules.json" in (snapshot.recorded_names() or ()) and not (snapshot.folder / "modules.json").exists()
 
 
 def _may_lack_small_files(snapshot: Snapshot) -> bool:

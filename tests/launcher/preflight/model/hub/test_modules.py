@@ -28,3 +28,9 @@ def test_a_cache_without_the_modules_is_completed(needed, fetch):
     for name in ("modules.json", "1_Pooling/config.json"):
         (folder / name).unlink()
     assert preflight(MODEL).plan.model.pooling.dimensions == 8
+
+
+def test_offline_such_a_cache_is_not_taken_for_another_kind_of_model(needed, fetch, monkeypatch):
+    (fetch() / "modules.json").unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in preflight(MODEL).problems[0]
