@@ -107,6 +107,9 @@ class PlanBuilder:
         shards = self.config.shards
         needs = self.footprint(replica)
         replica.cache_is_fixed = shards.cache_tokens != "auto"
+        if not self.catalog.spec.generates and tokens >= self.plan.max_context:  # no input stays in the cache
+            tokens = self.plan.max_context
+            replica.cache_is_fixed = True
         replica.cache_tokens = given_or(shards.cache_tokens, tokens)
         replica.prefix_cache_tokens = given_or(shards.prefix_cache_tokens, prefix_tokens)
         if self.catalog.spec.keeps_own_cache:

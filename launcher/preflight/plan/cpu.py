@@ -116,7 +116,7 @@ def weight_bytes_of_all_shards(builder: PlanBuilder, replica: ReplicaPlan) -> in
     """The adapters are counted too."""
     of_first = sum(rank.weights for rank in builder.footprint(replica).ranks) + builder.adapter_bytes
     further_replicas = _replica_count(builder) - 1
-    if not further_replicas or not _uses_cpu_kernels(replica):
+    if not further_replicas or not _uses_cpu_kernels(replica) or builder.catalog.spec.is_encoder:
         return of_first * (1 + further_replicas)
     # The replicas share the pages of the mapped checkpoint, and those of the packed matrices.
     copied = _rearranged_bytes(builder.catalog, replica) + builder.memory.tower_bytes(builder.conditions(replica))

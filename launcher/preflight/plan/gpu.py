@@ -194,7 +194,9 @@ def _choose_dtype(builder: PlanBuilder, weakest: Gpu) -> str:
     float16_safe = builder.catalog.spec.float16_safe
     if not has_bfloat16:
         return "float16" if float16_safe else "float32"
-    if float16_safe and builder.memory.stored_dtype == "float16":
+    # Of float32 weights, float16 keeps three more bits, and an encoder's norms hold its activations in range.
+    suits_float16 = ("float16", "float32") if builder.catalog.spec.is_encoder else ("float16",)
+    if float16_safe and builder.memory.stored_dtype in suits_float16:
         return "float16"
     return "bfloat16"
 

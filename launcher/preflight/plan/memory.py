@@ -131,7 +131,9 @@ class ModelMemory:
         return self.tower.weight_elements * ITEM_SIZES[conditions.compute_dtype]
 
     def _on_rank(self, share: RankShare, conditions: Conditions) -> RankFootprint:
-        weights = self._decoder_bytes(share, ITEM_SIZES[conditions.weight_dtype])
+        # An encoder multiplies with torch, for which its weights are widened as they load.
+        dtype = conditions.compute_dtype if self.catalog.spec.is_encoder else conditions.weight_dtype
+        weights = self._decoder_bytes(share, ITEM_SIZES[dtype])
         if share.is_first:
             weights += self.tower_bytes(conditions)
         caches = tuple(self.catalog.spec.caches(share))
@@ -153,7 +155,7 @@ class ModelMemory:
         per_token = _HIDDEN_STATE_COPIES * spec.hidden_size + largest_layer
 
         workspace = conditions.step_tokens * per_token * compute_size
-        if not spec.is_encoder:  # which has no logits
+        if spec.has_logits:
             workspace += spec.vocab_size * (conditions.seats * _BYTES_PER_LOGIT + _DRAW_BYTES_PER_VOCABULARY_ENTRY)
         if not spec.via_transformers:
             workspace += self._table_bytes(conditions)

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from tests.support import checkpoints
@@ -152,3 +154,17 @@ def test_a_gguf_file_tells_its_pooling(tmp_path):
     gguf_files.convert(source, tmp_path / "embed.gguf", keys={"qwen3.pooling_type": 3})
     expected = LocalPooler(makers.write_modules(source, ("lasttoken",))).vectors([submit([5, 6, 7])])
     assert_close(LocalPooler(tmp_path / "embed.gguf").vectors([submit([5, 6, 7])]), expected)
+
+
+def test_the_plan_counts_an_encoders_weights_as_it_holds_them(tmp_path):
+    makers.embedder(tmp_path, dtype=torch.float16)
+    stored = load_file(tmp_path / "model.safetensors")
+    elements = sum(tensor.numel() for name, tensor in stored.items() if not name.startswith("pooler"))
+    assert preflight(tmp_path).plan.replicas[0].weight_bytes == 4 * elements
+    assert preflight(tmp_path, hardware=machine("A100")).plan.replicas[0].weight_bytes == 2 * elements
+
+
+def test_a_decoder_with_a_long_context_gets_a_cache_for_one_input_and_not_the_whole_card(tmp_path):
+    makers.embedder(tmp_path, "qwen3", ("lasttoken",), max_position_embeddings=40960, max_seq_length=32768)
+    plan = preflight(tmp_path, hardware=machine("A100")).plan
+    assert (plan.max_context, plan.replicas[0].cache_tokens, plan.replicas[0].cache_is_fixed) == (32768, 32768, True)
