@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import pydantic_core
 from starlette.datastructures import Headers
@@ -13,13 +14,17 @@ from starlette.types import Receive, Scope, Send
 from launcher.router.answers.answer import Answer
 from launcher.router.answers.events import Usage
 from launcher.router.answers.record import Record
-from launcher.router.api.protocol import ErrorFormat, Speller
+from launcher.router.api.protocol import ErrorFormat, Speller, named_event, sse_event
 from launcher.router.api.statuses import STATUSES
+from launcher.router.forwarding.names import name_finder, name_in_query
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
 from launcher.router.requests.memory import Charge
 from launcher.router.requests.preparation import ReadRequest, Work
 from launcher.router.requests.request import Caller
 from launcher.router.service import Incoming, InferenceService
+
+if TYPE_CHECKING:
+    from launcher.router.forwarding.relay import Relay
 
 _KEEP_ALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = [
@@ -70,20 +75,37 @@ class Exchanges:
 
         return _Exchange(self._service, self._format_error, handle)
 
+    def forward_or(self, refuse: Callable[[], Response]) -> Response:
+        """For a request that none of our routes takes. A routed worker gets it if it names that worker's model."""
+
+        async def handle(exchange: _Exchange, incoming: Incoming) -> None:
+            if incoming.model:
+                self._service.gate.directory.find(incoming.model)  # a misspelt name is likelier than a wrong path
+            await exchange.send_response(refuse())
+
+        return _Exchange(self._service, self._format_error, handle, needs_name=True)
+
 
 class _Exchange(Response):
-    """One request with a body, and its response. The handler is cancelled if the client leaves."""
+    """One request with a body, and its response. The handler is cancelled if the client leaves.
+
+    A request for a routed worker goes there, and not to the handler.
+    """
 
     def __init__(
         self,
         service: InferenceService,
         format_error: ErrorFormat,
         handler: Callable[["_Exchange", Incoming], Awaitable[None]],
+        *,
+        needs_name: bool = False,
     ) -> None:
         super().__init__()
         self._service = service
         self._format_error = format_error
         self._handler = handler
+        self._needs_name = needs_name  # otherwise, with no model of our own, the first worker is the default
+        self._relay: Relay | None = None
         self._streaming: Speller | None = None  # once it is set, the status has been sent, and an error is an event
         self._extra_headers: list[tuple[bytes, bytes]] = []
 
@@ -127,6 +149,9 @@ class _Exchange(Response):
     async def send_whole(self, content: bytes) -> None:
         response = Response(content, media_type="application/json")
         response.raw_headers += self._extra_headers
+        await self.send_response(response)
+
+    async def send_response(self, response: Response) -> None:
         await response(self._scope, self._receive, self._send)
 
     def _write(self, data: bytes, *, last: bool = False) -> Awaitable[None]:
@@ -136,9 +161,16 @@ class _Exchange(Response):
         self._service.metrics.note_error(error, self._scope["path"])
         if self._streaming:
             await self._write(self._streaming.failure(self._format_error(error).body), last=True)
+        elif self._relay and self._relay.has_answered:
+            await self._cut_off(self._relay, error)
         else:
-            response = error_response(error, self._format_error)
-            await response(self._scope, self._receive, self._send)
+            await self.send_response(error_response(error, self._format_error))
+
+    async def _cut_off(self, relay: "Relay", error: RequestError) -> None:
+        body = self._format_error(error).body
+        await self._write(relay.with_event(named_event(body) if "type" in body else sse_event(body)))
+        self._scope["state"]["cut"]()
+        await self._receive()  # until the connection has ended, or uvicorn would log a response without an end
 
     async def _read_body(self, charge: Charge, *, may_refuse: bool) -> bytes:
         headers = dict(self._scope["headers"])
@@ -167,7 +199,26 @@ class _Exchange(Response):
             raise RequestError(ErrorKind.TOO_LARGE, problem, limit=Limit.REQUEST_BYTES)
 
     async def _handle(self, incoming: Incoming) -> None:
-        await self._handler(self, incoming._replace(model=await self._service.name_in(incoming)))
+        service = self._service
+        if not service.config.routed_workers or incoming.record.begun:
+            await self._handler(self, incoming._replace(model=await service.name_in(incoming)))
+            return
+        name = await service.name_in(incoming, name_finder(Headers(scope=self._scope).get("content-type", "")))
+        incoming = incoming._replace(model=name or name_in_query(self._scope["query_string"]))
+        if not self._is_for_a_worker(incoming.model):
+            await self._handler(self, incoming._replace(model=name))
+            return
+        from launcher.router.forwarding.relay import Relay  # no other server needs an HTTP client
+
+        self._relay = Relay(service, incoming, self._scope)
+        await self._relay.run()
+
+    def _is_for_a_worker(self, name: str | None) -> bool:
+        try:
+            destination = self._service.gate.directory.find(name)
+        except RequestError:
+            return False
+        return bool(destination.url) and (name in destination.names or not self._needs_name)
 
     async def _handle_until_client_leaves(self, incoming: Incoming) -> None:
         handling = asyncio.ensure_future(self._handle(incoming))

@@ -1,7 +1,8 @@
 """The ASGI application. It serves the protocols of `registry`."""
 
 import re
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
@@ -10,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from launcher.router.api.exchange import error_response
+from launcher.router.api.exchange import Exchanges, error_response
 from launcher.router.api.protocol import ErrorFormat, HttpProtocol
 from launcher.router.api.registry import DEFAULT_ERROR_FORMAT, HTTP_PROTOCOLS
 from launcher.router.api.security import check_key
@@ -18,6 +19,7 @@ from launcher.router.requests.errors import ErrorKind, Limit, RequestError, over
 from launcher.router.service import InferenceService
 
 _MAX_QUOTED_PATH = 200
+_OPERATORS_PATHS = ("/", "/livez", "/health", "/ping", "/status", "/metrics")
 
 
 class HttpApp:
@@ -80,10 +82,20 @@ class HttpApp:
 
     async def _on_request_error(self, request: Request, error: RequestError) -> Response:
         error.is_counted = error.kind is ErrorKind.UNAVAILABLE  # a question about a model that loads is only a probe
+        if error.kind is ErrorKind.NOT_FOUND:  # such as a stored response, which a worker may have
+            return self._forward_or(request.scope, partial(self._refusal, request.scope, error))
         return self._refusal(request.scope, error)
 
     async def _on_no_route(self, request: Request, error: HTTPException) -> Response:
         """For an unknown path, or a known one with the wrong method."""
+        return self._forward_or(request.scope, partial(self._no_route, request, error))
+
+    def _forward_or(self, scope: Scope, refuse: Callable[[], Response]) -> Response:
+        if not self._service.config.routed_workers or _own_path(scope) in _OPERATORS_PATHS:
+            return refuse()
+        return Exchanges(self._service, self._error_format(scope)).forward_or(refuse)
+
+    def _no_route(self, request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
         message = f"{request.method} {path[:_MAX_QUOTED_PATH]}: {error.detail}"
         response = self._refusal(request.scope, RequestError(ErrorKind.NOT_FOUND, message))
@@ -93,11 +105,16 @@ class HttpApp:
 
     def _refusal(self, scope: Scope, error: RequestError) -> Response:
         self._service.metrics.note_error(error, scope["path"])
-        path = scope["path"].removeprefix(scope["root_path"])
-        for pattern, format_error in self._error_formats:
-            if pattern.match(path):
-                return error_response(error, format_error)
-        return error_response(error, DEFAULT_ERROR_FORMAT)
+        return error_response(error, self._error_format(scope))
+
+    def _error_format(self, scope: Scope) -> ErrorFormat:
+        path = _own_path(scope)
+        return next((each for pattern, each in self._error_formats if pattern.match(path)), DEFAULT_ERROR_FORMAT)
+
+
+def _own_path(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope["root_path"])
 
 
 @lru_cache(maxsize=1)

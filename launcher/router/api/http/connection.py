@@ -231,11 +231,24 @@ class Connection(asyncio.BufferedProtocol):
 
         state = scope["state"]
         state["record"] = self._recorder or Record()
+        state["mark_unrepeatable"] = self._mark_unrepeatable
+        state["cut"] = self._cut
         state["exceeded_connection_limit"] = self._shared.exceeded_connection_limit()
         self._acknowledged_at = time.monotonic()
         await self._shared.app(scope, receive, send_in_one_piece)
 
     # Responses go out.
+
+    def _mark_unrepeatable(self) -> None:
+        """Precedes a response in several parts that the next router could not replay."""
+        if self._recorder:
+            self._recorder.add_unrepeatable()
+
+    def _cut(self) -> None:
+        """Ends the connection after what has been written, so the client sees that the response lacks its end."""
+        if self._recorder:
+            self._recorder.give_up(has_request=False)
+        self.close()
 
     def _on_response_complete(self) -> None:
         parser = self._parser

@@ -30,6 +30,7 @@ class Kind(IntEnum):
     LAST_WRITE = 4
     TAKEOVER = 5
     GIVEN_UP = 6
+    UNREPEATABLE = 7
 
 
 class Journal:

@@ -3,6 +3,7 @@
     RECEIVED     bytes of the request, before the parser sees them
     BEGUN        the prepared call, before any job of it is submitted
     BATCH        tokens, before they are spelt; replaying them gives the same bytes in the same chunks
+    UNREPEATABLE a worker's answer begins, which would be other bytes a second time
     LAST_WRITE   the bytes that end the response, which is all of one that is no stream
     TAKEOVER     a router went on with the request
     GIVEN_UP     no router can
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 RECEIVED = struct.Struct("<QQ")  # the connection's bytes: read up to the end of this entry, and written before it
 LAST_WRITE = struct.Struct("<Q?")  # the bytes written before it, and whether the connection closes after it
+UNREPEATABLE = struct.Struct("<Q")  # the bytes written before it
 
 
 class Recorder(Record):
@@ -61,6 +63,9 @@ class Recorder(Record):
     def add_batch(self, entries: bytes) -> None:
         self.size += len(entries)
         self._append(Kind.BATCH, entries)
+
+    def add_unrepeatable(self) -> None:
+        self._append(Kind.UNREPEATABLE, UNREPEATABLE.pack(self.written))
 
     def add_last_write(self, data: bytes, *, closes: bool) -> None:
         self._append(Kind.LAST_WRITE, LAST_WRITE.pack(self.written, closes) + data)

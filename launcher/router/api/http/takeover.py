@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from launcher.router.answers.record import Begun
 from launcher.router.api.http.journal import LANDING_BYTES, Journal, Kind, Slot
-from launcher.router.api.http.recorder import LAST_WRITE, RECEIVED, Recorder
+from launcher.router.api.http.recorder import LAST_WRITE, RECEIVED, UNREPEATABLE, Recorder
 from launcher.router.api.http.tcp import Counts
 
 _CRASHES_TO_GIVE_UP = 3  # of routers, in a row and with no token between them
@@ -32,6 +32,7 @@ class _Entries:
     written_before: int | None = None  # the response
     begun: Begun | None = None
     batches: list[bytes] = field(default_factory=list)
+    unrepeatable_from: int | None = None  # in the bytes written
     last_write: bytes | None = None
     takeovers: int = 0
     crashes: int = 0
@@ -53,6 +54,8 @@ def take_over(journal: Journal, slot: Slot, counts: Counts, *, after_crash: bool
             return Resumption(recorder, unsent=unsent, closes=closes or counts.read != entries.read)
         recorder.start_afresh()
         entries = _Entries()
+    if entries.unrepeatable_from is not None and counts.written > entries.unrepeatable_from:
+        return _loss(entries, "a worker's answer had begun, and cannot be resumed")
 
     owner, read_before = journal.landing_owner
     landed = counts.read - max(read_before, entries.read or 0)
@@ -93,9 +96,12 @@ def _read(slot: Slot) -> _Entries:
                 entries.batches.append(payload)
                 if payload:
                     entries.crashes = 0
+            case Kind.UNREPEATABLE:
+                (entries.unrepeatable_from,) = UNREPEATABLE.unpack(payload)
             case Kind.LAST_WRITE:
                 entries.last_write = payload
             case Kind.TAKEOVER:
+                entries.unrepeatable_from = None  # none of that answer had left
                 entries.takeovers += 1
                 entries.crashes += payload[0]
             case Kind.GIVEN_UP:
