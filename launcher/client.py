@@ -98,12 +98,35 @@ class Client(AbstractContextManager["Client"]):
             finally:
                 call.cancel()
 
-    def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, timeout: float | None = 30) -> list[int]:
-        request = api.TokenizeRequest(**_prompt_field(prompt))
+    def embed(
+        self, inputs: str | Sequence[str] | Sequence[Sequence[int]], *, timeout: float | None = None, **parameters: Any
+    ) -> list[list[float]]:
+        """A vector for each text, or each list of token ids. `parameters` are the fields of EmbedRequest."""
+        request = api.EmbedRequest(**parameters)
+        for each in [inputs] if isinstance(inputs, str) else inputs:
+            if isinstance(each, str):
+                request.texts.append(each)
+            else:
+                request.token_ids.add().ids.extend(each)
+        return [list(each.values) for each in self._call(self._stub.Embed, request, timeout).embeddings]
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, timeout: float | None = None, **parameters: Any
+    ) -> list[dict[str, Any]]:
+        """The `index` and `relevance_score` of each document, best first. `parameters` are those of RerankRequest."""
+        if isinstance(documents, str):
+            raise TypeError("documents should be a list of texts, and not one text")
+        request = api.RerankRequest(query=query, documents=documents, **parameters)
+        return [as_dict(result) for result in self._call(self._stub.Rerank, request, timeout).results]
+
+    def tokenize(
+        self, prompt: str | Sequence[Mapping[str, Any]], *, model: str = "", timeout: float | None = 30
+    ) -> list[int]:
+        request = api.TokenizeRequest(**_prompt_field(prompt), model=model)
         return list(self._call(self._stub.Tokenize, request, timeout).token_ids)
 
-    def info(self, *, timeout: float | None = 30) -> dict[str, Any]:
-        return as_dict(self._call(self._stub.GetInfo, api.GetInfoRequest(), timeout))
+    def info(self, *, model: str = "", timeout: float | None = 30) -> dict[str, Any]:
+        return as_dict(self._call(self._stub.GetInfo, api.GetInfoRequest(model=model), timeout))
 
     def status(self, *, timeout: float | None = 30) -> dict[str, Any]:
         """The same as the /status route."""

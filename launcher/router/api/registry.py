@@ -5,6 +5,7 @@ from launcher.router.api.anthropic import routes as anthropic
 from launcher.router.api.openai import errors as openai_errors
 from launcher.router.api.openai import routes as openai
 from launcher.router.api.responses import routes as responses
+from launcher.router.api.retrieval import routes as retrieval
 from launcher.router.api.tgi import routes as tgi
 from launcher.router.api.vllm import routes as vllm
 
@@ -13,6 +14,7 @@ HTTP_PROTOCOLS = (
     openai.PROTOCOL,
     responses.PROTOCOL,
     anthropic.PROTOCOL,
+    retrieval.PROTOCOL,
     tgi.PROTOCOL,
     vllm.PROTOCOL,
     probes.PROTOCOL,

@@ -20,6 +20,7 @@ import launcher.router.api.anthropic.bodies
 import launcher.router.api.grpc.messages
 import launcher.router.api.openai.bodies
 import launcher.router.api.responses.bodies
+import launcher.router.api.retrieval.bodies
 import launcher.router.api.tgi.bodies  # noqa: F401
 from launcher.router.helpers import fork
 from launcher.router.helpers.messages import OverBudget, Reply, encode

@@ -19,6 +19,7 @@ from functools import partial
 from launcher.config import Config
 from launcher.router.answers.job import Job
 from launcher.router.metrics import Metrics
+from launcher.router.replicas.input_job import AnyJob, count_requests
 from launcher.router.replicas.link import LinkCallbacks, LinkFactory
 from launcher.router.replicas.linked_replica import LinkedReplica
 from launcher.router.replicas.quarantine import Quarantine
@@ -53,7 +54,7 @@ class Dispatcher:
 
         # By number, the jobs that wait for a replica. Until it is over or withdrawn, a job is in exactly one place:
         # here, or in the `jobs` of one replica.
-        self._held: dict[int, Job] = {}
+        self._held: dict[int, AnyJob] = {}
         # By number, when to give up on a held job. The timers run only while its generation has no replica up, since
         # a job that waits behind a suspect is sure to get its turn.
         self._recovery_timers: dict[int, asyncio.TimerHandle] = {}
@@ -66,19 +67,22 @@ class Dispatcher:
         return any(replica.link.is_connected for replica in self._replicas_of(generation))
 
     def count_held(self, generations: Collection[int]) -> int:
-        return sum(job.generation in generations for job in self._held.values())
+        return count_requests([job for job in self._held.values() if job.generation in generations])
+
+    def count_replicas(self, generation: int) -> int:
+        return len(self._replicas_of(generation))
 
     def check_not_blamed(self, fingerprint: int) -> None:
         if blame := self._blames.get(fingerprint) or self._unlisted_blames.get(fingerprint):
             raise _blamed(blame)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: AnyJob) -> None:
         """The caller must withdraw the job in the end, however it went."""
         self._held[job.number] = job
         if self._place(job):
             self._place_held_jobs()
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: AnyJob) -> None:
         """Forgets a job, wherever it is, and frees what it holds in a shard."""
         self._held.pop(job.number, None)
         self._stop_recovery_timer(job)
@@ -165,7 +169,7 @@ class Dispatcher:
             if blame := self._unlisted_blames.get(job.fingerprint):
                 del self._held[job.number]
                 job.fail(_blamed(blame))
-        if resuming := sum(not job.over for job in replica.jobs.values()):
+        if resuming := count_requests([job for job in replica.jobs.values() if not job.over]):
             replica.metrics.migrated.add(resuming)
             log.info("requests will resume", extra={"replica": replica.number, "count": resuming})
         replica.forget_jobs()
@@ -185,7 +189,7 @@ class Dispatcher:
                 self._place_held_jobs()  # from the start, since the displaced are held too and may have come earlier
                 return
 
-    def _place(self, job: Job) -> bool:
+    def _place(self, job: AnyJob) -> bool:
         """Sends a held job to a replica, if one can take it. Returns whether that displaced other jobs."""
         if job.over:
             return False
@@ -197,26 +201,27 @@ class Dispatcher:
         replica = self._choose_replica(job, replicas)
         if replica is None:
             return False
-        replica.seen_prefixes.add(job.prompt)
+        if isinstance(job, Job):
+            replica.seen_prefixes.add(job.prompt)
         displaced = self._isolate(job, replica) if self._is_suspect(job) else []
         del self._held[job.number]
         replica.submit(job)
         return bool(displaced)
 
-    def _suspects_first_then_by_arrival(self, job: Job) -> tuple[bool, int]:
+    def _suspects_first_then_by_arrival(self, job: AnyJob) -> tuple[bool, int]:
         return not self._is_suspect(job), job.number
 
-    def _is_suspect(self, job: Job) -> bool:
+    def _is_suspect(self, job: AnyJob) -> bool:
         return self._quarantine.is_suspect(job.fingerprint)
 
-    def _choose_replica(self, job: Job, replicas: list[LinkedReplica]) -> LinkedReplica | None:
+    def _choose_replica(self, job: AnyJob, replicas: list[LinkedReplica]) -> LinkedReplica | None:
         free = [replica for replica in replicas if replica.isolated_suspect is None]
         is_any_isolated = len(free) < len(replicas)
         if is_any_isolated and self._is_suspect(job):
             return None  # suspects take turns on one replica, so that the others serve on
         return min(free, key=lambda replica: replica.cost_of(job), default=None)
 
-    def _isolate(self, suspect: Job, replica: LinkedReplica) -> list[Job]:
+    def _isolate(self, suspect: AnyJob, replica: LinkedReplica) -> list[AnyJob]:
         """Empties a replica for a suspect. Returns the jobs that this displaces, which are held."""
         replica.isolated_suspect = suspect.fingerprint
         displaced = list(replica.jobs.values())
@@ -225,18 +230,18 @@ class Dispatcher:
             self._held[job.number] = job
         return displaced
 
-    def _start_recovery_timer(self, job: Job) -> None:
+    def _start_recovery_timer(self, job: AnyJob) -> None:
         if job.number in self._recovery_timers:
             return
         timeout = self._config().supervisor.recovery_timeout
         loop = asyncio.get_running_loop()
         self._recovery_timers[job.number] = loop.call_later(timeout, self._give_up, job, timeout)
 
-    def _stop_recovery_timer(self, job: Job) -> None:
+    def _stop_recovery_timer(self, job: AnyJob) -> None:
         if timer := self._recovery_timers.pop(job.number, None):
             timer.cancel()
 
-    def _give_up(self, job: Job, timeout: float) -> None:
+    def _give_up(self, job: AnyJob, timeout: float) -> None:
         self.withdraw(job)
         message = f"no replica returned within supervisor.recovery_timeout ({timeout:g} s): {self._why_down}"
         job.fail(RequestError(ErrorKind.UNAVAILABLE, message))
@@ -262,7 +267,7 @@ class Dispatcher:
             replica.isolated_suspect = None
             self._place_held_jobs()
 
-    def _deliver_tokens(self, replica: LinkedReplica, tokens: Iterable[Token]) -> set[Job]:
+    def _deliver_tokens(self, replica: LinkedReplica, tokens: Iterable[Token]) -> set[AnyJob]:
         """Returns the jobs that got a token or an error."""
         advanced = set()
         for token in tokens:
@@ -277,17 +282,21 @@ class Dispatcher:
                 replica.submit(job)
         return advanced
 
-    def _deliver(self, replica: LinkedReplica, job: Job, token: Token) -> None:
+    def _deliver(self, replica: LinkedReplica, job: AnyJob, token: Token) -> None:
         if token.error:
             kind = ErrorKind.INVALID if token.is_client_error else ErrorKind.FAILED
             job.fail(RequestError(kind, token.error))
         else:
-            replica.metrics.observe_token(job)
+            if isinstance(job, Job):
+                replica.metrics.observe_token(job)
             job.accept(token)
 
-    def _finish(self, replica: LinkedReplica, job: Job) -> None:
-        replica.cancel(job)  # after a stop string, the shard does not know that the job is over
-        replica.seen_prefixes.add(job.prompt, job.generated)
+    def _finish(self, replica: LinkedReplica, job: AnyJob) -> None:
+        if isinstance(job, Job):
+            replica.cancel(job)  # after a stop string, the shard does not know that the job is over
+            replica.seen_prefixes.add(job.prompt, job.generated)
+        else:
+            del replica.jobs[job.number]
         if not replica.has_finished_a_job:
             replica.has_finished_a_job = True
             self._report(Report(request_finished=replica.id))

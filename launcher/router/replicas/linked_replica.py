@@ -3,6 +3,7 @@
 from launcher.router.answers.job import Job
 from launcher.router.metrics import ModelMetrics
 from launcher.router.replicas.affinity import SeenPrefixes
+from launcher.router.replicas.input_job import AnyJob
 from launcher.router.replicas.link import Link
 from shard_proto.v1.control_pb2 import ReplicaId, Route
 from shard_proto.v1.engine_pb2 import Command, RollCall
@@ -23,7 +24,7 @@ class LinkedReplica:
         self.generations: set[int] = set()  # two, during a reload that keeps it
         self.seen_prefixes = SeenPrefixes(route.prefix_tokens)
         # By number, the jobs whose latest attempt was sent here. It is empty while the link is down.
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, AnyJob] = {}
         # The fingerprints of jobs withdrawn since the replica's last step. One of them may be what hangs the next step.
         self.just_withdrawn: set[int] = set()
         # The fingerprint of the suspect that runs alone here. While it is set, no other job is placed here.
@@ -38,15 +39,16 @@ class LinkedReplica:
     def id(self) -> ReplicaId:
         return ReplicaId(generation=min(self.generations), index=self.index)
 
-    def cost_of(self, job: Job) -> int:
+    def cost_of(self, job: AnyJob) -> int:
         """The job goes to the replica for which this is lowest."""
-        return len(self.jobs) * _TOKENS_WORTH_A_REQUEST - self.seen_prefixes.match(job.prompt)
+        seen_tokens = self.seen_prefixes.match(job.prompt) if isinstance(job, Job) else 0
+        return len(self.jobs) * _TOKENS_WORTH_A_REQUEST - seen_tokens
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: AnyJob) -> None:
         self.jobs[job.number] = job
         self.link.send(Command(submit=job.next_attempt()))
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: AnyJob) -> None:
         del self.jobs[job.number]
         self.link.send(Command(cancel=job.number))
 

@@ -44,6 +44,16 @@ class InferenceStub:
                 request_serializer=shard__proto_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=shard__proto_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/shard_proto.v1.Inference/Embed',
+                request_serializer=shard__proto_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=shard__proto_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/shard_proto.v1.Inference/Rerank',
+                request_serializer=shard__proto_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=shard__proto_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/shard_proto.v1.Inference/Tokenize',
                 request_serializer=shard__proto_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -73,6 +83,20 @@ class InferenceServicer:
 
     def GenerateStream(self, request, context):
         """The answer in pieces. The last one has finish_reason and usage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """A vector for each text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Documents in the order of their relevance to a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +132,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=shard__proto_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=shard__proto_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=shard__proto_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=shard__proto_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=shard__proto_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=shard__proto_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -179,6 +213,60 @@ class Inference:
             '/shard_proto.v1.Inference/GenerateStream',
             shard__proto_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             shard__proto_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shard_proto.v1.Inference/Embed',
+            shard__proto_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            shard__proto_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shard_proto.v1.Inference/Rerank',
+            shard__proto_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            shard__proto_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,6 +15,8 @@ from launcher.router.answers.record import Record
 from launcher.router.api.grpc import messages
 from launcher.router.api.grpc.errors import CallContext, abort
 from launcher.router.intake.directory import check_is_a_model_for
+from launcher.router.pooling.call import PoolingCall
+from launcher.router.pooling.service import pooling
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
 from launcher.router.requests.memory import Charge
 from launcher.router.requests.preparation import ReadRequest
@@ -24,6 +26,7 @@ from shard_proto.v1 import inference_pb2 as api
 
 SERVICE_NAME = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _FINISH_REASONS = {Finish.LENGTH: "length", Finish.TOOL_CALLS: "tool_calls"}
+_BYTES_HELD_FOR_A_NUMBER = 12  # in the response, in its bytes, and in gRPC's copy of those
 
 
 class InferenceMethods:
@@ -41,6 +44,8 @@ class InferenceMethods:
         methods = {
             "Generate": whole(self._generate, response_serializer=serialize),
             "GenerateStream": streamed(self._generate_stream, response_serializer=serialize),
+            "Embed": whole(self._embed, response_serializer=serialize),
+            "Rerank": whole(self._rerank, response_serializer=serialize),
             "Tokenize": whole(self._tokenize, response_serializer=serialize),
             "GetInfo": whole(self._get_info, response_serializer=serialize),
             "GetStatus": whole(self._get_status, response_serializer=serialize),
@@ -65,6 +70,30 @@ class InferenceMethods:
             async for events in answer.batches():
                 if gatherer.add(events):
                     await self._write(context, gatherer.take())
+
+    async def _embed(self, body: bytes, context: CallContext) -> api.EmbedResponse:
+        async with (
+            self._receiving(api.EmbedRequest, body, context) as incoming,
+            pooling(self._service, "embed", messages.read_embed, incoming) as (call, form),
+        ):
+            context.set_trailing_metadata([("x-request-id", incoming.caller.request_id or call.inputs.id)])
+            response = api.EmbedResponse(usage=_usage_of(call))
+            embeddings = [response.embeddings.add() for _ in call.inputs.submits]
+            with incoming.charge.for_a_while(_BYTES_HELD_FOR_A_NUMBER * form.dimensions * len(embeddings)):
+                async for index, pooled in call.vectors():
+                    embeddings[index].values[:] = form.apply(pooled)
+            return response
+
+    async def _rerank(self, body: bytes, context: CallContext) -> api.RerankResponse:
+        async with (
+            self._receiving(api.RerankRequest, body, context) as incoming,
+            pooling(self._service, "rerank", messages.read_rerank, incoming) as (call, ranking),
+        ):
+            context.set_trailing_metadata([("x-request-id", incoming.caller.request_id or call.inputs.id)])
+            response = api.RerankResponse(usage=_usage_of(call))
+            for index, relevance in ranking.best_first(await call.scores()):
+                response.results.add(index=index, relevance_score=relevance)
+            return response
 
     async def _tokenize(self, body: bytes, context: CallContext) -> api.TokenizeResponse:
         async with self._receiving(api.TokenizeRequest, body, context) as incoming:
@@ -109,6 +138,10 @@ class InferenceMethods:
         ):
             context.set_trailing_metadata([("x-request-id", incoming.caller.request_id or answer.call.id)])
             yield answer
+
+
+def _usage_of(call: PoolingCall) -> api.Usage:
+    return api.Usage(prompt_tokens=call.inputs.tokens, total_tokens=call.inputs.tokens)
 
 
 class _Gatherer:

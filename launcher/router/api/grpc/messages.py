@@ -5,9 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from pydantic import Field
 
+from launcher.router.pooling.fields import MAX_INPUTS, EmbedFields, RerankFields
+from launcher.router.pooling.preparation import PreparedInputs, prepare_embedding, prepare_ranking
+from launcher.router.pooling.results import Ranking, VectorForm
 from launcher.router.requests.chats import (
     Effort,
     Function,
@@ -36,7 +39,7 @@ from launcher.text.template import PromptOptions
 from shard_proto.v1 import inference_pb2 as api
 
 _ONLY_FOR_CHATS = ("tools", "tool_choice", "reasoning_effort", "chat_template_kwargs")
-_Message = TypeVar("_Message", api.GenerateRequest, api.TokenizeRequest)
+_Message = TypeVar("_Message", bound=Message)
 
 
 def _read_request(_: Workbench, body: bytes, *, stream: bool) -> Request:
@@ -69,6 +72,22 @@ def tokenize(bench: Workbench, body: bytes) -> api.TokenizeResponse:
     return api.TokenizeResponse(token_ids=bench.encode(_read_prompt(message)).tokens)
 
 
+def read_embed(bench: Workbench, body: bytes) -> tuple[PreparedInputs, VectorForm]:
+    message = _parse(api.EmbedRequest, body)
+    if bool(message.texts) == bool(message.token_ids):
+        raise invalid("input", "give exactly one of texts and token_ids")
+    _check_count("input", len(message.texts) + len(message.token_ids))
+    inputs = list(message.texts) or [list(tokens.ids) for tokens in message.token_ids]
+    return prepare_embedding(bench, EmbedFields.parse(_set_fields(message, EmbedFields) | {"input": inputs}))
+
+
+def read_rerank(bench: Workbench, body: bytes) -> tuple[PreparedInputs, Ranking]:
+    message = _parse(api.RerankRequest, body)
+    _check_count("documents", len(message.documents))
+    texts = {"query": message.query, "documents": list(message.documents)}
+    return prepare_ranking(bench, RerankFields.parse(_set_fields(message, RerankFields) | texts))
+
+
 def name_in(kind: type[_Message], body: bytes) -> str | None:
     return getattr(_parse(kind, body), "model", "") or None
 
@@ -80,8 +99,17 @@ def _parse(kind: type[_Message], body: bytes) -> _Message:
         raise RequestError(ErrorKind.INVALID, f"the message is no valid {kind.__name__}") from None
 
 
+def _set_fields(message: Message, body: type[Body]) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name in body.model_fields}
+
+
+def _check_count(field: str, count: int) -> None:
+    if count > MAX_INPUTS:
+        raise invalid(field, f"should have at most {MAX_INPUTS} entries, not {count}")
+
+
 def _read_parameters(message: api.GenerateRequest) -> Parameters:
-    values = {field.name: value for field, value in message.ListFields() if field.name in Parameters.model_fields}
+    values = _set_fields(message, Parameters)
     # Validation is strict, and takes none of protobuf's own containers.
     values["stop"] = list(message.stop)
     values["logit_bias"] = dict(message.logit_bias)

@@ -1,0 +1,1 @@
+"""OpenAI's route for embeddings, and Cohere's and Jina's for reranking."""
