@@ -200,6 +200,7 @@ class Supervisor:
 
     def _poll_reload(self) -> None:
         self._changed_weights.poll(reloading=self._reloading)
+        self._changed_weights.give_up_on_overdue(self._reload)
         self._begin_reload_if_wanted()
         reload = self._reload
         if reload is None or reload.over:

@@ -44,8 +44,19 @@ class ChangedWeights:
             return None
         if stopping:
             return StartError("the weights changed during the drain", exit_code=EXIT_TEMPORARY)
-        is_overdue = self._host.now - self._noticed_at > self._host.config.supervisor.recovery_timeout
-        if is_overdue and latest_reload and latest_reload.state == "failed":
-            problem = "the weights changed, and could not be loaded within supervisor.recovery_timeout"
-            return StartError(f"{problem}: {latest_reload.detail}", exit_code=EXIT_TEMPORARY)
-        return None
+        return self._why_overdue(latest_reload)
+
+    def give_up_on_overdue(self, latest_reload: Reload | None) -> None:
+        """One of several models fails alone. It would otherwise keep its room, and fail every reload."""
+        if self._workload.current.config.serves_several and (error := self._why_overdue(latest_reload)):
+            for generation in self._workload.current_generations:
+                if generation.has_lost_its_weights and not generation.error:
+                    generation.give_up(error)
+
+    def _why_overdue(self, latest_reload: Reload | None) -> StartError | None:
+        if self._noticed_at is None or latest_reload is None or latest_reload.state != "failed":
+            return None
+        if self._host.now - self._noticed_at <= self._host.config.supervisor.recovery_timeout:
+            return None
+        problem = "the weights changed, and could not be loaded within supervisor.recovery_timeout"
+        return StartError(f"{problem}: {latest_reload.detail}", exit_code=EXIT_TEMPORARY)

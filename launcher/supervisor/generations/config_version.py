@@ -25,6 +25,7 @@ class ConfigVersion:
         """In a reload, `running` is what is being served, whose memory will be free again."""
         self.config = config
         self.number = number  # `generation` in /status
+        self.loaded_models = list(loaded_models)  # as preflight is told
         self._host = host
         free_files = host.free_tokenizer_files
         self._tokenizer_files = [
@@ -35,7 +36,7 @@ class ConfigVersion:
             tokenizer_files=[file.path for file in self._tokenizer_files],
             running=running.preflight_result if running else None,
             running_config_json=running.config.model_dump_json() if running else "",
-            loaded_models=loaded_models,
+            loaded_models=self.loaded_models,
             retired_gpus=host.devices.retired,
         )
         self.models = {model.name: config.only(model) for model in config.models}  # by name, the config of each
@@ -44,6 +45,7 @@ class ConfigVersion:
         self.gpu_health = host.devices.health(number)
 
         self.may_start = False  # for an incoming one: whether its reload has accepted what preflight found
+        self.crowded: set[str] = set()  # the devices that lack room for a model's old and new shards together
 
         # These are empty until preflight has passed, and never change after that.
         self.preflight_result: PreflightResult | None = None
@@ -81,6 +83,7 @@ class ConfigVersion:
             self.preflight.error = StartError(*result.problems, exit_code=result.exit_code)
             return
         self.preflight_result = result
+        self.crowded.update(result.crowded)
         for model in result.models:
             if model.problems:
                 self.refusals[model.name] = StartError(*model.problems, exit_code=model.exit_code)

@@ -28,14 +28,13 @@ class Generation:
         kept: Collection[int] = (),
     ) -> None:
         """It shares with `previous` the replicas whose indexes are in `kept`."""
-        assert version.preflight_result, "a plan comes from a preflight that has passed"
         config = version.models[name]
         self.name = name
         self.number = number
         self.version = version
         self.plan = Plan(generation=number)
         self.plan.MergeFrom(version.plans[name])
-        self.router_error: StartError | None = None  # if the router cannot load the plan
+        self.fatal_error: StartError | None = None  # one that no restart of a replica can mend
         log_fields = {"model": name} if version.config.serves_several else {}
         repack_files = RepackFiles(host.reactor)
         self.state = GenerationState(config, self.plan, Remedies(config), repack_files, replica_ids, log_fields)
@@ -43,8 +42,7 @@ class Generation:
             repack_files.inherit(previous.state.repack_files)
         self.replicas: list[Replica] = []  # by index; there is at least one
         self._host = host
-        crowded = version.preflight_result.crowded
-        self._placements = [host.devices.place(version.number, each, crowded) for each in self.plan.replicas]
+        self._placements = [host.devices.place(version.number, each, version.crowded) for each in self.plan.replicas]
         kind = RemoteReplica if self.plan.bundle else LocalReplica
         for index, placement in enumerate(self._placements):
             if previous and index in kept:
@@ -70,7 +68,7 @@ class Generation:
 
     @property
     def weights_changed(self) -> bool:
-        return any(replica.weights_changed for replica in self.own_replicas)
+        return not self.fatal_error and any(replica.weights_changed for replica in self.own_replicas)
 
     @property
     def has_lost_its_weights(self) -> bool:
@@ -85,8 +83,8 @@ class Generation:
     @property
     def error(self) -> StartError | None:
         """Why it will never serve again, if so: the error of the last replica to give up."""
-        if self.router_error or not all(replica.error for replica in self.replicas):
-            return self.router_error
+        if self.fatal_error or not all(replica.error for replica in self.replicas):
+            return self.fatal_error
         return max(self.replicas, key=lambda replica: replica.state.since).error
 
     @property
@@ -113,6 +111,10 @@ class Generation:
         for replica in self.own_replicas:
             replica.suspend()
 
+    def give_up(self, error: StartError) -> None:
+        self.fatal_error = error
+        self.suspend()
+
     def end(self) -> None:
         self.suspend()
         self.state.repack_files.discard()
@@ -129,10 +131,8 @@ class Generation:
 
     def unconcerned_by(self, version: ConfigVersion, name: str, indexes: Collection[int]) -> list[int]:
         """Those of these replicas that the model of this name could take over, as they run, under a new config."""
-        assert version.preflight_result
-        crowded = version.preflight_result.crowded
-        new_config = version.models[name]
-        return unconcerned_replicas(self.state.config, self.plan, new_config, version.plans[name], indexes, crowded)
+        config, plan = version.models[name], version.plans[name]
+        return unconcerned_replicas(self.state.config, self.plan, config, plan, indexes, version.crowded)
 
     def take_over(self) -> None:
         for replica, placement in zip(self.replicas, self._placements, strict=True):

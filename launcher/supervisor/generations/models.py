@@ -51,8 +51,7 @@ class Models:
             generation.poll()
         for generation in self.current_generations:
             if reason := use.why_unloadable(generation.number):
-                generation.router_error = StartError(reason)
-                generation.suspend()
+                generation.give_up(StartError(reason))
         for generation in [each for each in self.leaving if is_finished(each, use)]:
             self.leaving.remove(generation)
             self._end(generation)
@@ -76,6 +75,8 @@ class Models:
 
     def begin_reload(self, old: ConfigVersion, new: ConfigVersion, *, restarts_all: bool) -> None:
         """Makes the generations that can start before the switch. Any other model is loaded after that."""
+        if not (old.config.is_plain and new.config.is_plain):
+            self._allow_for_unforeseen(new)
         is_one_for_one = len(old.models) == len(new.models) == 1
         for name, plan in new.plans.items():
             old_name = old.config.model.name if is_one_for_one else name
@@ -85,7 +86,7 @@ class Models:
             if rollout:
                 has_company = old.config.serves_several or new.config.serves_several
                 self._begin_rollout(rollout, new, name, restarts=restarts_all, has_company=has_company)
-            elif name not in old.models and new.models[name].model.load == "start" and self._has_room(new, name):
+            elif name not in old.models and new.models[name].model.load == "start" and self._can_arrive(new, name):
                 self.arriving.append(self._new_generation(new, name))
 
     def switch(self) -> None:
@@ -115,33 +116,50 @@ class Models:
         self.replica_ids.keep_only(current.plans)
         self._last_loads = {name: state for name, state in self._last_loads.items() if name in current.plans}
 
+    def _allow_for_unforeseen(self, version: ConfigVersion) -> None:
+        """Preflight's sums lack what was draining, or has been loaded since it began."""
+        unforeseen = [each for each in self.current_generations if each.name not in version.loaded_models]
+        for generation in [*unforeseen, *self.leaving]:
+            if not generation.error:
+                version.crowded.update(claims_of(generation.plan))
+
     def _begin_rollout(
         self, rollout: Rollout, version: ConfigVersion, name: str, *, restarts: bool, has_company: bool
     ) -> None:
         old = rollout.current
+        settings = version.models[name].model
+        if old.error and has_company and (settings == old.state.config.model or settings.load == "demand"):
+            return  # others may have taken its room, and it must not fail a reload that is not about it
         kept = [] if restarts else old.unconcerned_by(version, name, old.healthy_indexes)
         is_bystander = False
-        if has_company and not restarts and not old.weights_changed:
+        if has_company and not restarts and not old.weights_changed and not old.error:
             indexes = list(range(len(version.plans[name].replicas)))
             is_bystander = len(old.replicas) == len(indexes) and old.unconcerned_by(version, name, indexes) == indexes
         if is_bystander:
-            kept = [replica.index for replica in old.replicas if not replica.error and not old.error]
-        elif not self._has_room(version, name, replacing=old):
+            kept = [replica.index for replica in old.replicas if not replica.error]
+        elif not self._has_room(version, name, replacing=rollout):
             return
         rollout.begin(self._new_generation(version, name, old, kept), is_bystander=is_bystander)
 
-    def _has_room(self, version: ConfigVersion, name: str, replacing: Generation | None = None) -> bool:
-        """Beside all other models. The rollout sees to its room beside the generation that it replaces."""
-        by_model: dict[str, Counter[str]] = {}
-        for generation in [*self.generations, *self.dying]:
-            is_about_to_start = generation.version is version
-            is_another = generation.name != name and generation is not replacing
-            if is_another and (generation.holds_memory or is_about_to_start):
-                claims = claims_of(generation.plan)
-                if generation.name in version.plans and not generation.plan.replicas[0].claim_bytes:
-                    claims = claims_of(version.plans[generation.name])  # it was alone, and so has claimed nothing
-                by_model[generation.name] = by_model.get(generation.name, Counter()) | claims
-        return not lacking_room(claims_of(version.plans[name]), by_model.values(), version.capacity)
+    def _can_arrive(self, version: ConfigVersion, name: str) -> bool:
+        if version.plans[name].bundle:  # only Ray knows whether it needs the nodes of a model that is removed
+            return self.rollouts.keys() <= version.plans.keys()
+        return self._has_room(version, name)
+
+    def _has_room(self, version: ConfigVersion, name: str, replacing: Rollout | None = None) -> bool:
+        """Beside all other models. A rollout sees to the room of its two generations beside each other."""
+        tenants = [rollout.generations for rollout in self.rollouts.values() if rollout is not replacing]
+        tenants += [[generation] for generation in [*self.arriving, *self.leaving]]
+        taken = []
+        for generations in tenants:
+            largest: Counter[str] = Counter()
+            for generation in generations:
+                was_alone = not generation.plan.replicas[0].claim_bytes  # and so has claimed nothing
+                plan = version.plans.get(generation.name, generation.plan) if was_alone else generation.plan
+                if not generation.error:
+                    largest |= claims_of(plan)
+            taken.append(largest)
+        return not lacking_room(claims_of(version.plans[name]), taken, version.capacity)
 
     def _new_generation(
         self, version: ConfigVersion, name: str, previous: Generation | None = None, kept: list[int] | None = None

@@ -117,7 +117,7 @@ class Reload:
             self.fail(str(new.error))
         elif refusals := self._new_refusals(new):
             self.fail("; ".join(refusals))
-        elif new.preflight_result:
+        elif new.preflight_result and not self._workload.models.dying:  # their room is free in a moment
             self.state = "starting"
             self._workload.start_incoming(restarts_all=self._asks_for_a_rolling_restart(new))
             for rollout in self._rollouts:

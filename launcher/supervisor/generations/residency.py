@@ -47,7 +47,7 @@ class Residency:
         residents = self._residents(version, use)
         self._stays = {resident.name: self._stays[resident.name] for resident in residents}
         waiting = [Waiting(name, unloaded[name][1]) for name in self.waiting]
-        decision = residency_policy.decide(waiting, residents, self._leaving(), version.capacity)
+        decision = residency_policy.decide(waiting, residents, self._leaving(), self._capacity(version))
 
         log = structlog.get_logger()
         for resident in residents:
@@ -93,7 +93,7 @@ class Residency:
             generation = rollout.current
             if not generation.error:
                 resident = self._observe(version.models[name].model, claims_of(generation.plan), use, generation.serves)
-                if rollout.transitional or generation.weights_changed:  # a reload is at work on it
+                if rollout.is_changing:
                     resident = resident._replace(may_be_unloaded=False, idle_timeout=None)
                 residents.append(resident)
         for spec in version.workers:
@@ -112,7 +112,7 @@ class Residency:
             stay.ready_at = now
             stay.used_at = now
         visits = use.reported.visits.get(name, 0)
-        if use.is_busy(name) or use.is_awaited(name) or visits != stay.visits:
+        if use.is_busy(name) or use.is_awaited(name) or visits != stay.visits or not use.has_reported:
             stay.used_at = now
         stay.visits = visits
         ready_at = now if stay.ready_at is None else stay.ready_at
@@ -125,6 +125,13 @@ class Residency:
             loading_took=ready_at - stay.began_at,
             served_for=now - ready_at,
         )
+
+    def _capacity(self, version: ConfigVersion) -> Claims:
+        """A lone model is planned to have its devices to itself, so its last load must be gone before the next."""
+        if len(version.models) > 1:
+            return version.capacity
+        going = [each for each in [*self._models.leaving, *self._models.dying] if each.name in version.models]
+        return {device: 0 for each in going for device in claims_of(each.plan)} | version.capacity
 
     def _leaving(self) -> list[Claims]:
         current = self._models.current_generations

@@ -34,6 +34,11 @@ class Rollout:
     def has_suspended_replicas(self) -> bool:
         return not self.current.error and any(replica.suspended for replica in self.current.replicas)
 
+    @property
+    def is_changing(self) -> bool:
+        """Whether a reload is at work on it, or is about to be."""
+        return bool(self.transitional) or self.has_suspended_replicas or self.current.weights_changed
+
     def begin(self, new: Generation, *, is_bystander: bool) -> None:
         """The new replicas are suspended until the reload finds room for them.
 
@@ -41,7 +46,7 @@ class Rollout:
         """
         new.suspend()
         self.is_bystander = is_bystander
-        if is_bystander and not self.current.error:
+        if is_bystander:
             new.state.remedies = self.current.state.remedies
             new.state.has_served = self.current.state.has_served
             new.state.has_served_before = self.current.state.has_served_before
@@ -61,8 +66,9 @@ class Rollout:
         if not self.is_bystander:
             return reload_policy.decide(self._snapshot(router, workers_settled=workers_settled))
         number = self.transitional.number
-        has_answered = router.has_loaded(number) or router.why_unloadable(number)
-        return reload_policy.Switch() if has_answered else reload_policy.Wait()
+        if reason := router.why_unloadable(number):  # its shards stay, but its template may be another
+            return reload_policy.Fail(reason)
+        return reload_policy.Switch() if router.has_loaded(number) or self.transitional.error else reload_policy.Wait()
 
     def _snapshot(self, router: RouterUse, *, workers_settled: bool) -> reload_policy.Snapshot:
         assert self.transitional
@@ -109,7 +115,7 @@ class Rollout:
 
     def resume_where_there_is_room(self) -> None:
         for replica in self.current.replicas:
-            if replica.suspended and not self.current.router_error and not self._blockers(replica, self._competitors):
+            if replica.suspended and not self.current.fatal_error and not self._blockers(replica, self._competitors):
                 replica.resume()
 
     def _describe_new(self, replica: Replica) -> reload_policy.NewReplica:

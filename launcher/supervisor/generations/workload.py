@@ -165,6 +165,8 @@ class Workload:
         assert self.incoming
         self.models.begin_reload(self.current, self.incoming, restarts_all=restarts_all)
         self.workers.forget_failed()
+        # One on demand that has changed may need other room, so it waits for its next request.
+        self.workers.loaded &= {spec.config.name for spec in self.incoming.workers if spec in self.current.workers}
         self.incoming.may_start = True
 
     def switch(self) -> None:
@@ -174,7 +176,6 @@ class Workload:
         self.current = self.incoming
         self.incoming = None
         self.models.switch()
-        self.workers.loaded &= {worker.name for worker in self.current.config.worker if worker.load == "demand"}
 
     def end_reload(self) -> None:
         """Ends whatever is not current: the new config if there has been no switch, and otherwise the old one."""

@@ -9,6 +9,11 @@ class RouterUse(NamedTuple):
     reported: RouterGenerations
     follows_intake: bool = False  # the latest one; until then, it may still let a request in anywhere
 
+    @property
+    def has_reported(self) -> bool:
+        """Until a new router has, nothing is known of the requests that it takes over."""
+        return self.reported.serial > 0
+
     def has_loaded(self, generation: int) -> bool:
         return generation in self.reported.loaded
 

@@ -46,6 +46,7 @@ class Workers:
 
     def forget_failed(self) -> None:
         """Gives those that have given up a new start, if they are still wanted."""
+        self.loaded -= {worker.name for worker in self.all if worker.error}
         self.all = [worker for worker in self.all if not worker.error]
 
     def terminate(self, sparing: Collection[str] = ()) -> None:
@@ -76,8 +77,7 @@ class Workers:
                 self.loaded.discard(worker.name)  # the next request starts it again
         if stopping:
             wanted = [spec for spec in wanted if use.is_awaited(spec.config.name)]
-        else:
-            self.all = [worker for worker in self.all if not worker.terminating or worker.has_processes]
+        self.all = [worker for worker in self.all if not _can_be_forgotten(worker, stopping=stopping)]
         if any(worker.is_leaving and worker.spec not in configured for worker in self.all):
             return
         present = [worker.spec for worker in self.all]
@@ -85,6 +85,12 @@ class Workers:
 
     def _wanted(self, configured: Sequence[WorkerSpec]) -> list[WorkerSpec]:
         return [spec for spec in configured if spec.config.load == "start" or spec.config.name in self.loaded]
+
+
+def _can_be_forgotten(worker: Worker, *, stopping: bool) -> bool:
+    """During a drain the others stay in /status, but a request may yet need one on demand to start again."""
+    has_ended = worker.terminating and not worker.has_processes
+    return has_ended and (not stopping or worker.spec.config.load == "demand")
 
 
 def _is_being_unloaded(worker: Worker, configured: Sequence[WorkerSpec]) -> bool:

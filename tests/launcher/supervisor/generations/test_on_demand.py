@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.supervisor.generations.residency_policy import Resident, Waiting, decide
+from shard_proto.causes import Cause
 from tests.launcher.supervisor.fake_server import ISAS, make_config, model, worker
 
 A, B, C = (model(name, load="demand") for name in "abc")
@@ -186,3 +187,87 @@ def test_all_that_wait_are_loaded_in_the_end_and_never_beyond_the_capacity(claim
         residents = [each for each in residents if each.name not in unload]
         waiting = [each for each in waiting if each.name not in load]
     assert waiting == []
+
+
+def test_a_lone_model_is_not_loaded_again_beside_its_dying_shards(serve):
+    server = serve(models=[model("a", load="demand", idle_timeout=1)], gpus=1)
+    begin_request(server, "a")
+    old = server.shard()
+    old.seconds_to_die = 3
+    server.router.busy.clear()
+    server.run_until(lambda: old.killed_at)
+    begin_request(server, "a")
+    assert old.gone
+
+
+@pytest.mark.parametrize("kind", ["models", "workers"])
+def test_a_reload_gives_one_that_had_given_up_no_room_that_another_has_taken(serve, kind):
+    settings = {"supervisor.max_restarts": 0}
+    tables = {kind: [A, B] if kind == "models" else [routed("a", gpus=[0]), routed("b", gpus=[0])]}
+    server = serve(settings, **tables, capacity={"cpu": 1})
+    begin_request(server, "a")
+    (process,) = server.shards() + server.living("worker")
+    process.die(signal.SIGKILL)
+    server.router.busy.clear()
+    server.run_until(lambda: server.states()["a"] == "failed")
+    request(server, "b")
+    server.reload(make_config(settings | {"server.max_queue": 7}, **tables))
+    server.run_for(5)
+    assert server.states() == {"a": "unloaded", "b": "ready"}
+
+
+def test_a_worker_that_a_reload_moves_takes_turns_on_its_new_gpu(serve):
+    server = serve(workers=[routed("a", gpus=[0]), routed("b", gpus=[1])])
+    request(server, "a")
+    request(server, "b")
+    server.reload(make_config(workers=[routed("a", gpus=[1]), routed("b", gpus=[1])]))
+    server.run_for(5)
+    assert (server.status.reload.state, server.states()) == ("done", {"a": "unloaded", "b": "ready"})
+
+
+def test_a_reload_allows_for_a_model_that_was_loaded_during_its_checks(serve):
+    def count(_router):
+        counts.add(len(server.shards()))
+
+    server = serve(models=[model("a"), B], capacity={"cpu": 2})
+    server.reload(make_config(models=[model("a", id="another/model"), B]))
+    server.run_until(lambda: server.living("preflight"))
+    (preflight,) = server.living("preflight")
+    preflight.hung = True
+    request(server, "b")
+    preflight.hung = False
+    counts = set()
+    server.faults["router"] = count
+    server.run_until_event("reloaded")
+    assert max(counts) == 2
+
+
+def test_a_model_whose_new_weights_never_load_fails_alone_and_leaves_its_room(serve):
+    settings = {"supervisor.recovery_timeout": 10}
+    server = serve(settings, models=[A, B], capacity={"cpu": 1})
+    request(server, "a")
+    server.model_problems = {"a": "it is truncated"}
+    server.shard().fail(Cause.WEIGHTS_CHANGED, exit_code=75)
+    begin_request(server, "b")
+    server.run_until(lambda: server.states()["a"] == "failed")
+    assert "it is truncated" in server.destination("a").error
+    server.reload(make_config(settings, models=[A, B, C]))
+    server.run_until(lambda: server.states() == {"a": "failed", "b": "ready", "c": "unloaded"})
+
+
+def test_a_missing_router_does_not_make_a_busy_model_idle(serve):
+    server = serve(models=[model("a", load="demand", idle_timeout=1)])
+    begin_request(server, "a")
+    server.can_spawn = False
+    server.router.die(signal.SIGKILL)
+    server.run_for(2)
+    assert server.events("unloading") == []
+
+
+def test_a_worker_that_is_unloaded_during_the_drain_delay_is_loaded_again(serve):
+    server = serve({"supervisor.drain_delay": 20}, workers=[routed("a", idle_timeout=2)])
+    request(server, "a")
+    server.signal(signal.SIGTERM)
+    server.run_until(lambda: not server.living("worker"))
+    begin_request(server, "a")
+    assert not server.view.refuse_requests

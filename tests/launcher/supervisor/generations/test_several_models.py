@@ -191,3 +191,22 @@ def test_spares_are_shared_and_one_model_that_keeps_crashing_does_not_keep_them_
     server.shards_of("b")[0].die(signal.SIGKILL)
     server.run_until(lambda: server.shards_of("b"))
     assert server.shards_of("b") == [spare]
+
+
+def test_a_template_that_the_router_cannot_load_fails_the_reload_and_not_the_model(serve):
+    server = serve(models=[A, B])
+    before = server.shards()
+    server.router.unloadable[server.view.latest_generation + 1] = "a bad template"
+    outcome = reload(server, model("a", chat_template="new.jinja"), B)
+    assert (outcome.state, outcome.detail) == ("failed", "a: a bad template")
+    assert (server.shards(), server.states()) == (before, {"a": "ready", "b": "ready"})
+
+
+def test_in_a_full_cluster_a_new_model_gets_the_node_of_a_removed_one(serve):
+    def from_the_hub(plan):
+        plan.model.commit = "abc"
+
+    cluster = {"cluster.ray_address": "auto"}
+    server = serve(cluster, models=[A, B], free_nodes=["x", "y"], edit_plan=from_the_hub)
+    assert reload(server, A, C, settings=cluster).state == "done"
+    server.run_until(lambda: server.states() == {"a": "ready", "c": "ready"})
