@@ -73,7 +73,7 @@ def _make_plan(model: IdentifiedModel, tokenizer_file: str, interpreter: ChildIn
     _settle_markers(plan, family, answer["token_ids"], Tokenizer.from_file(tokenizer_file))
     if plan.token >= model.spec.vocab_size:  # its embedding is replaced, so any other does as well
         plan.token = 0
-    plan.workspace_elements = _workspace(plan, family, answer["widest"], model.spec.hidden_size)
+    plan.workspace_elements = _workspace(plan, family, shapes, answer["widest"], model.spec.hidden_size)
     return plan
 
 
@@ -152,13 +152,17 @@ def _settle_markers(plan: VisionPlan, family: WholeTower, token_ids: Mapping[str
         plan.whole.row_end = row_end
 
 
-def _workspace(plan: VisionPlan, family: WholeTower, widest: int, decoder_width: int) -> int:
+def _workspace(
+    plan: VisionPlan, family: WholeTower, shapes: Mapping[str, list[int]], widest: int, decoder_width: int
+) -> int:
     """An estimate for the largest image, with attention that keeps no scores. On a GPU, the shard then measures it."""
     images = plan.whole
     size = largest_size(images)
     tokens = size.width * size.height // images.token_side**2
     patches = tokens * images.patches_per_token
     activations = _COPIES_OF_ACTIVATIONS * patches * widest
+    if family.kept_by_layer:
+        activations += patches * sum(shape[0] for name, shape in shapes.items() if name.endswith(family.kept_by_layer))
     mask = patches**2 if family.builds_mask else 0
     results = _COPIES_OF_RESULTS * (1 + images.additions) * tokens * decoder_width
     return activations + mask + results

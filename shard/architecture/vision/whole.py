@@ -24,6 +24,7 @@ class WholeTower:
     row_end: str = ""  # a token between two rows of them
     is_grid: bool = False  # RoPE turns each of them by its row and its column
     builds_mask: bool = False  # its attention has a mask with an entry for each pair of patches
+    kept_by_layer: str = ""  # if it keeps the output of every layer: a tensor of each layer that is as wide as that
     has_layers: bool = True  # otherwise it embeds all pixels of a token as one patch
     renames: Mapping[str, str] = field(default_factory=dict)  # from parts of published names to those of the modules
 
@@ -86,6 +87,7 @@ WHOLE_TOWERS = {
         placeholder="{image_token_id}",
         closing="[IMG_END]",
         row_end="[IMG_BREAK]",
+        kept_by_layer="attention_norm.weight",
         builds_mask=True,
     ),
     "qwen2_5_vl": _QWEN,
