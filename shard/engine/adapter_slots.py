@@ -14,11 +14,13 @@ from shard_proto.v1.engine_pb2 import Adapter
 log = logging.getLogger(__name__)
 
 _KEPT_UNUSED = 300.0  # seconds; this is also how an adapter leaves that a reload has removed
+_NO_MEMORY = "there is no memory for it; restart the server, which then sets some aside"
 _FAILURES = {
     Outcome.CHANGED: "its files have changed or gone since the server checked them; restore them, or reload the server",
     Outcome.NOT_FINITE: "it has weights that are not finite; if the model runs in float16, set model.dtype to bfloat16",
     Outcome.SELF_TEST_FAILED: "the back end failed its self-test with adapters; choose another in shards.backend",
-    Outcome.NO_ROOM: "there is no memory for it; restart the server, which then sets some aside",
+    Outcome.TOO_LARGE: _NO_MEMORY,
+    Outcome.NO_ROOM: _NO_MEMORY,
 }
 
 

@@ -1,11 +1,13 @@
 """Loads this rank's share of an adapter into a slot, when rank 0 says so. All ranks succeed, or none keeps it."""
 
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ from shard_proto.v1.engine_pb2 import Adapter
 log = logging.getLogger(__name__)
 
 _SPARE_ON_A_CPU = 1 << 30  # bytes for each rank, beyond those of the plan's adapters
+_FAILURE_KEPT = 30.0  # seconds, unless the files change; a disk's error may pass
 
 
 class Outcome(IntEnum):
@@ -34,8 +37,15 @@ class Outcome(IntEnum):
     CHANGED = 0
     NOT_FINITE = 1
     SELF_TEST_FAILED = 2
-    NO_ROOM = 3
-    LOADED = 4
+    TOO_LARGE = 3
+    NO_ROOM = 4  # beside the adapters that are loaded
+    LOADED = 5
+
+
+class _Failure(NamedTuple):
+    state: object  # of the adapter and its files
+    outcome: Outcome
+    until: float
 
 
 class _NotFiniteError(Exception):
@@ -62,16 +72,18 @@ class AdapterStore:
         self._sizes: dict[int, int] = {}  # in bytes, by slot
         self._is_tested = False
         # By path, the last adapter that could not be loaded, so that each request for it does not read it again.
-        self._failures: dict[str, tuple[object, Outcome]] = {}
+        self._failures: dict[str, _Failure] = {}
 
     def load(self, slot: int, adapter: Adapter) -> None:
         """All ranks must call it together."""
         state = adapter.digest, _state_of_files(Path(adapter.path))
-        failed_state, outcome = self._failures.get(adapter.path, (None, Outcome.LOADED))
-        if failed_state != state:
+        failure = self._failures.get(adapter.path)
+        if failure and failure.state == state and time.monotonic() < failure.until:
+            outcome = failure.outcome
+        else:
             outcome = self._try_to_load(slot, adapter)
-            if outcome < Outcome.NO_ROOM:
-                self._failures[adapter.path] = state, outcome
+            if outcome < Outcome.TOO_LARGE:
+                self._failures[adapter.path] = _Failure(state, outcome, time.monotonic() + _FAILURE_KEPT)
         self.outcome = Outcome(self._group.minimum(outcome))
         if self.outcome != Outcome.LOADED:
             self.release(slot)
@@ -88,6 +100,8 @@ class AdapterStore:
                 self._is_tested = True
             terms = read_terms(Path(adapter.path), self._targets)
             size = self._size_of(terms)
+            if self.spare_on_a_gpu is not None and size > self.planned_bytes + self.spare_on_a_gpu:
+                return Outcome.TOO_LARGE
             if not self._has_room_for(size):
                 return Outcome.NO_ROOM
             content = self._read(adapter, terms)

@@ -187,13 +187,14 @@ def test_a_gpu_replays_graphs_only_for_steps_without_adapters(tiny, pair, on_a_g
     assert replays
 
 
-def test_a_gpu_keeps_the_adapters_of_a_reload_within_what_it_has_spare(on_a_gpu):
+def test_a_gpu_keeps_the_adapters_of_a_reload_within_what_it_has_spare(on_a_gpu, caplog):
     store = on_a_gpu.runner.adapters
     assert 0 < store.spare_on_a_gpu < stand_in.FREE_BYTES
     store.planned_bytes = 0
     store.spare_on_a_gpu = 18_000  # their weights take 21,888 and 16,352 bytes in float16
-    failed, base, other = generate(on_a_gpu, EACH)
+    other, base, failed = generate(on_a_gpu, EACH[::-1])
     assert "no memory" in failed.error and len(base.tokens) == len(other.tokens) == 16
+    assert logged(caplog) == [("loaded", "other")]  # which did not make way in vain
 
 
 def test_a_gpu_without_memory_fails_only_the_requests_that_need_it(tiny, pair, on_a_gpu, monkeypatch):

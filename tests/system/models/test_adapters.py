@@ -70,7 +70,7 @@ def test_reloads_a_kill_and_files_that_have_gone(launch, tiny, tmp_path, ranks):
 
 @pytest.mark.long
 def test_a_real_model_started_as_vllm_would_be(launch, smol, tmp_path):
-    folder = adapters.make(smol, tmp_path, spread=0.04, r=16, target_modules="all-linear")
+    folder = adapters.make(smol, tmp_path, spread=0.04, r=16, lora_alpha=96, target_modules="all-linear")
     arguments = [checkpoints.SMOL, "--dtype", "float32", "--enable-lora", "--lora-modules", f"sql={folder}"]
     server = launch(model=None, subcommand="serve", arguments=arguments)
     adapters.assert_served(server, smol, {None: None, "sql": folder}, *oracle.text_prompts(smol, [40]))
