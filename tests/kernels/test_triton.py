@@ -15,6 +15,7 @@ from shard_kernels import self_test
 from shard_kernels.experts.definition import Choices, Experts
 from shard_kernels.experts.trial import random_experts, random_router
 from shard_kernels.interface import Attention, BackendSettings, Linear, Norm
+from shard_kernels.low_rank import trial as low_rank_trial
 from shard_kernels.packed.trial import pack_whole
 from shard_kernels.page_table import Span
 from shard_kernels.recurrent.trial import random_delta_net
@@ -82,6 +83,7 @@ def the_self_test_runs_every_kernel(patch):
         kernel.add_pre_run_hook(lambda *_, name=name, **__: launched.add(name))
     self_test.self_test("triton", SETTINGS, SMALL_MODEL)
     assert launched == set(all_kernels())
+    low_rank_trial.self_test(self_test.create_backend("triton", SETTINGS))
 
 
 def the_self_test_sees_a_wrong_merge_and_a_stale_replay(patch):

@@ -14,6 +14,7 @@ from shard.runner.adapter_store import Outcome
 from shard_kernels.cpu.adapters import CpuAdaptableLinear
 from shard_kernels.low_rank.with_torch import StackedTerms
 from tests.support import checkpoints, oracle
+from tests.support.families import tiny as tiny_models
 from tests.support.formats import adapters
 from tests.support.formats.adapters import generate
 from tests.support.gpu import stand_in
@@ -64,6 +65,19 @@ def test_a_stream_has_the_same_bits_however_it_was_computed(tiny, pair, quantize
 
     (resumed,) = generate(Local(tiny, settings), requests[:1], generated=expected[0].tokens[:25], **SAMPLED)
     assert (resumed.tokens, resumed.logprobs) == (expected[0].tokens[25:], expected[0].logprobs[25:])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_snapshots_and_windows_belong_to_one_adapter(tmp_path, name):
+    base = tiny_models.make(tmp_path / "base", name)
+    folder = adapters.make(base, tmp_path / "adapter")
+    local = Local(base, adapters.setting(one=folder))
+    generate(local, [(PROMPT, None)])
+    for reused in (0, 64):
+        (output,) = generate(local, [(PROMPT, "one")])
+        assert local.totals["reused"] == reused
+        adapters.assert_greedy(base, folder, PROMPT, output.tokens, output.logprobs, 2e-3)
 
 
 def test_drafts_change_nothing(tiny, pair):
