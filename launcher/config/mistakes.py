@@ -5,6 +5,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic_core import ErrorDetails
 
@@ -81,7 +82,7 @@ def contradictions(config: Config) -> Iterator[str]:
         if model.idle_timeout is not None and model.load != "demand":
             yield f'model {model.name} has idle_timeout, which needs load = "demand"'
     for worker in config.worker:
-        yield from _half_routed(worker)
+        yield from _mistakes_in_routing(worker)
 
 
 def _names_given_twice(config: Config) -> Iterator[str]:
@@ -100,13 +101,25 @@ def _names_given_twice(config: Config) -> Iterator[str]:
             yield f"{name!r} is the name of {' and of '.join(named)}; give each its own, as with model.served_name"
 
 
-def _half_routed(worker: WorkerConfig) -> Iterator[str]:
+def _mistakes_in_routing(worker: WorkerConfig) -> Iterator[str]:
+    if worker.url and not _is_plain_url(worker.url):
+        yield f"worker {worker.name} has a url that should be only a host, and perhaps a port and a path"
     if bool(worker.url) != bool(worker.serves):
         yield f"worker {worker.name} needs both url and serves, so that requests can be passed to it"
     elif worker.load == "demand" and not worker.serves:
         yield f'worker {worker.name} has load = "demand", which needs url and serves'
     if worker.idle_timeout is not None and worker.load != "demand":
         yield f'worker {worker.name} has idle_timeout, which needs load = "demand"'
+
+
+def _is_plain_url(url: str) -> bool:
+    """A user and a query would not be sent."""
+    try:
+        parts = urlsplit(url)
+        has_address = bool((parts.hostname or "").encode("idna")) and parts.port != 0
+    except ValueError:
+        return False
+    return has_address and "@" not in parts.netloc and not parts.query and not parts.fragment
 
 
 def suggest_key(keys: tuple[str, ...]) -> str:

@@ -58,6 +58,7 @@ def test_one_model_means_the_same_in_either_spelling(load):
         ('[[worker]]\nname = "w"\ncommand = ["x"]\nserves = ["y"]', "worker w needs both url and serves"),
         ('[[worker]]\nname = "w"\ncommand = ["x"]\nload = "demand"', "which needs url and serves"),
         ('[[worker]]\nname = "w"\ncommand = ["x"]\nurl = "http://w"\nserves = ["chat"]', "and of worker w"),
+        ('[[worker]]\nname = "w"\ncommand = ["x"]\nurl = "http://me:secret@w"\nserves = ["y"]', "be only a host"),
     ],
 )
 def test_a_mistake_is_found_in_its_own_table(load, more, problem):
