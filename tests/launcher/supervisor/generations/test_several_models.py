@@ -210,3 +210,14 @@ def test_in_a_full_cluster_a_new_model_gets_the_node_of_a_removed_one(serve):
     server = serve(cluster, models=[A, B], free_nodes=["x", "y"], edit_plan=from_the_hub)
     assert reload(server, A, C, settings=cluster).state == "done"
     server.run_until(lambda: server.states() == {"a": "ready", "c": "ready"})
+
+
+def test_a_reload_does_not_wait_for_another_model_that_gives_up_meanwhile(serve):
+    settings = {"supervisor.max_restarts": 0}
+    server = serve(settings, models=[A, B])
+    server.reload(make_config(settings, models=[A, B, C]))
+    server.run_until(lambda: server.status.reload.state == "starting")
+    server.shards_of("a")[0].die(signal.SIGKILL)
+    server.router.loaded.remove(server.view.latest_generation - 2)  # as the router does with one that has ended
+    server.run_until_event("reloaded")
+    server.run_until(lambda: server.states() == {"a": "failed", "b": "ready", "c": "ready"})
