@@ -73,6 +73,7 @@ async def answer(scope, body, send):
             await part(BINARY)
             await asyncio.sleep(0)
         note("flooded")
+        await send({"type": "http.response.body"})
     elif do == "gzip":
         headers = {"content-encoding": "gzip", "retry-after": "7", "access-control-allow-origin": "*"}
         await whole(gzip.compress(BINARY, mtime=0), 418, {**headers, "connection": "x-private", "x-private": "1"})
