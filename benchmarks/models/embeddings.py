@@ -8,7 +8,6 @@ import argparse
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -65,14 +64,14 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _cpu_seconds(server: Server) -> Counter[str]:
+def _cpu_seconds(server: Server) -> dict[str, float]:
     """By role. The helper's include those of its forks, living or ended."""
     status = server.status()
     pids = {"router": status["router_pid"], "helper": status["helper_pid"], "shard": server.shard()["pid"]}
-    seconds: Counter[str] = Counter()
+    seconds = {}
     for role, pid in pids.items():
         process = psutil.Process(pid)
-        seconds[role] = sum(sum(each.cpu_times()[:4]) for each in (process, *process.children()))
+        seconds[role] = math.fsum(part for each in (process, *process.children()) for part in each.cpu_times()[:4])
     return seconds
 
 
@@ -119,8 +118,8 @@ def main() -> None:
                 f"{median(each.ours):.0f} against {median(each.theirs):.0f} texts/s"
             )
         for dtype, server in servers.items():
-            used = _cpu_seconds(server) - cpu_before[dtype]
-            shares = ", ".join(f"{role} {seconds / used.total():.1%}" for role, seconds in used.items())
+            used = {role: seconds - cpu_before[dtype][role] for role, seconds in _cpu_seconds(server).items()}
+            shares = ", ".join(f"{role} {seconds / sum(used.values()):.1%}" for role, seconds in used.items())
             print(f"dtype = {dtype}, shares of the server's processor time: {shares}")
 
 

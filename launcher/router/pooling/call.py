@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections import Counter, deque
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 
 from launcher.router.answers.job import job_numbers
 from launcher.router.pooling.preparation import PreparedInputs
@@ -22,15 +22,16 @@ _TURN_SECONDS = 0.002  # then others get a turn on the event loop
 
 class PoolingCall:
     def __init__(
-        self, inputs: PreparedInputs, model: ServedModel, dispatcher: Dispatcher, calls_by_model: Counter[str]
+        self, inputs: PreparedInputs, model: ServedModel, dispatcher: Dispatcher, count_calls: Callable[[], int]
     ) -> None:
+        """`count_calls` tells how many calls the model has, with this one."""
         self.number = next(job_numbers)
         self.inputs = inputs
         self.model = model
         self.attempts = 1  # of the input that needed most
         self.is_complete = False
         self._dispatcher = dispatcher
-        self._calls_by_model = calls_by_model
+        self._count_calls = count_calls
         self._unsent = deque(inputs.order)
         self._jobs: set[InputJob] = set()  # those that the dispatcher has
         self._unread: deque[tuple[int, bytes]] = deque()
@@ -95,7 +96,7 @@ class PoolingCall:
 
     def _most_jobs(self) -> int:
         in_all = _INPUTS_IN_A_REPLICA * max(self._dispatcher.count_replicas(self.model.generation), 1)
-        return max(in_all // self._calls_by_model[self.inputs.model_name], _FEWEST_INPUTS_OF_A_CALL)
+        return max(in_all // self._count_calls(), _FEWEST_INPUTS_OF_A_CALL)
 
     def _submit(self, index: int) -> None:
         inputs = self.inputs

@@ -2,12 +2,10 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from launcher.router.intake.visit import Visit
 from launcher.router.pooling.call import PoolingCall, about_input
@@ -19,7 +17,6 @@ from launcher.router.service import Incoming, InferenceService
 
 log = logging.getLogger(__name__)
 _Style = TypeVar("_Style")
-_live_calls: WeakKeyDictionary[InferenceService, Counter[str]] = WeakKeyDictionary()  # by model, in all protocols
 
 
 @asynccontextmanager
@@ -42,14 +39,12 @@ async def pooling(
             visit.metrics.taken_over.add()
         visit.metrics.prompt_tokens.add(inputs.tokens)
 
-        live_calls = _live_calls.setdefault(service, Counter())
-        call = PoolingCall(inputs, model, service.dispatcher, live_calls)
+        call = PoolingCall(inputs, model, service.dispatcher, lambda: service.gate.places[visit.name])
         visit.has_begun = True
         visit.on_view = partial(_follow_generation, service, call, visit)
         visit.on_view()
         submitted_at = time.monotonic()
         error = None
-        live_calls[inputs.model_name] += 1
         try:
             yield call, style
             visit.is_finished = call.is_complete
@@ -57,7 +52,6 @@ async def pooling(
             error = failure
             raise
         finally:
-            live_calls[inputs.model_name] -= 1
             call.withdraw()
             call.attempts += takeovers
             _note_end(service, call, visit, incoming.caller, error, (arrived_at, submitted_at))

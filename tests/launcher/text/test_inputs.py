@@ -19,7 +19,7 @@ LONG = "The for statement is used to iterate over the elements of a sequence. " 
 TEXTS = [*filter(None, reference.TEXTS), "  Spaces Around  ", "ΟΔΟΣ [SEP] <|im_end|>", LONG]
 PAIRS = [(query, text) for query in ("Which Loop?", LONG[:150], LONG) for text in (*TEXTS, LONG[:150], LONG + "more")]
 PROMPTS = {"query": "Find this: ", "passage": "a passage: "}
-ONLY_PAIRS = "{% for m in messages if m.role != 'user' %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>\n{% endfor %}Answer:"
+ONLY_PAIRS = "{% for m in messages if m.role != 'user' %}{{ m.role }}: {{ m.content }}<|im_end|>\n{% endfor %}Answer:"
 ONLY_CHATS = "{% for m in messages if m.role == 'user' %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
 
 

@@ -77,7 +77,7 @@ def read_embed(bench: Workbench, body: bytes) -> tuple[PreparedInputs, VectorFor
     if bool(message.texts) == bool(message.token_ids):
         raise invalid("input", "give exactly one of texts and token_ids")
     _check_count("input", len(message.texts) + len(message.token_ids))
-    inputs = list(message.texts) or [list(tokens.ids) for tokens in message.token_ids]
+    inputs = [*message.texts, *(list(tokens.ids) for tokens in message.token_ids)]
     return prepare_embedding(bench, EmbedFields.parse(_set_fields(message, EmbedFields) | {"input": inputs}))
 
 
