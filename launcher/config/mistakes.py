@@ -77,6 +77,10 @@ def contradictions(config: Config) -> Iterator[str]:
         yield "shards.gpus cannot be set in a cluster, where Ray hands out the GPUs"
     if config.cluster.ray_address and any(model.adapters for model in config.models):
         yield "model.adapters cannot be used in a cluster; merge the adapter into its model, and serve that"
+    if config.cluster.ray_address and len(config.models) > 1:
+        for model in config.models:
+            if config.only(model).shards.replicas == "auto":
+                yield f"model {model.name} needs shards.replicas, or it would take the whole cluster from the others"
     yield from _names_given_twice(config)
     for model in config.models:
         if model.idle_timeout is not None and model.load != "demand":

@@ -138,8 +138,7 @@ class InferenceService:
             is_too_early = not self.view.has_served and not destination.url
             if is_too_early or (self.view.refuse_requests and not is_inherited):
                 raise self.unavailable(destination)
-            if self.gate.places[visit.name] > self.config.server.max_queue:  # this one is counted already
-                raise overloaded(Limit.QUEUE, self.config.server.max_queue)
+            self._check_queue(visit)
             yield visit
 
     async def let_in(self, visit: Visit) -> Destination:
@@ -180,6 +179,7 @@ class InferenceService:
             return await self.run(work, incoming, model)
         visit = Visit(incoming.model, None, destination.name, self.metrics.of(destination.name))
         with self.gate.holding(visit):
+            self._check_queue(visit)
             return await self.run(work, incoming, await self.model_for(visit))
 
     @asynccontextmanager
@@ -255,6 +255,10 @@ class InferenceService:
             self.metrics.unkept_calls.add(-unkept_calls)
             visit.metrics.requests[visit.outcome(error)].add(visit.places)
             self._note_if_drained()
+
+    def _check_queue(self, visit: Visit) -> None:
+        if self.gate.places[visit.name] > self.config.server.max_queue:  # this one is counted already
+            raise overloaded(Limit.QUEUE, self.config.server.max_queue)
 
     def _destination_of(self, visit: Visit) -> Destination:
         """A reload may have given its name to another since it came."""

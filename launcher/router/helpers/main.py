@@ -81,6 +81,7 @@ class _Helper:
         has_dropped_one = not known.keys() <= self._models.keys()
         del known
         if has_dropped_one:
+            gc.unfreeze()  # a model has cycles, which are never collected while they are frozen
             give_back_memory()
         gc.freeze()  # or a collection in a fork would copy every page
         self._supervisor.progress.enter(Phase.SERVING)

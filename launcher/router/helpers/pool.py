@@ -9,6 +9,7 @@ import heapq
 import logging
 import pickle
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 from itertools import count
@@ -28,6 +29,7 @@ _QUICK_FORKS = 4
 _QUICK_CPU_SECONDS = 1.0
 _SLOW_CPU_SECONDS = 30.0
 _QUICK_FORK_IDLES_FOR = 5.0  # seconds, after which it ends and gives its memory back
+_FORK_IS_REUSED_FOR = 60.0  # seconds; it keeps the tokenizer of every model that was loaded in its time
 _TRIES = 5  # if its fork is killed from outside
 _PAUSE_AFTER_REFUSAL = 0.1
 _READ_AHEAD_BYTES = 1 << 20
@@ -38,6 +40,7 @@ class _Fork:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.generations: set[int | None] = set()  # whose plans it has been sent
         self.idle_timer: asyncio.TimerHandle | None = None
+        self.began_at = time.monotonic()
         self._reader = reader
         self._writer = writer
 
@@ -167,7 +170,8 @@ async def _run_in(lane: _Lane, task: Task, model: ServedModel | None) -> Reply:
         try:
             plan = model.plan.SerializeToString() if model and task.generation not in fork.generations else None
             reply = await fork.run(task._replace(plan=plan))
-            is_reusable = not isinstance(reply.error, OverBudget)
+            is_young = time.monotonic() - fork.began_at < _FORK_IS_REUSED_FOR
+            is_reusable = is_young and not isinstance(reply.error, OverBudget)
             return reply
         except (OSError, EOFError):
             log.info("a helper was lost; its request is prepared again")

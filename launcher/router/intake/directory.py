@@ -22,14 +22,16 @@ class Directory:
         self._by_name = {name: each for each in destinations for name in (*each.names, *each.adapters)}
 
     def find(self, name: str | None, task: str | None = None) -> Destination:
-        """With no name, it is the first. If that has another task, it is the first with this one, if there is any."""
+        """With no name, it is the first with this task. One whose checkpoint could not be read is taken to generate."""
         if name in self._by_name:
             return self._by_name[name]
         if name not in (None, *ANY_MODEL):
             raise self._unknown(name)
         if not self.all:
             raise RequestError(ErrorKind.NOT_FOUND, "this server has no [model]; it only supervises workers")
-        return next((each for each in self.all if not each.url and has_task(each, task)), self.all[0])
+        models = [each for each in self.all if not each.url]
+        fitting = [each for each in models if task in (None, each.info.task or "generate")]
+        return (fitting or self.all)[0]
 
     def called(self, name: str) -> Destination | None:
         """By its own name, as in /status."""
@@ -42,7 +44,7 @@ class Directory:
         return RequestError(ErrorKind.NOT_FOUND, message, "model")
 
 
-def has_task(model: Destination, task: str | None) -> bool:
+def _has_task(model: Destination, task: str | None) -> bool:
     """It may have any, as long as its checkpoint has not been read."""
     return not task or model.info.task in ("", task)
 
@@ -51,6 +53,6 @@ def check_is_a_model_for(destination: Destination, task: str | None) -> None:
     if destination.url:
         problem = f"{destination.name!r} is a worker, which can be reached only with its own HTTP requests"
         raise RequestError(ErrorKind.INVALID, f"model: {problem}", "model")
-    if not has_task(destination, task):
+    if not _has_task(destination, task):
         does, where = _USES[destination.info.task]
         raise RequestError(ErrorKind.INVALID, f"model: {destination.name!r} {does}; use {where}", "model")

@@ -71,3 +71,10 @@ def test_a_mistake_is_found_in_its_own_table(load, more, problem):
 def test_a_flag_cannot_tell_which_of_several_models_it_means(load):
     with pytest.raises(StartError, match=r"--set: the config has several models, so set model\.id in one"):
         load(TWO, ("model.id", "a/b"))
+
+
+def test_in_a_cluster_each_of_several_models_must_say_how_many_replicas_it_takes(load):
+    text = '[cluster]\n[[model]]\nid = "owner/a"\nshards = { replicas = 1 }\n[[model]]\nid = "owner/b"\n'
+    with pytest.raises(StartError, match=r"^model owner/b needs shards\.replicas"):
+        load(text)
+    assert len(load(text, ("shards.replicas", "1")).models) == 2
