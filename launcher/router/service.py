@@ -118,6 +118,12 @@ class InferenceService:
         self.gate.report_to_supervisor(self._answers.models_in_use)
         self._note_if_drained()
 
+    def note_answer_of(self, worker: Destination) -> None:
+        """Its first answer shows the supervisor that a worker's process works."""
+        if self.gate.answering_pids.get(worker.name) != worker.pid:
+            self.gate.answering_pids[worker.name] = worker.pid
+            self.report_use()
+
     def sweep(self, seconds_since_last: float) -> None:
         """The chores that are too costly to do for each token. Call it about once a second."""
         self.dispatcher.call_rolls(seconds_since_last)

@@ -120,6 +120,7 @@ class Relay:
                 await self._send({"type": "http.response.body", "body": part, "more_body": True})
                 part = await attempt.read()
         visit.is_inside = False
+        self._service.note_answer_of(worker)
         await self._send({"type": "http.response.body", "body": part})
         visit.is_finished = True
 

@@ -23,6 +23,7 @@ class Gate:
         self.visits: set[Visit] = set()
         self.places: Counter[str] = Counter()  # by destination, those that are taken in its queue
         self.reported = RouterGenerations()
+        self.answering_pids: dict[str, int] = {}  # by worker, its latest process that has answered a request
         self._let_in: Counter[str] = Counter()
         self._report = report
         self._view = View()
@@ -94,6 +95,7 @@ class Gate:
             busy=sorted({name for name, _ in inside}),
             awaited=sorted({visit.name for visit in self.visits if visit.is_waiting}),
             visits=self._let_in,
+            answering_pids=self.answering_pids,
         )
         if report != self.reported:
             self.reported = report

@@ -27,5 +27,8 @@ class RouterUse(NamedTuple):
     def is_busy(self, destination: str) -> bool:
         return destination in self.reported.busy
 
+    def has_answered(self, worker: str, pid: int | None) -> bool:
+        return bool(pid) and self.reported.answering_pids.get(worker) == pid
+
     def is_awaited(self, destination: str) -> bool:
         return destination in self.reported.awaited

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from launcher.config.schema import SupervisorConfig
 from launcher.errors import StartError
+from launcher.supervisor.recovery import restart_policy
 from launcher.supervisor.recovery.gpu_health import GpuHealth
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.router_use import RouterUse
@@ -72,6 +73,8 @@ class Workers:
             worker.reconfigure(limits, gpu_health)
             if worker.is_leaving or worker.spec not in wanted:
                 _let_go(worker, use)
+            if use.has_answered(worker.name, worker.pid):
+                worker.tell_policy(restart_policy.FinishedRequest())
             worker.poll(may_start=not stopping or use.is_awaited(worker.name))
             if worker.exited and not worker.is_leaving:
                 self.loaded.discard(worker.name)  # the next request starts it again

@@ -1236,6 +1236,26 @@ class RouterGenerations(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnsweringPidsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SERIAL_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
@@ -1243,6 +1263,7 @@ class RouterGenerations(_message.Message):
     BUSY_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
     VISITS_FIELD_NUMBER: _builtins.int
+    ANSWERING_PIDS_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """of the intake that it follows"""
     @_builtins.property
@@ -1269,6 +1290,10 @@ class RouterGenerations(_message.Message):
     def visits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """how many requests this router has let in"""
 
+    @_builtins.property
+    def answering_pids(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """of workers: the latest process of each that has answered a request"""
+
     def __init__(
         self,
         *,
@@ -1279,10 +1304,11 @@ class RouterGenerations(_message.Message):
         busy: _abc.Iterable[_builtins.str] | None = ...,
         awaited: _abc.Iterable[_builtins.str] | None = ...,
         visits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        answering_pids: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "busy", b"busy", "in_use", b"in_use", "loaded", b"loaded", "serial", b"serial", "unloadable", b"unloadable", "visits", b"visits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answering_pids", b"answering_pids", "awaited", b"awaited", "busy", b"busy", "in_use", b"in_use", "loaded", b"loaded", "serial", b"serial", "unloadable", b"unloadable", "visits", b"visits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

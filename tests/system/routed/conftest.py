@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.routed import worker_table
+from tests.support.routed.servers import worker_table
 from tests.support.server import Server
 
 

@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 
-from tests.support.routed import ask, chat_stream, notes, signal_worker, wait_note, worker, worker_table
+from tests.support.routed.servers import ask, chat_stream, notes, signal_worker, wait_note, worker, worker_table
 from tests.support.server import free_port
 
 SPEAKS_HTTP_1_0 = """
@@ -105,6 +105,14 @@ def test_a_request_that_kills_its_worker_fails_alone(route, background):
     assert innocent.result().status_code == 200
     assert notes(server).count("crash") == 3
     assert ask(server).status_code == 200
+
+
+@pytest.mark.long
+def test_an_answer_gives_a_worker_its_restarts_back(route):
+    server = route(settings={"supervisor.max_restarts": 1}).wait_ready()
+    for restarts in range(3):
+        assert (ask(server).status_code, worker(server)["restarts"]) == (200, restarts)
+        signal_worker(server)
 
 
 @pytest.mark.long

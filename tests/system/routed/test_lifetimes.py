@@ -5,7 +5,7 @@ import signal
 import openai
 import pytest
 
-from tests.support.routed import ask, chat_stream, signal_worker, wait_note, worker, worker_table
+from tests.support.routed.servers import ask, chat_stream, signal_worker, wait_note, worker, worker_table
 from tests.support.server import alive
 
 

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from tests.support.routed import ask, notes, sdk, wait_note, worker_table
+from tests.support.routed.servers import ask, notes, sdk, wait_note, worker_table
 from tests.support.server import Server, free_port
 
 KEY = "our-own-key"

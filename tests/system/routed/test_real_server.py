@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.routed import sdk, signal_worker, worker, worker_table
+from tests.support.routed.servers import sdk, signal_worker, worker, worker_table
 from tests.support.server import free_port
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -10,7 +10,7 @@ import openai
 
 from tests.support.server import free_port
 
-STAND_IN = Path(__file__).with_name("routed_worker.py")
+STAND_IN = Path(__file__).with_name("stand_in.py")
 
 
 def worker_table(name="speech", port=None, prefix="", **keys):
