@@ -1,6 +1,6 @@
 """One sequence's part of a step: what the scheduler decides, and what a batch is built from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shard.engine.sequence import SequenceState
@@ -23,6 +23,13 @@ class Chunk:
             end = min(self.start + self.length, crop.position + crop.length)
             if start < end:
                 yield crop, range(start, end)
+
+    def end_before_any_but(self, is_allowed: Callable[[Crop], bool]) -> None:
+        """Ends the chunk before the first crop that is not allowed. It may then be empty."""
+        for crop, positions in self.crops():
+            if not is_allowed(crop):
+                self.length = positions.start - self.start
+                return
 
     def cut_crop(self) -> Crop | None:
         """The crop whose positions see each other, if the chunk ends inside one."""

@@ -14,6 +14,7 @@ late, its row of logits is held for a later step's sampling, since a recurrent l
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -31,6 +32,9 @@ from shard.sampling.logprobs import QueuedLogprobs, score_prompt
 from shard.sampling.sampler import QueuedTokens, Sampler
 from shard.sampling.state import SamplingRow, SamplingState
 from shard_proto.v1.engine_pb2 import Sampling, StepOutput
+
+if TYPE_CHECKING:
+    from shard.vision.ahead import EncodingAhead
 
 RunBatch = Callable[[Batch, Tensor | None], Tensor | None]
 """As `Runner.run`, on all ranks."""
@@ -65,13 +69,15 @@ class Engine:
         overlaps: bool,
         image_refusal: str = "",
         adapters: AdapterSlots | None = None,
+        ahead: "EncodingAhead | None" = None,
     ) -> None:
         """An engine that `overlaps` needs a scheduler without drafts, since a draft follows from the last token.
 
         `image_refusal` says why this replica has no vision tower. In a cluster, the router may not know of that.
+        With `ahead`, it must not overlap, since a slice may overwrite the logits of a step.
         """
         self.scheduler = scheduler
-        self.is_stuck = False  # whether the last step had requests, and neither it nor a grammar's thread ran any
+        self.is_stuck = False  # whether the last step had requests, and no model, tower or grammar had work for any
         self._run = run
         self._sampler = sampler
         self._reporter = reporter
@@ -79,6 +85,8 @@ class Engine:
         self._overlaps = overlaps
         self._image_refusal = image_refusal
         self._adapters = adapters
+        self._ahead = ahead
+        self._has_run = False  # whether the last step ran the model
         self._in_flight: _LaunchedStep | None = None  # with overlap, the step whose sampling comes next
         self._held: dict[SequenceState, tuple[Chunk, Tensor]] = {}  # the logits that wait for a late mask
         self._refusals: list[tuple[SequenceState, str]] = []  # for the next output
@@ -87,7 +95,9 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.sequences or self._in_flight or self.scheduler.cache.released_seats)
+        if self.sequences or self._in_flight or self.scheduler.cache.released_seats:
+            return True
+        return self._ahead is not None and self._ahead.holds_any  # which the next step lets go of
 
     def add(self, sequence: SequenceState) -> None:
         """Takes on a request, in place of any earlier attempt at it."""
@@ -136,6 +146,8 @@ class Engine:
                 self._begin(sequence)
         if self._masks.outstanding:
             self._take_masks(output)
+        if self._ahead:
+            self._encode_ahead(self._ahead)
 
         if self._overlaps:
             finishing = self._in_flight
@@ -153,11 +165,21 @@ class Engine:
             self.scheduler.finish_step()
 
         has_worked = finishing or self._in_flight or self._masks.are_working or settled
-        self.is_stuck = bool(self.sequences) and not has_worked
+        self.is_stuck = bool(self.sequences) and not has_worked and not self._has_crop_to_encode()
+        self._has_run = finishing is not None
         output.running = len(self.scheduler.running)
         output.waiting = len(self.sequences) - output.running
         output.cache_usage = self.scheduler.cache.usage
         return output
+
+    def _encode_ahead(self, ahead: "EncodingAhead") -> None:
+        """It comes before the step, so that it follows any cancellation, and holds back no token that is sampled."""
+        if ahead.holds_any:
+            ahead.keep_only(self.scheduler.keys_of_crops_to_come())
+        ahead.run_slice(self.scheduler.due_crops(), others_run=self._has_run)
+
+    def _has_crop_to_encode(self) -> bool:
+        return self._ahead is not None and self._ahead.has_work(self.scheduler.due_crops())
 
     def _begin(self, sequence: SequenceState) -> None:
         if sequence.constraint:

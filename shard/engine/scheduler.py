@@ -5,6 +5,7 @@ never the oldest that runs, so the oldest always moves, as long as the cache hol
 """
 
 from bisect import insort
+from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from shard.engine.fair_share import FairShare
 from shard.engine.pacer import Pacer
 from shard.engine.sequence import SequenceState
 from shard.engine.tile_budget import TileBudget
+from shard_proto.v1.engine_pb2 import Crop
 
 _MUCH_LONGER = 4  # a prompt that is this many times as long as another leaves room for it
 _STEP_COST_IN_ROWS = 5  # on a CPU, reading the weights takes about as long as computing this many rows
@@ -38,14 +40,19 @@ class Scheduler:
         max_draft: int = 0,
         max_tiles: int = 1,
         pacer: Pacer | None = None,
+        is_encoded: Callable[[Crop], bool] | None = None,
     ) -> None:
-        """With a `pacer`, each step must be over, and `finish_step` called, before the next is scheduled."""
+        """With a `pacer`, each step must be over, and `finish_step` called, before the next is scheduled.
+
+        With `is_encoded`, no step encodes a crop. A sequence waits before each until that is true of it.
+        """
         self.cache = cache
         self._pacer = pacer
         self._max_running = min(max_batch_size, max_step_tokens)  # so that each can have a token in every step
         self._max_step_tokens = max_step_tokens
         self._max_draft = max_draft if cache.can_roll_back else 0
         self._tile_budget = TileBudget(max_tiles)
+        self._is_encoded = is_encoded
         self._share = FairShare()
         # Every sequence is in one of these two, each of which is in order of arrival.
         self.running: list[SequenceState] = []
@@ -129,6 +136,15 @@ class Scheduler:
     def finish_step(self) -> None:
         if self._pacer:
             self._pacer.finish(has_encoded=self._tile_budget.encodes)
+
+    def due_crops(self) -> list[Crop]:
+        """Those that the next token of a running sequence is in."""
+        return [crop for each in self.running if each.crops for crop, _ in Chunk(each, each.cached, 1).crops()]
+
+    def keys_of_crops_to_come(self) -> set[bytes]:
+        """Those of pre-empted sequences too, whose encoding is not worth throwing away."""
+        sequences = self._by_request.values()
+        return {crop.key for each in sequences for crop in each.crops if crop.position + crop.length > each.cached}
 
     def _make_room_for_a_smaller_call(self) -> None:
         """Takes a place from a call that holds more than its share."""
@@ -229,6 +245,8 @@ class Scheduler:
         free_rows = max(1, length_before)
         if sequence.scoring:
             chunk.length = min(chunk.length, free_rows + self._scored_rows_left)
+        if sequence.crops and self._is_encoded:  # first, or others would wait for a snapshot that is minutes away
+            chunk.end_before_any_but(self._is_encoded)
         chunk.length = self.cache.fit_chunk(sequence, chunk.length)
         if sequence.crops:
             self._fit_to_crops(chunk)
@@ -243,7 +261,8 @@ class Scheduler:
         """
         allowed = chunk.length
         if crop := chunk.cut_crop():
-            if crop.position <= chunk.start and not self._is_overdrawn:
+            is_held_back = self._is_encoded is not None and not self._is_encoded(crop)
+            if crop.position <= chunk.start and not self._is_overdrawn and not is_held_back:
                 chunk.length = crop.position + crop.length - chunk.start
             else:
                 chunk.length = max(0, crop.position - chunk.start)

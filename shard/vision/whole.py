@@ -41,6 +41,13 @@ class WholeEncoder(Encoder):
             self._arithmetic = Widening(self._features.model, binder.backend)
 
     def encode(self, crop: Crop, layer_done: Callable[[], None]) -> Tensor:
+        return self.share(self.encode_alone(crop, layer_done))
+
+    def encode_alone(self, crop: Crop, layer_done: Callable[[], None]) -> Tensor:
+        """The part that needs no other rank. All but rank 0 get zeros.
+
+        A step may run inside `layer_done`, since `Widening` has by then copied each product out of the shared buffer.
+        """
         shape = (1 + self._images.additions, crop.length, self._decoder_width)
         encoded = torch.zeros(shape, dtype=self._dtype, device=self._device)
         if self._features:
@@ -48,6 +55,9 @@ class WholeEncoder(Encoder):
             offsets = [offset for offset in range(crop.length) if offset not in separators]
             features = self._compute(self._features, crop, layer_done)
             encoded.index_copy_(1, upload(offsets, torch.int64, self._device), features)
+        return encoded
+
+    def share(self, encoded: Tensor) -> Tensor:
         # The supervisor takes a rank that waits here for stalled only if rank 0 makes no progress.
         self._group.broadcast(encoded, 0)
         return encoded
