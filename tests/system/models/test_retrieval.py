@@ -249,6 +249,20 @@ def test_the_grpc_client_calls_again_when_the_router_dies(small):
 
 
 @pytest.mark.long
+def test_a_half_written_answer_is_finished_by_the_next_router_and_not_computed_again(tmp_path):
+    folder = tiny.embedder(tmp_path / "model", dense=[{"out_features": 2048}])  # for more bytes than sockets hold
+    with Server(folder, tmp_path, forked=True) as server:
+        server.wait_ready()
+        with server.http.stream("POST", f"{server.url}/v1/embeddings", json={"input": MANY}) as response:
+            os.kill(server.status()["router_pid"], signal.SIGKILL)
+            server.wait(server.incidents)
+            answer = json.loads(response.read())
+        assert [len(each["embedding"]) for each in answer["data"]] == [2048] * len(MANY)
+        assert server.metric("launcher_prompt_tokens_total") == answer["usage"]["prompt_tokens"]
+        assert server.metric("launcher_lost_requests_total") == 0
+
+
+@pytest.mark.long
 def test_a_client_that_leaves_frees_the_shard(small):
     with ThreadPoolExecutor() as pool:
         call = held_call(
