@@ -3,8 +3,8 @@
 import pytest
 
 from launcher.supervisor.generations.unconcerned import unconcerned_replicas
+from tests.launcher.preflight.placement.hosts import Placed, model
 from tests.support.hardware import GIB, machine
-from tests.support.placement import Placed, model
 
 CHAT = model("chat", "8B")
 FIXED_CHAT = model("chat", "8B", cache_tokens=8192)

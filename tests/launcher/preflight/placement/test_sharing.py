@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.launcher.preflight.placement.hosts import Placed, model
 from tests.support.hardware import GIB, LLAMA_8B, machine, plan
-from tests.support.placement import Placed, model
 
 CHAT = model("chat", "8B")
 EMBED = model("embed", "embedder")
