@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 
 import torch
 
@@ -87,7 +88,12 @@ def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_pa
     cache = _cache_manager(assignment, runner)
     max_tiles = _IMAGE_TILES_PER_STEP[plan.device]
     pacer = Pacer() if is_paced and plan.device == "cpu" else None
-    scheduler = Scheduler(cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles, pacer)
+    clock = time.monotonic if is_paced else lambda: 0.0
+    ahead = runner.tower.encode_ahead(runner.reporter.layer_done, clock) if runner.tower else None
+    is_encoded = ahead.is_ready if ahead else None
+    scheduler = Scheduler(
+        cache, plan.max_batch_size, plan.max_step_tokens, plan.draft_tokens, max_tiles, pacer, is_encoded
+    )
     sampler = Sampler(runner.backend, runner.seats, most_drafted_tokens(plan.draft_tokens))
     overlaps = _overlaps(plan) and not runner.model.keeps_own_cache
     why = plan.model.vision.refusal or "it has no vision tower"
@@ -95,7 +101,15 @@ def build_engine(assignment: Assignment, runner: Runner, run: RunBatch, *, is_pa
     masks = MaskWorkers(plan.model)
     adapters = AdapterSlots(runner.adapters, run)
     return Engine(
-        scheduler, run, sampler, runner.reporter, masks, overlaps=overlaps, image_refusal=refusal, adapters=adapters
+        scheduler,
+        run,
+        sampler,
+        runner.reporter,
+        masks,
+        overlaps=overlaps,
+        image_refusal=refusal,
+        adapters=adapters,
+        ahead=ahead,
     )
 
 

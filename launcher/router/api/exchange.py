@@ -71,6 +71,8 @@ class Exchanges:
         async def handle(exchange: _Exchange, incoming: Incoming) -> None:
             content = await handler(incoming)
             incoming.charge.add(len(content))
+            if incoming.caller.request_id:
+                exchange.show_id(incoming.caller.request_id)
             await exchange.send_whole(content)
 
         return _Exchange(self._service, self._format_error, handle)
@@ -122,9 +124,11 @@ class _Exchange(Response):
         except RequestError as error:
             await self._send_error(error)
 
+    def show_id(self, request_id: str) -> None:
+        self._extra_headers = [(b"x-request-id", request_id.encode())]
+
     async def send_answer(self, answer: Answer, speller: Speller, caller: Caller) -> None:
-        shown_id = caller.request_id or answer.call.id  # an id that the client sent takes precedence
-        self._extra_headers = [(b"x-request-id", shown_id.encode())]
+        self.show_id(caller.request_id or answer.call.id)  # an id that the client sent takes precedence
         if not speller.is_stream:
             answer.spelled_size = speller.size
             async for events in answer.batches():

@@ -155,7 +155,9 @@ def test_such_a_model_is_described_and_its_calls_are_counted(real):
         return numpy.array([finished, *(real.metric(f"launcher_{name}", model="embed") for name in names)])
 
     before = counts()
-    answer = real.post("/v1/embeddings", input=["hello", "hello"]).json()
+    response = real.http.post(f"{real.url}/v1/embeddings", json={"input": ["hello"] * 2}, headers={"x-request-id": "a"})
+    assert response.headers["x-request-id"] == "a"
+    answer = response.json()
     assert list(counts() - before) == [1, 6, 1, 0]
     (event,) = real.wait(lambda: [each for each in real.events() if each.get("request_id") == answer["id"]])
     assert (event["event"], event["model"], event["inputs"], event["attempts"]) == ("request finished", "embed", 2, 1)
