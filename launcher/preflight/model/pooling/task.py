@@ -27,6 +27,7 @@ _OUTPUTS: dict[str, Output] = {
     "text-generation": "logits",
 }
 _GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
+_HARMLESS_CHANGES = ("trust_remote_code", "use_cache")
 _READ_RESULTS = {"hidden": "last_hidden_state", "score": "logits", "logits": "logits"}
 
 
@@ -74,7 +75,14 @@ def find_pooling_in_gguf(metadata: Metadata, task: str) -> FoundPooling | None:
     if task == "rerank":
         return _causal_reranker("decoder")
     mode = _GGUF_MODES[kind] if kind else "lasttoken"
-    return FoundPooling(PoolingSpec("embed", "decoder", modes=(mode,), steps=(HeadStep("normalize"),)))
+    spec = PoolingSpec("embed", "decoder", modes=(mode,), steps=(HeadStep("normalize"),))
+    if mode == "lasttoken" and not metadata.get("tokenizer.ggml.add_eos_token"):
+        note = (
+            "the GGUF file adds no end token to an input (tokenizer.ggml.add_eos_token), so a vector is that of the "
+            "text's own last token; if the model was trained with one, as Qwen3-Embedding was, use a newer conversion"
+        )
+        return FoundPooling(spec, (note,))
+    return FoundPooling(spec)
 
 
 def _architecture(config: Mapping[str, Any]) -> str:
@@ -102,7 +110,10 @@ def _route(config: Mapping[str, Any]) -> Route:
 
 def _from_modules(folder: Path, config: Mapping[str, Any]) -> PoolingSpec:
     modules = read_modules(folder)
-    output = _read_output(read_transformer_settings(folder), "score" if not modules.modes else "hidden")
+    settings = read_transformer_settings(folder)
+    _refuse_changes_to_config(settings, config)
+    is_classifier = modules.is_cross_encoder or _architecture(config).endswith(_CLASSIFIER)
+    output = _read_output(settings, "score" if is_classifier and not modules.modes else "hidden")
     if output == "score" and not modules.modes and not modules.score_tokens:
         return _classifier(config)
     if modules.score_tokens:
@@ -117,6 +128,17 @@ def _from_modules(folder: Path, config: Mapping[str, Any]) -> PoolingSpec:
         modes=modules.modes,
         steps=tuple(modules.steps),
     )
+
+
+def _refuse_changes_to_config(settings: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """sentence-transformers lays these over config.json, and one such as is_causal changes every vector."""
+    changes = settings.get("config_args") or settings.get("config_kwargs")
+    if not isinstance(changes, dict):
+        return
+    if keys := [key for key, value in changes.items() if key not in _HARMLESS_CHANGES and value != config.get(key)]:
+        raise CheckpointError(
+            f"sentence_bert_config.json overrides {', '.join(keys)} of config.json; write the same values there"
+        )
 
 
 def _read_output(settings: Mapping[str, Any], default: Output) -> Output:

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
+from launcher.preflight.model.pooling.task import find_pooling_in_gguf
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_json
 from tests.support.formats import gguf_files
@@ -40,6 +41,11 @@ def with_module(index, **changes):
     return edit
 
 
+def without_pooling(folder):
+    modules = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps(modules[:1]))
+
+
 def with_keys(name, **changes):
     return lambda folder: edit_json(folder / name, **changes)
 
@@ -58,6 +64,9 @@ def without(name):
         (with_module(1, type="sentence_transformers.models.LSTM"), "LSTM in place 2"),
         (with_module(1, path="../1_Pooling"), "outside the checkpoint"),
         (lambda folder: (folder / "modules.json").write_text("{}"), "should hold a list of modules"),
+        (without_pooling, "has no Pooling"),
+        (with_keys("sentence_bert_config.json", config_args={"is_decoder": True}), "overrides is_decoder"),
+        (with_keys("sentence_bert_config.json", config_kwargs={"hidden_act": "relu"}), "overrides hidden_act"),
         (without("1_Pooling/config.json"), "1_Pooling/config.json is missing"),
         (without("2_Dense/model.safetensors"), "2_Dense/model.safetensors is missing"),
         (with_keys("1_Pooling/config.json", pooling_mode="median"), 'pooling_mode = "median"'),
@@ -90,6 +99,11 @@ def test_what_cannot_be_served_is_refused_with_its_reason(folder, edit, reason):
 )
 def test_settings_that_an_encoder_cannot_obey(made, settings, reason):
     assert reason in problem_of(made, settings)
+
+
+def test_overrides_that_change_nothing_are_accepted(folder):
+    edit_json(folder / "sentence_bert_config.json", config_args={"hidden_act": "gelu", "trust_remote_code": True})
+    assert not problem_of(folder)
 
 
 def test_a_classifier_needs_one_label_and_its_tensors(tmp_path):
@@ -154,6 +168,13 @@ def test_a_gguf_file_tells_its_pooling(tmp_path):
     gguf_files.convert(source, tmp_path / "embed.gguf", keys={"qwen3.pooling_type": 3})
     expected = LocalPooler(makers.write_modules(source, ("lasttoken",))).vectors([submit([5, 6, 7])])
     assert_close(LocalPooler(tmp_path / "embed.gguf").vectors([submit([5, 6, 7])]), expected)
+
+
+@pytest.mark.parametrize("adds_end", [False, True])
+def test_a_gguf_embedder_without_an_end_token_gets_a_note(adds_end):
+    metadata = {"general.architecture": "qwen3", "qwen3.pooling_type": 3, "tokenizer.ggml.add_eos_token": adds_end}
+    notes = find_pooling_in_gguf(metadata, "auto").notes
+    assert any("adds no end token" in note for note in notes) != adds_end
 
 
 def test_the_plan_counts_an_encoders_weights_as_it_holds_them(tmp_path):
