@@ -12,10 +12,10 @@ from shard.engine.adapter_slots import AdapterSlots
 from shard.engine.cache_manager import CacheManager
 from shard.engine.engine import Engine, RunBatch
 from shard.engine.grammar import MaskWorkers
-from shard.engine.pacer import Pacer
 from shard.engine.pools.states import StateSlots
 from shard.engine.pools.windows import WindowPages
 from shard.engine.scheduler import Scheduler
+from shard.engine.shares.pacer import Pacer
 from shard.load_model import LoadedModel, load_model
 from shard.models.mapped_files import WeightFiles
 from shard.parallel.distributed import DistributedGroup

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from shard.batch import most_drafted_tokens
 from shard.engine.cache_manager import CacheManager
 from shard.engine.chunk import Chunk
-from shard.engine.fair_share import FairShare
-from shard.engine.pacer import Pacer
 from shard.engine.sequence import SequenceState
-from shard.engine.tile_budget import TileBudget
+from shard.engine.shares.fair_share import FairShare
+from shard.engine.shares.pacer import Pacer
+from shard.engine.shares.tile_budget import TileBudget
 from shard_proto.v1.engine_pb2 import Crop
 
 _MUCH_LONGER = 4  # a prompt that is this many times as long as another leaves room for it

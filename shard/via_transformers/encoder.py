@@ -17,9 +17,9 @@ from shard.via_transformers.architecture import (
     max_positions,
     read_config,
 )
-from shard.via_transformers.describe import answer_with
 from shard.via_transformers.layouts import Layouts
 from shard.via_transformers.saved_names import find_layouts
+from shard.via_transformers.scripts.describe import answer_with
 
 _OVERFLOWING_FLOAT16 = ("gemma", "t5")
 _LONGEST_WITHOUT_A_LIMIT = 8192  # for relative positions, as in T5, if the tokenizer names no limit either

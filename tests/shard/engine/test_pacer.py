@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pytest
 
 from shard.engine.cache_manager import CacheManager
-from shard.engine.pacer import Pacer
 from shard.engine.scheduler import Scheduler
 from shard.engine.sequence import SequenceState
+from shard.engine.shares.pacer import Pacer
 from shard.startup import build_engine
 from shard_proto.v1.control_pb2 import Assignment
 from shard_proto.v1.engine_pb2 import Crop, Sampling, Submit

@@ -4,7 +4,7 @@ import io
 import pytest
 
 from launcher.preflight.ask_python import ChildInterpreter
-from shard.via_transformers import describe
+from shard.via_transformers.scripts import describe
 
 
 @pytest.fixture(autouse=True)

@@ -123,7 +123,7 @@ def _ask_transformers(main_file: Path, class_name: str, interpreter: ChildInterp
     if not is_installed("transformers"):
         return {"problem": "the extra `transformers`, which has those rules, is not installed"}
     question = json.dumps({"main_file": str(main_file), "class_name": class_name})
-    module = "shard.via_transformers.convert_tokenizer"
+    module = "shard.via_transformers.scripts.convert_tokenizer"
     answer: dict[str, str] = json.loads(interpreter.ask_module("converting the tokenizer", module, question))
     return answer
 

@@ -14,7 +14,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from launcher.preflight.ask_python import ChildInterpreter
 from launcher.text.codec import Codec
-from shard.via_transformers.convert_tokenizer import convert
+from shard.via_transformers.scripts.convert_tokenizer import convert
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_json
 from tests.support.local import preflight

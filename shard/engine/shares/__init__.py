@@ -1,0 +1,1 @@
+"""How requests share a step: places in the batch, time for prompts, and image tiles."""

@@ -1,0 +1,1 @@
+"""What preflight, which imports no transformers, runs in a child interpreter."""
