@@ -32,7 +32,7 @@ def fetch_model(
     repository = Repository(name, revision, progress)
     cached = None if wanted_gguf else repository.cached_snapshot()
     if cached and is_servable(cached.folder) and not _lacks_its_modules(cached):
-        if _may_lack_small_files(cached) and cached.is_writable() and not is_offline():
+        if _may_lack_small_files(cached, name) and cached.is_writable() and not is_offline():
             repository.connect()
             _complete_small_files(repository, cached)
         return cached.folder
@@ -70,11 +70,13 @@ def _lacks_its_modules(snapshot: Snapshot) -> bool:
     return "modules.json" in (snapshot.recorded_names() or ()) and not (snapshot.folder / "modules.json").exists()
 
 
-def _may_lack_small_files(snapshot: Snapshot) -> bool:
+def _may_lack_small_files(snapshot: Snapshot, model_name: str) -> bool:
     """Another tool may have left out a file that is optional but matters, such as the chat template."""
     names = snapshot.recorded_names()
     if names is None:
-        return not has_usual_small_files(snapshot.folder)
+        # transformers fetches no modules.json, and without it a decoder that embeds has all that a chat model has.
+        may_be_pooling = any(word in model_name.lower() for word in ("embed", "rerank"))
+        return may_be_pooling or not has_usual_small_files(snapshot.folder)
     return not all((snapshot.folder / name).exists() for name in small_files(names))
 
 

@@ -1,5 +1,8 @@
 """An embedder's download has the files of its modules, and none of its copies for other runtimes."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from tests.support.hub import MODEL
@@ -34,3 +37,15 @@ def test_offline_such_a_cache_is_not_taken_for_another_kind_of_model(needed, fet
     (fetch() / "modules.json").unlink()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in preflight(MODEL).problems[0]
+
+
+def test_a_decoder_that_embeds_is_no_chat_model_in_a_cache_that_transformers_has_filled(hub, tmp_path, monkeypatch):
+    folder = makers.embedder(tmp_path / "made", "qwen3", ("lasttoken",))
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    hub.files |= {"generation_config.json": b"{}", "chat_template.jinja": b"{{ messages }}"}
+    model = "org/Model-Embedding"
+    monkeypatch.setattr("tests.support.hub.MODEL", model)
+    snapshot = Path(preflight(model).plan.model.folder)
+    (snapshot / "modules.json").unlink()
+    shutil.rmtree(snapshot.parent.parent / "shardkeeper")
+    assert preflight(model).plan.model.pooling.task == "embed"
