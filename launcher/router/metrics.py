@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Gauge
@@ -99,8 +99,8 @@ class Metrics(Collector):
         self.log = RequestLog(time.monotonic)
         self.connections = self._gauge("http_connections", "Open HTTP connections")
         self.request_memory = self._gauge("request_memory_bytes", "Memory that the router holds for requests")
-        # Each takes the name of a model.
-        self.count_live: Callable[[str], int] = lambda _: 0
+        # The service sets these two, which go by the name of a model.
+        self.live: Counter[str] = Counter()
         self.count_held: Callable[[str], int] = lambda _: 0
 
         if cut := int(self.unkept_calls.value):
@@ -144,11 +144,12 @@ class Metrics(Collector):
         meaning = "Requests whose connections ended with their router"
         yield CounterMetricFamily("launcher_lost_requests", meaning, self._lost.value)
 
-        names = self._destinations or [_NO_MODEL]
+        with_requests = +self.live  # a reload may have removed one of these
+        names = list(dict.fromkeys([*self._destinations, *with_requests])) or [_NO_MODEL]
         models = {name: self.of(name) for name in names}
         yield _requests({**models, self._owner_of_refusals: self.of(self._owner_of_refusals)})
         yield from _counters_and_histograms(models)
-        yield _by_model("requests_live", "Requests in the server, in any state", names, self.count_live)
+        yield _by_model("requests_live", "Requests in the server, in any state", names, self.live.__getitem__)
         yield _by_model("requests_held", "Requests waiting in the router for a replica", names, self.count_held)
         yield from _replica_gauges(models)
 

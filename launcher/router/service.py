@@ -77,7 +77,7 @@ class InferenceService:
         self._preparer = Preparer(lambda: self.config, Helpers(resources.helper_address, self.memory))
         self._answers = LiveAnswers(self.dispatcher, self.memory, self.tracing)
 
-        self.metrics.count_live = lambda name: self.gate.places[name]
+        self.metrics.live = self.gate.places
         self.metrics.count_held = self._count_held
         self.metrics.request_memory.set_function(lambda: self.memory.used)
 

@@ -97,7 +97,7 @@ class TransformersDescription:
 
 def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> TransformersDescription:
     model_type = config_json["model_type"]
-    answer = _ask_transformers("describe", model_type, config_json, interpreter)
+    answer = _ask_transformers("scripts.describe", model_type, config_json, interpreter)
     # An unknown method is refused here, before any weight is downloaded.
     spec = replace(_spec_for_planning(model_type, answer), quantization=read_formats(config_json))
     notes = [_note_on_route(model_type, answer)]

@@ -208,7 +208,7 @@ class Speaker:
     def decoder(self, functions, start=None, *, separates=True, stops=()):
         expectation = Expectation(start or self.start, separates, functions)
         rules = TextRules(stops, (), StopText.LEFT_OUT, False, False, expectation)
-        return ChoiceDecoder(PreparedCall("id", 0, 1, "", [], [], Sampling(), rules, None), 0, self.codec)
+        return ChoiceDecoder(PreparedCall("id", 0, 1, "", "", [], [], Sampling(), rules, None), 0, self.codec)
 
     def deltas(self, tokens, functions, start=None, **options):
         decoder = self.decoder(functions, start, **options)

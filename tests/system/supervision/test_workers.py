@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.hardware import machine
-from tests.support.local import preflight
+from tests.support.local import config, preflight_of
 from tests.support.server import alive, forked_command, free_port, wait_until
 
 QUICK = {"supervisor.stall_timeout": 2, "supervisor.startup_stall_timeout": 2}
@@ -238,11 +238,11 @@ def test_a_workers_gpus_are_kept_out_of_the_plan(tiny, tmp_path):
     def plan(gpus, settings=None):
         file = tmp_path / "config.toml"
         file.write_text(table("w", command=["true"], gpus=gpus))
-        return preflight(tiny, settings, machine("L4", "L4", "L4"), file)
+        return preflight_of(config(tiny, settings, file), machine("L4", "L4", "L4"))
 
     checked = plan([1])
     assert list(checked.worker_gpus["w"].devices) == ["GPU-1"]
-    assert [list(group.devices) for group in checked.plan.replicas] == [["GPU-0"], ["GPU-2"]]
+    assert [list(group.devices) for group in checked.models[0].plan.replicas] == [["GPU-0"], ["GPU-2"]]
     assert "worker w names 3" in plan([3]).problems[0]
     assert "have every GPU" in plan([0, 1, 2]).problems[0]
     assert "both name L4 (GPU-1)" in plan([1], {"shards.gpus": "0,1"}).problems[0]
