@@ -82,7 +82,7 @@ def _example_call(plan: Plan) -> tuple[str, dict[str, object]]:
     if plan.model.pooling.task == "embed":
         return "/v1/embeddings", {"input": question}
     if plan.model.pooling.task == "rerank":
-        return "/v1/rerank", {"query": question, "documents": ["Rome is in Italy.", "Paris is France's capital."]}
+        return "/v1/rerank", {"query": question, "documents": ["Rome is in Italy.", "Paris is in France."]}
     limits = {"max_tokens": min(_EXAMPLE_TOKENS, plan.max_context // 4), "temperature": 0}
     if plan.model.chat_template:
         return "/v1/chat/completions", {"messages": [{"role": "user", "content": question}], **limits}
