@@ -55,7 +55,7 @@ def test_images_in_every_form_on_two_ranks(seeing, tmp_path, caplog):
     path = tmp_path / "a photo.png"
     path.write_bytes(file_of(image))
 
-    with launcher.pipeline(model.folder, tensor_parallel=2, **SMALL) as pipe:
+    with launcher.pipeline(model.folder, tensor_parallel=2, dtype="float32", **SMALL) as pipe:
         result = pipe((QUESTION, image), **ASKED)
         model.check([image], result.token_ids, result.logprobs)
         forms = [path, str(path), path.read_bytes(), [image]]
