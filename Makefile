@@ -15,7 +15,9 @@ endif
 TORCH_INDEX_URL ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
 TORCH := $(VENV)/.torch-$(TORCH_BUILD)
 
-.PHONY: run test test-long test-clients test-corpora test-configs test-gpu test-cluster lint soak proto constraints clean
+APART := --ignore tests/browser --ignore tests/clients --ignore tests/deploy
+
+.PHONY: run test test-long test-browser test-deploy test-clients test-corpora test-configs test-gpu test-cluster lint soak proto constraints clean
 
 run: $(VENV)/.installed
 	@exec $(BIN)/launcher run $(CONFIG)
@@ -23,10 +25,16 @@ run: $(VENV)/.installed
 # Hundreds of processes start, and where Python may not write bytecode each would compile the project again.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q launcher shard kernels proto
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --ignore tests/cluster --ignore tests/clients -m "not long" $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(APART) --ignore tests/cluster -m "not long" $(ARGS)
 
 test-long: $(VENV)/.installed-dev
-	$(BIN)/pytest --ignore tests/clients -m long $(ARGS)
+	$(BIN)/pytest $(APART) -m long $(ARGS)
+
+test-browser: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/browser $(ARGS)
+
+test-deploy: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/deploy $(ARGS)
 
 test-cluster: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/cluster $(ARGS)

@@ -59,7 +59,11 @@ setup(
         "shard_kernels": "kernels/shard_kernels",
         "shard_proto": "proto/shard_proto",
     },
-    package_data={"": ["py.typed", "*.pyi", "*.proto"], "shard_kernels.cpu": ["src/*.*", "src/products/*"]},
+    package_data={
+        "": ["py.typed", "*.pyi", "*.proto"],
+        "launcher.router.api.page": ["static/*.*", "static/*/*.*"],
+        "shard_kernels.cpu": ["src/*.*", "src/products/*"],
+    },
     include_package_data=False,
     cmdclass={"build_ext": BuildApart},
     ext_modules=[library(target.name, target.compiler_flags) for target in instruction_sets],

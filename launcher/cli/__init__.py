@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import bench, check, generate, options, run, status, tgi, vllm
+from launcher.cli import bench, check, fleet, generate, incidents, options, report, run, status, tgi, vllm
 from shard_proto import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -12,6 +12,12 @@ app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=tgi.HELP)(run.run
 app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=vllm.HELP)(run.serve)
 app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=tgi.HELP)(check.check)
 app.command()(status.status)
+app.command()(incidents.incidents)
+app.command()(report.report)
+app.command()(fleet.drain)
+app.command()(fleet.resume)
+app.command()(fleet.restart)
+app.command()(fleet.reload)
 app.command()(generate.generate)
 app.command()(generate.chat)
 app.command()(bench.bench)

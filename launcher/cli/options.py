@@ -30,6 +30,8 @@ Model = Annotated[str | None, typer.Option("--model", metavar="ID_OR_DIR", help=
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a setting; may be repeated.")
 ]
+DEFAULT_URL = "http://127.0.0.1:8000"
+Url = Annotated[str, typer.Option("--url", metavar="URL", help="The server's HTTP address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ApiKey = Annotated[
     str | None, typer.Option(envvar="LAUNCHER_API_KEY", help="Prefer the variable: other users can see arguments.")

@@ -147,6 +147,7 @@ class SupervisorConfig(Section):
     drain_delay: Seconds = 0
     drain_timeout: Seconds = 60
     spares: NonNegative = 1
+    state_dir: Text | None = None
 
 
 class LogConfig(Section):

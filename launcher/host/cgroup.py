@@ -32,6 +32,16 @@ class Cgroups:
                 limits.append(limit)
         return min(limits, default=None)
 
+    def memory_used(self) -> int | None:
+        """Without the cached files that the kernel would drop first, as container tools count it."""
+        used = _first_number(*self._own_memory_files("memory.current", "memory.usage_in_bytes"))
+        if used is None:
+            return None
+        words = _words(*self._own_memory_files("memory.stat"))
+        statistics = dict(zip(words[::2], words[1::2], strict=False))
+        idle_files = int(statistics.get("total_inactive_file") or statistics.get("inactive_file") or 0)
+        return max(used - idle_files, 0)
+
     def memory_peak(self) -> int | None:
         return _first_number(*self._own_memory_files("memory.peak", "memory.max_usage_in_bytes"))
 

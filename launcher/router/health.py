@@ -3,6 +3,7 @@
 import time
 
 from launcher.config import Config
+from launcher.router.memory_figures import with_memory_figures
 from launcher.router.replicas.dispatcher import Dispatcher
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Destination, View
@@ -35,6 +36,10 @@ class Health:
         corrected.state = "recovering" if self._view.has_served else "starting"
         corrected.detail = "the router has no link to a replica"
         return corrected
+
+    @property
+    def measured_status(self) -> Status:
+        return with_memory_figures(self.status, has_local_shards=self._config.has_local_shards)
 
     @property
     def is_good(self) -> bool:

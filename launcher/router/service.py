@@ -73,6 +73,7 @@ class InferenceService:
         self.drained = asyncio.Event()  # set when the router should exit
         # Until this is set, calls of an earlier router may be about to go on, so nothing is known to be unused.
         self.has_taken_over = False
+        self.report = report  # to the supervisor
         self._progress = progress
         self._preparer = Preparer(lambda: self.config, Helpers(resources.helper_address, self.memory))
         self._answers = LiveAnswers(self.dispatcher, self.memory, self.tracing)

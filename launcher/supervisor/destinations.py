@@ -21,7 +21,7 @@ def _model(workload: Workload, model: ModelConfig) -> Destination:
     destination = Destination(name=model.name, names=model.names, adapters=list(model.adapters))
     destination.loads_on_demand = model.load == "demand"
     if plan := workload.current.plans.get(model.name):
-        destination.info.CopyFrom(_info(plan))
+        destination.info.CopyFrom(info_of(plan))
         destination.commit = plan.model.commit
         destination.max_batch_size = plan.max_batch_size
     if rollout := workload.models.rollouts.get(model.name):
@@ -34,7 +34,7 @@ def _model(workload: Workload, model: ModelConfig) -> Destination:
     return destination
 
 
-def _info(plan: Plan) -> Info:
+def info_of(plan: Plan) -> Info:
     return Info(
         model=plan.model.name,
         version=VERSION,

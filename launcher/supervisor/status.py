@@ -3,7 +3,8 @@
 import os
 
 from launcher.config.schema import ModelConfig
-from launcher.supervisor.destinations import task_of
+from launcher.supervisor.destinations import info_of, task_of
+from launcher.supervisor.devices import device_statuses
 from launcher.supervisor.generations.reload import Reload
 from launcher.supervisor.generations.workload import Workload
 from launcher.supervisor.shutdown import Shutdown
@@ -20,12 +21,15 @@ _SERVING = ("ready", "degraded")
 def build_view(host: Host, workload: Workload, reload: Reload | None, *, has_served: bool, has_started: bool) -> View:
     models = [_model_status(workload, model) for model in workload.current.config.models]
     details = _what_is_not_ready(workload, models)
+    replicas = [replica.status for replica in workload.current_replicas]
     status = Status(
         state=_state(workload, models, all_is_ready=not details, has_served=has_served, has_started=has_started),
         detail="; ".join(details),
         launcher_pid=os.getpid(),
         models=models,
-        replicas=[replica.status for replica in workload.current_replicas],
+        replicas=replicas,
+        devices=device_statuses(workload.current, replicas),
+        preflight=next((child.status for child in workload.current.preflight.children), None),
         spares=[child.status for child in host.spares.children if child.process.pid],
         workers=_worker_statuses(workload),
         incidents=host.incidents.latest,
@@ -98,6 +102,10 @@ def _model_status(workload: Workload, model: ModelConfig) -> ModelStatus:
     name = model.name
     plan = workload.current.plans.get(name)
     status = ModelStatus(name=name, task=task_of(plan) if plan else None)
+    if plan:
+        info = info_of(plan)
+        status.has_chat_template = info.has_chat_template
+        status.takes_images = info.takes_images
     rollout = workload.models.rollouts.get(name)
     if error := workload.models.error_of(workload.current, name):
         status.state = "failed"

@@ -30,7 +30,7 @@ def _routes(service: InferenceService) -> APIRouter:
 
     @router.get("/status")
     async def status() -> Response:
-        return JSONResponse(as_dict(service.health.status))
+        return JSONResponse(as_dict(service.health.measured_status))
 
     @router.get("/metrics")
     async def metrics() -> Response:

@@ -64,3 +64,4 @@ class HttpProtocol:
     routes: Callable[[InferenceService], APIRouter]
     format_error: ErrorFormat | None = None  # with None, that of `registry.DEFAULT_ERROR_FORMAT`
     paths_without_key: tuple[str, ...] = ()
+    needs_admin: bool = False  # for all of its routes

@@ -19,6 +19,7 @@ _NO_RETRY = {"x-should-retry": "false"}  # without it, OpenAI's clients would re
 STATUSES = {
     ErrorKind.INVALID: ErrorStatus(400, StatusCode.INVALID_ARGUMENT, _NO_RETRY),
     ErrorKind.UNAUTHORIZED: ErrorStatus(401, StatusCode.UNAUTHENTICATED, _NO_RETRY | {"www-authenticate": "Bearer"}),
+    ErrorKind.FORBIDDEN: ErrorStatus(403, StatusCode.PERMISSION_DENIED, _NO_RETRY),
     ErrorKind.NOT_FOUND: ErrorStatus(404, StatusCode.NOT_FOUND, _NO_RETRY),
     ErrorKind.TOO_LARGE: ErrorStatus(413, StatusCode.RESOURCE_EXHAUSTED, _NO_RETRY | {"connection": "close"}),
     ErrorKind.OVERLOADED: ErrorStatus(429, StatusCode.RESOURCE_EXHAUSTED, _RETRY),

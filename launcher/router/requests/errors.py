@@ -8,6 +8,7 @@ from typing import NamedTuple
 class ErrorKind(Enum):
     INVALID = auto()
     UNAUTHORIZED = auto()
+    FORBIDDEN = auto()
     NOT_FOUND = auto()
     TOO_LARGE = auto()
     OVERLOADED = auto()

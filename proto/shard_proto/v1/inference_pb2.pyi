@@ -818,6 +818,9 @@ class Status(_message.Message):
     INSTALLED_VERSION_FIELD_NUMBER: _builtins.int
     HELPER_PID_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    PREFLIGHT_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """starting, ready, degraded, recovering, draining or failed"""
     detail: _builtins.str
@@ -852,6 +855,18 @@ class Status(_message.Message):
 
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]: ...
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]:
+        """those of this machine that the plans use or keep in reserve"""
+
+    @_builtins.property
+    def preflight(self) -> Global___ShardStatus:
+        """the job that downloads and checks the models, while it runs"""
+
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdminCommand]:
+        """those under way and the latest that have ended, oldest first"""
+
     def __init__(
         self,
         *,
@@ -873,15 +888,20 @@ class Status(_message.Message):
         installed_version: _builtins.str = ...,
         helper_pid: _builtins.int | None = ...,
         models: _abc.Iterable[Global___ModelStatus] | None = ...,
+        devices: _abc.Iterable[Global___DeviceStatus] | None = ...,
+        preflight: Global___ShardStatus | None = ...,
+        commands: _abc.Iterable[Global___AdminCommand] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "helper_pid", b"helper_pid", "model", b"model", "reload", b"reload", "router_pid", b"router_pid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_preflight", b"_preflight", "_reload", b"_reload", "_router_pid", b"_router_pid", "helper_pid", b"helper_pid", "model", b"model", "preflight", b"preflight", "reload", b"reload", "router_pid", b"router_pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_reload", b"_reload", "_router_pid", b"_router_pid", "detail", b"detail", "generation", b"generation", "grpc_port", b"grpc_port", "helper_pid", b"helper_pid", "http_port", b"http_port", "incidents", b"incidents", "installed_version", b"installed_version", "launcher_pid", b"launcher_pid", "model", b"model", "models", b"models", "reload", b"reload", "remedies", b"remedies", "replicas", b"replicas", "router_pid", b"router_pid", "spares", b"spares", "state", b"state", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid", "_model", b"_model", "_preflight", b"_preflight", "_reload", b"_reload", "_router_pid", b"_router_pid", "commands", b"commands", "detail", b"detail", "devices", b"devices", "generation", b"generation", "grpc_port", b"grpc_port", "helper_pid", b"helper_pid", "http_port", b"http_port", "incidents", b"incidents", "installed_version", b"installed_version", "launcher_pid", b"launcher_pid", "model", b"model", "models", b"models", "preflight", b"preflight", "reload", b"reload", "remedies", b"remedies", "replicas", b"replicas", "router_pid", b"router_pid", "spares", b"spares", "state", b"state", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__helper_pid: _TypeAlias = _typing.Literal["helper_pid"]  # noqa: Y015
     _WhichOneofArgType__helper_pid: _TypeAlias = _typing.Literal["_helper_pid", b"_helper_pid"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__preflight: _TypeAlias = _typing.Literal["preflight"]  # noqa: Y015
+    _WhichOneofArgType__preflight: _TypeAlias = _typing.Literal["_preflight", b"_preflight"]  # noqa: Y015
     _WhichOneofReturnType__reload: _TypeAlias = _typing.Literal["reload"]  # noqa: Y015
     _WhichOneofArgType__reload: _TypeAlias = _typing.Literal["_reload", b"_reload"]  # noqa: Y015
     _WhichOneofReturnType__router_pid: _TypeAlias = _typing.Literal["router_pid"]  # noqa: Y015
@@ -891,11 +911,115 @@ class Status(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__preflight) -> _WhichOneofReturnType__preflight | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reload) -> _WhichOneofReturnType__reload | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__router_pid) -> _WhichOneofReturnType__router_pid | None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class DeviceStatus(_message.Message):
+    """A GPU, or the CPU with the machine's memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """as in ShardStatus.device"""
+    name: _builtins.str
+    """its make and model"""
+    state: _builtins.str
+    """in_use, free or retired"""
+    detail: _builtins.str
+    """why it is retired"""
+    memory_used: _builtins.int
+    """in bytes, by all processes"""
+    memory_total: _builtins.int
+    utilization: _builtins.float
+    """from 0 to 1"""
+    temperature: _builtins.float
+    """in degrees Celsius"""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        state: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        memory_used: _builtins.int | None = ...,
+        memory_total: _builtins.int | None = ...,
+        utilization: _builtins.float | None = ...,
+        temperature: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_temperature", b"_temperature", "_utilization", b"_utilization", "memory_total", b"memory_total", "memory_used", b"memory_used", "temperature", b"temperature", "utilization", b"utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_temperature", b"_temperature", "_utilization", b"_utilization", "detail", b"detail", "id", b"id", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name", "state", b"state", "temperature", b"temperature", "utilization", b"utilization"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__memory_total: _TypeAlias = _typing.Literal["memory_total"]  # noqa: Y015
+    _WhichOneofArgType__memory_total: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total"]  # noqa: Y015
+    _WhichOneofReturnType__memory_used: _TypeAlias = _typing.Literal["memory_used"]  # noqa: Y015
+    _WhichOneofArgType__memory_used: _TypeAlias = _typing.Literal["_memory_used", b"_memory_used"]  # noqa: Y015
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
+    _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_total) -> _WhichOneofReturnType__memory_total | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_used) -> _WhichOneofReturnType__memory_used | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization) -> _WhichOneofReturnType__utilization | None: ...
+
+Global___DeviceStatus: _TypeAlias = DeviceStatus  # noqa: Y015
+
+@_typing.final
+class AdminCommand(_message.Message):
+    """Something that an operator has asked for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    action: _builtins.str
+    """drain, resume, restart or reload"""
+    replica: _builtins.int
+    state: _builtins.str
+    """running, done, failed or refused"""
+    detail: _builtins.str
+    """what it waits for, or why it has failed or was refused"""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        action: _builtins.str = ...,
+        replica: _builtins.int | None = ...,
+        state: _builtins.str = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "replica", b"replica"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "action", b"action", "detail", b"detail", "id", b"id", "replica", b"replica", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
+    _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
+
+Global___AdminCommand: _TypeAlias = AdminCommand  # noqa: Y015
 
 @_typing.final
 class ModelStatus(_message.Message):
@@ -905,12 +1029,16 @@ class ModelStatus(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     task: _builtins.str
     """generate, embed or rerank, once its checkpoint has been read"""
     state: _builtins.str
     """one of the server's, or unloaded"""
     detail: _builtins.str
+    has_chat_template: _builtins.bool
+    takes_images: _builtins.bool
     def __init__(
         self,
         *,
@@ -918,10 +1046,12 @@ class ModelStatus(_message.Message):
         task: _builtins.str | None = ...,
         state: _builtins.str = ...,
         detail: _builtins.str = ...,
+        has_chat_template: _builtins.bool = ...,
+        takes_images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "detail", b"detail", "name", b"name", "state", b"state", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "detail", b"detail", "has_chat_template", b"has_chat_template", "name", b"name", "state", b"state", "takes_images", b"takes_images", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__task: _TypeAlias = _typing.Literal["task"]  # noqa: Y015
     _WhichOneofArgType__task: _TypeAlias = _typing.Literal["_task", b"_task"]  # noqa: Y015
@@ -971,6 +1101,7 @@ class ReplicaStatus(_message.Message):
     id: _builtins.int
     """unique in the server"""
     state: _builtins.str
+    """starting, ready, recovering, draining, drained or failed"""
     restarts: _builtins.int
     node: _builtins.str
     model: _builtins.str
@@ -1005,6 +1136,7 @@ class ShardStatus(_message.Message):
     ATTENTION_FIELD_NUMBER: _builtins.int
     CPU_ISA_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     pid: _builtins.int
     device: _builtins.str
@@ -1013,6 +1145,8 @@ class ShardStatus(_message.Message):
     cpu_isa: _builtins.str
     progress: _builtins.float
     """from 0 to 1, in phases whose size is known"""
+    memory_bytes: _builtins.int
+    """what it has resident in the machine's memory, with the weights that it shares"""
     def __init__(
         self,
         *,
@@ -1023,10 +1157,11 @@ class ShardStatus(_message.Message):
         attention: _builtins.str | None = ...,
         cpu_isa: _builtins.str | None = ...,
         progress: _builtins.float | None = ...,
+        memory_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attention", b"_attention", "_cpu_isa", b"_cpu_isa", "_device", b"_device", "_progress", b"_progress", "_rank", b"_rank", "attention", b"attention", "cpu_isa", b"cpu_isa", "device", b"device", "progress", b"progress", "rank", b"rank"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attention", b"_attention", "_cpu_isa", b"_cpu_isa", "_device", b"_device", "_memory_bytes", b"_memory_bytes", "_progress", b"_progress", "_rank", b"_rank", "attention", b"attention", "cpu_isa", b"cpu_isa", "device", b"device", "memory_bytes", b"memory_bytes", "progress", b"progress", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attention", b"_attention", "_cpu_isa", b"_cpu_isa", "_device", b"_device", "_progress", b"_progress", "_rank", b"_rank", "attention", b"attention", "cpu_isa", b"cpu_isa", "device", b"device", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attention", b"_attention", "_cpu_isa", b"_cpu_isa", "_device", b"_device", "_memory_bytes", b"_memory_bytes", "_progress", b"_progress", "_rank", b"_rank", "attention", b"attention", "cpu_isa", b"cpu_isa", "device", b"device", "memory_bytes", b"memory_bytes", "phase", b"phase", "pid", b"pid", "progress", b"progress", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attention: _TypeAlias = _typing.Literal["attention"]  # noqa: Y015
     _WhichOneofArgType__attention: _TypeAlias = _typing.Literal["_attention", b"_attention"]  # noqa: Y015
@@ -1034,6 +1169,8 @@ class ShardStatus(_message.Message):
     _WhichOneofArgType__cpu_isa: _TypeAlias = _typing.Literal["_cpu_isa", b"_cpu_isa"]  # noqa: Y015
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
+    _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__progress: _TypeAlias = _typing.Literal["progress"]  # noqa: Y015
     _WhichOneofArgType__progress: _TypeAlias = _typing.Literal["_progress", b"_progress"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
@@ -1044,6 +1181,8 @@ class ShardStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_isa) -> _WhichOneofReturnType__cpu_isa | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__progress) -> _WhichOneofReturnType__progress | None: ...
     @_typing.overload

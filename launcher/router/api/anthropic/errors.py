@@ -7,6 +7,7 @@ from launcher.router.requests.errors import ErrorKind, RequestError
 _TYPES = {
     ErrorKind.INVALID: "invalid_request_error",
     ErrorKind.UNAUTHORIZED: "authentication_error",
+    ErrorKind.FORBIDDEN: "permission_error",
     ErrorKind.NOT_FOUND: "not_found_error",
     ErrorKind.TOO_LARGE: "request_too_large",
     ErrorKind.OVERLOADED: "rate_limit_error",

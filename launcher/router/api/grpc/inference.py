@@ -106,7 +106,7 @@ class InferenceMethods:
         return model.info
 
     async def _get_status(self, _body: bytes, _context: CallContext) -> api.Status:
-        return self._service.health.status
+        return self._service.health.measured_status
 
     async def _write(self, context: CallContext, response: api.GenerateResponse) -> None:
         timeout = self._service.config.server.client_timeout

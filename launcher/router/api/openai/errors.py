@@ -8,6 +8,7 @@ _OVERFLOW_CODE = "context_length_exceeded"
 _TYPES = {
     ErrorKind.INVALID: "invalid_request_error",
     ErrorKind.UNAUTHORIZED: "authentication_error",
+    ErrorKind.FORBIDDEN: "permission_error",
     ErrorKind.NOT_FOUND: "invalid_request_error",
     ErrorKind.TOO_LARGE: "invalid_request_error",
     ErrorKind.OVERLOADED: "rate_limit_error",

@@ -9,6 +9,7 @@ from launcher.router.requests.errors import ErrorKind, RequestError
 _TYPES = {
     ErrorKind.INVALID: "validation",
     ErrorKind.UNAUTHORIZED: "unauthorized",
+    ErrorKind.FORBIDDEN: "forbidden",
     ErrorKind.NOT_FOUND: "not_found",
     ErrorKind.TOO_LARGE: "validation",
     ErrorKind.OVERLOADED: "overloaded",

@@ -1,0 +1,5 @@
+"""`launcher incidents`."""
+
+
+def incidents() -> None:
+    """Show the history of incidents."""

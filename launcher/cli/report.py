@@ -1,0 +1,5 @@
+"""`launcher report`."""
+
+
+def report() -> None:
+    """Write one file for a bug report."""

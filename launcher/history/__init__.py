@@ -1,0 +1,1 @@
+"""The incidents that are kept under `supervisor.state_dir`."""

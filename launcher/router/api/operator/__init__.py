@@ -1,0 +1,1 @@
+"""The routes with which operators look into the server and command it."""

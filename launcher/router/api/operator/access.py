@@ -1,0 +1,13 @@
+"""The route that tells a client what its key may do."""
+
+from fastapi import APIRouter
+
+from launcher.router.api.protocol import HttpProtocol
+from launcher.router.service import InferenceService
+
+
+def _routes(service: InferenceService) -> APIRouter:
+    return APIRouter()
+
+
+PROTOCOL = HttpProtocol(_routes)
