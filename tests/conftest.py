@@ -1,7 +1,10 @@
+import atexit
 import contextlib
 import functools
 import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -23,6 +26,11 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
     del os.environ[name]
+
+# No launcher that a test starts, by whatever means, may write to the history of the user who runs the tests.
+os.environ.pop("STATE_DIRECTORY", None)
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="state-of-tests-")
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 
 def pytest_addoption(parser):

@@ -88,6 +88,8 @@ def _run_command(subcommand, model, settings, arguments):
 class Server:
     """`fault` is a script for tests/support/site/sitecustomize.py. A setting of None is left at its default.
 
+    Its history of incidents is its own, in `folder`, unless `env` or `supervisor.state_dir` names another place.
+
     With `forked=True`, the launcher, preflight, the router and the shards are forked from a process that has imported
     them, so a start or a restart takes a fraction of a second. Leave it out, for an ordinary start, if the test
 
@@ -130,7 +132,8 @@ class Server:
         self._bytes_read = 0
         self._reading = threading.Lock()  # streams ask for the address from their own threads
 
-        variables = {**os.environ, MARK: self._mark, **(env or {})}
+        own_history = {"STATE_DIRECTORY": "", "XDG_STATE_HOME": str(folder.absolute() / "state")}
+        variables = {**os.environ, MARK: self._mark, **own_history, **(env or {})}
         if fault:
             variables |= _fault_environment(fault, folder, variables)
         command = _run_command(subcommand, model, settings, arguments)
