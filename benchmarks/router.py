@@ -249,7 +249,6 @@ def main(arguments: list[str]) -> None:
     replica_counts = [int(argument) for argument in arguments]
     plan = local.preflight(checkpoints.download(DEFAULT_MODEL)).plan
     plan.generation = 1
-    plan.generation = 1
     logging.disable()  # each round ends by failing its requests
     for replicas in replica_counts or _DEFAULT_REPLICA_COUNTS:
         uvloop.new_event_loop().run_until_complete(_measure(plan, replicas))

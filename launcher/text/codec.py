@@ -87,11 +87,6 @@ class Codec:
         """A template writes its own BOS, so encode this without special tokens."""
         return self.dialect.render(messages, tools, image_placeholder, options)
 
-    def encode_chat(
-        self, messages: Sequence[ChatMessage], tools: Tools | None = None, options: PromptOptions = USUAL_OPTIONS
-    ) -> list[int]:
-        return self.encode(self.render(messages, tools, options=options), add_special_tokens=False)
-
     @property
     def opening_tokens(self) -> list[int]:
         """What the tokenizer itself puts before a text, such as a BOS."""

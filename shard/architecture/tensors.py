@@ -42,11 +42,6 @@ def expected_tensors(spec: ModelSpec, formats: Mapping[str, WeightFormat]) -> di
     return {each.name: each for each in expected}
 
 
-def weight_bytes(spec: ModelSpec, share: RankShare, formats: Mapping[str, WeightFormat], float_size: int) -> int:
-    """The memory of one rank's weights, on a device that keeps a float weight in `float_size` bytes."""
-    return WeightSizes(spec, formats).on_rank(share, float_size)
-
-
 class WeightSizes:
     """A mixture has tens of thousands of matrices, so layers that are alike are counted only once."""
 
@@ -62,6 +57,7 @@ class WeightSizes:
         self._layer_counts = Counter(map(kinds.index, kinds))  # by the first layer of each kind
 
     def on_rank(self, share: RankShare, float_size: int) -> int:
+        """The memory of one rank's weights, on a device that keeps a float weight in `float_size` bytes."""
         total = self._bytes_of(_outer_parameters(self._spec, share), float_size)
         for index, count in self._layer_counts.items():
             total += count * self._bytes_of(_layer_parameters(self._spec, index, share), float_size)

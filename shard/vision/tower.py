@@ -22,7 +22,6 @@ from shard_proto.v1.engine_pb2 import Crop
 class Tower:
     def __init__(self, encoder: Encoder, device: torch.device) -> None:
         self._encoder = encoder
-        self._encode = encoder.encode
         self._device = device
         # The embeddings of the last step's crops, by key, since a step may end in the middle of one. The scheduler
         # counts on these being kept, and every rank keeps the same ones, or their broadcasts would not pair up.
@@ -58,7 +57,7 @@ class Tower:
     def _embeddings_of(self, crop: Crop, layer_done: Callable[[], None]) -> Tensor:
         if self._ahead and self._ahead.is_ready(crop):
             return self._ahead.take(crop)
-        return self._encode(crop, layer_done)
+        return self._encoder.encode(crop, layer_done)
 
 
 def load_tower(plan: ModelPlan, binder: Binder, files: WeightFiles, group: RankGroup) -> Tower:

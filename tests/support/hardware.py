@@ -6,7 +6,7 @@ from pathlib import Path
 from launcher.host import cpu
 from launcher.host.builds import BUILDS
 from launcher.host.hardware import Hardware
-from launcher.preflight.plan.make import make_plan
+from launcher.preflight.plan.make import begin_plan, plan_alone
 from shard.architecture.catalog import Catalog
 from shard.architecture.families import FAMILIES, read_spec
 from shard.architecture.tensors import expected_tensors
@@ -86,4 +86,5 @@ def plan(model, hardware, settings=None, dtype="bfloat16"):
         for name, size in tensor_shapes(model).items()
     }
     host = {"cpu_cores": 32, "host_memory": 64 * GIB, "host_memory_available": 64 * GIB}
-    return make_plan(config("a/b", settings), Hardware(**host | hardware), Catalog(read_spec(model), tensors))
+    catalog = Catalog(read_spec(model), tensors)
+    return plan_alone(begin_plan(config("a/b", settings), Hardware(**host | hardware), catalog))

@@ -10,15 +10,15 @@ from shard.adapters.targets import Targets
 from shard.adapters.terms import WEIGHT_FILES, chunks_of, read_terms, start_digest
 from shard.architecture.catalog import Catalog
 from shard_proto.progress import Phase, Progress
-from shard_proto.v1.control_pb2 import ModelPlan
 from shard_proto.v1.engine_pb2 import Adapter
 
 
-def settle_adapters(model: ModelConfig, plan: ModelPlan, catalog: Catalog, progress: Progress) -> list[Adapter]:
+def settle_adapters(model: ModelConfig, catalog: Catalog, progress: Progress) -> list[Adapter]:
     """Raises with the problems of all of them, each under its adapter's name."""
     if not model.adapters:
         return []
-    if why := _why_it_takes_none(plan, catalog):
+    if catalog.spec.via_transformers:
+        why = f"only native families take adapters, and {catalog.spec.family} runs through transformers"
         raise StartError(*(f"adapter {name}: {why}; {MERGE_IT}" for name in model.adapters))
 
     targets = Targets(catalog.spec)
@@ -33,14 +33,6 @@ def settle_adapters(model: ModelConfig, plan: ModelPlan, catalog: Catalog, progr
     if problems:
         raise StartError(*problems.all, exit_code=problems.exit_code)
     return adapters
-
-
-def _why_it_takes_none(plan: ModelPlan, catalog: Catalog) -> str:
-    if plan.HasField("pooling"):
-        return "a model that embeds or reranks takes no adapters"
-    if catalog.spec.via_transformers:
-        return f"only native families take adapters, and {plan.family} runs through transformers"
-    return ""
 
 
 def _find_weights(source: str, progress: Progress) -> Path:

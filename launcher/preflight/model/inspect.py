@@ -58,7 +58,7 @@ class ModelInspector:
                 files += model.pooling.files
             inspected.plan.weights.extend(identify_files(files, self._progress.advance))
             with self._problems.recording():
-                adapters = settle_adapters(self._config.model, inspected.plan, inspected.catalog, self._progress)
+                adapters = settle_adapters(self._config.model, inspected.catalog, self._progress)
                 inspected.plan.requests.adapters.extend(adapters)
         return inspected
 

@@ -38,17 +38,6 @@ _MOST_THREADS_BESIDE_A_GPU = 4
 _TRUSTED_SHARE_OF_AN_ESTIMATE = 0.8
 
 
-def make_plan(
-    config: Config,
-    hardware: Hardware,
-    catalog: Catalog,
-    taken: Collection[str] = (),
-    vision: VisionPlan | None = None,
-) -> Plan:
-    """For a model that has the machine to itself. Raises StartError with every problem that it can tell apart."""
-    return plan_alone(begin_plan(config, hardware, catalog, taken, vision))
-
-
 def begin_plan(
     config: Config,
     hardware: Hardware,
@@ -57,7 +46,10 @@ def begin_plan(
     vision: VisionPlan | None = None,
     advance: Callable[[], object] = lambda: None,
 ) -> PlanBuilder:
-    """Settles what other models have no say in. `taken` are the workers' GPUs."""
+    """Settles what other models have no say in. `taken` are the workers' GPUs.
+
+    Raises StartError with every problem that it can tell apart.
+    """
     devices = _check_settings_and_choose_devices(config, hardware, catalog.spec, taken)
     tower = Tower(vision.weight_elements, vision.workspace_elements) if vision else Tower()
     stored_memory = ModelMemory(catalog, tower, advance)
@@ -67,6 +59,7 @@ def begin_plan(
 
 
 def plan_alone(builder: PlanBuilder) -> Plan:
+    """For a model that has the machine to itself."""
     if builder.gpus:
         plan_gpus(builder, builder.gpus)
     else:

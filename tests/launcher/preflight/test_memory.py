@@ -9,7 +9,7 @@ import pytest
 from launcher.errors import StartError
 from launcher.host.hardware import Hardware
 from launcher.preflight.model.imagined_catalog import imagine_catalog
-from launcher.preflight.plan.make import make_plan
+from launcher.preflight.plan.make import begin_plan, plan_alone
 from shard.architecture.families import read_spec
 from shard.checkpoint.stored import StoredTensor
 from shard_proto.v1.control_pb2 import VisionPlan
@@ -30,7 +30,7 @@ def catalog_of(model):
 
 def plan(model, hardware, settings=None, vision=None):
     catalog = catalog_of(model) if isinstance(model, dict) else model
-    return make_plan(config("a/b", settings), Hardware(**hardware), catalog, vision=vision)
+    return plan_alone(begin_plan(config("a/b", settings), Hardware(**hardware), catalog, vision=vision))
 
 
 def refusal(*arguments):

@@ -141,7 +141,8 @@ def test_prompts_get_the_ids_that_transformers_gives(smol):
         {"role": role, "content": text}
         for role, text in (("user", "你好 🙂"), ("assistant", " Hi.\n"), ("user", "2+2?"))
     ]
-    assert codec.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    ours = codec.encode(codec.render(messages), add_special_tokens=False)
+    assert ours == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert codec.encode("naïve  café\n") == theirs.encode("naïve  café\n")
 
 
@@ -151,7 +152,8 @@ def test_a_chat_gets_one_bos_and_a_completion_gets_one_too():
     tokenizer = byte_fallback_tokenizer()
     tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     codec = Codec(tokenizer, ChatTemplate("{{ bos_token }}{{ messages[0].content }}", {"bos_token": "<s>"}))
-    assert codec.encode_chat([{"role": "user", "content": "a"}]).count(1) == codec.encode("a").count(1) == 1
+    prompt = codec.render([{"role": "user", "content": "a"}])
+    assert codec.encode(prompt, add_special_tokens=False).count(1) == codec.encode("a").count(1) == 1
 
 
 def test_templates_have_the_usual_helpers_and_no_way_out_of_the_sandbox():

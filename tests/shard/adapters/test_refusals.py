@@ -4,17 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from launcher.errors import StartError
-from launcher.preflight.model.adapters import settle_adapters
-from shard.architecture.catalog import read_catalog
-from shard.architecture.families import read_spec
-from shard.checkpoint.config_json import read_json
-from shard_proto.progress import Progress
-from shard_proto.v1.control_pb2 import ModelPlan, PoolingPlan
 from tests.support import checkpoints
 from tests.support.families import tiny as tiny_models
 from tests.support.formats import adapters
-from tests.support.local import config, preflight
+from tests.support.local import preflight
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 IN_THE_TOWER = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj"
@@ -111,10 +104,3 @@ def test_the_expansion_of_latent_attention(tmp_path):
 @pytest.mark.long
 def test_a_base_that_runs_through_transformers(pair, tmp_path):
     assert "olmo2 runs through transformers" in refusal(checkpoints.make(tmp_path, "olmo2"), pair["one"])
-
-
-def test_a_base_that_embeds(tiny, pair):
-    catalog = read_catalog(read_spec(read_json(tiny / "config.json")), [tiny / "model.safetensors"])
-    model = config(tiny, adapters.setting(sql=pair["one"])).model
-    with pytest.raises(StartError, match="adapter sql: a model that embeds or reranks takes no adapters"):
-        settle_adapters(model, ModelPlan(pooling=PoolingPlan()), catalog, Progress())

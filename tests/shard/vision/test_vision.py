@@ -49,8 +49,9 @@ def test_images_survive_preemption_and_the_cache_tells_them_apart(seeing, name):
 def test_a_step_takes_one_new_tile_and_shows_progress_by_layer(seeing):
     local = Local(seeing("internvl").folder)
     calls = []
-    encode_crop = local.runner.tower._encode
-    local.runner.tower._encode = lambda *arguments: calls.append(local.progress.step) or encode_crop(*arguments)
+    encoder = local.runner.tower._encoder
+    encode_crop = encoder.encode
+    encoder.encode = lambda *arguments: calls.append(local.progress.step) or encode_crop(*arguments)
     prompts = [encode(local, picture(96, 64, seed), text="") for seed in range(3)]
     local.generate(prompts, max_tokens=1)
     assert len(calls) == len(set(calls)) == 21

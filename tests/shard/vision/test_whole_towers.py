@@ -86,7 +86,7 @@ def test_an_image_may_take_a_single_token(with_whole_tower):
     inputs = model.inputs([*images, *images])
     with torch.inference_mode():
         expected = model.model.get_image_features(inputs["pixel_values"], inputs["image_sizes"]).pooler_output[0]
-        (embeddings,) = local.runner.tower._encode(prompt.crops[0], lambda: None)
+        (embeddings,) = local.runner.tower._encoder.encode(prompt.crops[0], lambda: None)
     assert len(output.tokens) == 2
     assert (embeddings - expected).norm() < 1e-4 * expected.norm()
 
@@ -120,7 +120,7 @@ def test_bfloat16_gives_nearly_the_same_embeddings(with_whole_tower, name):
         local = Local(with_whole_tower(name).folder, {"shards.backend": "sdpa", "model.dtype": dtype})
         (crop,) = encode(local.plan, picture(50, 40)).crops
         with torch.inference_mode():
-            return local.runner.tower._encode(crop, lambda: None).float()
+            return local.runner.tower._encoder.encode(crop, lambda: None).float()
 
     exact = embeddings("float32")
     assert (embeddings("bfloat16") - exact).norm() < 0.1 * exact.norm()

@@ -7,7 +7,7 @@ import torch
 from shard.architecture.catalog import read_catalog
 from shard.architecture.families import read_spec
 from shard.architecture.sharding import rank_shares
-from shard.architecture.tensors import matrices_of, parameter_table, weight_bytes
+from shard.architecture.tensors import WeightSizes, matrices_of, parameter_table
 from shard.formats.base import PackedFormat
 from shard.formats.slices import TensorSlice
 from shard.models.loader import Loader
@@ -64,7 +64,7 @@ def assert_loads_as_foretold(folder, ranks, quantize="none"):
         loader = Loader(catalog, share, files, ReferenceBackend(IN_BFLOAT16), store, progress)
         progress.done = 0
         loaded_bytes = sum(tensor.nbytes for tensor in load_everything(loader, catalog.spec, share))
-        assert loaded_bytes == weight_bytes(catalog.spec, share, catalog.formats, float_size=2)
+        assert loaded_bytes == WeightSizes(catalog.spec, catalog.formats).on_rank(share, float_size=2)
         assert progress.done == loader.total_bytes
         formats = [(catalog.format_of(each), each) for each in matrices_of(parameter_table(catalog.spec, share))]
         foretold = [each.packed_scheme(matrix) for each, matrix in formats if isinstance(each, PackedFormat)]
