@@ -14,19 +14,16 @@ from shard.architecture.stored_names import StoredNames
 from shard.architecture.tensors import expected_tensors, whole_table
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.listing import missing_indexed, missing_siblings, weight_sets
-from shard.checkpoint.mismatch import abridged, mismatches
+from shard.checkpoint.mismatch import BUFFERS, list_ignored, mismatches
 from shard.checkpoint.safetensors_file import read_header
 from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
 from shard.formats.base import PackedFormat, WeightFormat
 from shard.formats.floats import FLOATS, ROUNDINGS, FloatFormat, RoundedFormat
 from shard.formats.slices import MatrixSlice
 
-# How the names of tensors end that training code saves although they are no weights.
-_BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
 _ADVICE_ON_QUANTISED_FILES = (
     "the tensors must agree with config.json and its quantization_config; download all files of one revision again"
 )
-_MOST_IGNORED_SHOWN = 12
 _COMPARED_STRETCHES = 5
 _STRETCH_BYTES = 16384
 
@@ -122,9 +119,8 @@ def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
         raise CheckpointError(*problems, *([_ADVICE_ON_QUANTISED_FILES] if formats else []))
     if spec.quantization:
         unused = unexplained(unused, found)
-    if ignored := abridged(sorted(name for name in unused if not name.endswith(_BUFFERS))):
-        shown = ", ".join(ignored[:_MOST_IGNORED_SHOWN])
-        notes.append(f"config.json has no use for these tensors, so they are ignored: {shown}")
+    if ignored := list_ignored(unused):
+        notes.append(f"config.json has no use for these tensors, so they are ignored: {ignored}")
     return Catalog(spec, {name: found[sources[name]] for name in expected}, tuple(files), tuple(notes), formats)
 
 
@@ -139,7 +135,7 @@ def read_all(files: Sequence[Path]) -> dict[str, StoredTensor]:
             problems += error.problems
             continue
         for name, tensor in tensors.items():
-            if name in found and not name.endswith(_BUFFERS) and _differ(tensor, found[name]):
+            if name in found and not name.endswith(BUFFERS) and _differ(tensor, found[name]):
                 problems.append(f"{found[name].path} and {path.name} hold different {name}; remove the stale file")
                 break
         found |= tensors

@@ -1,1 +1,1 @@
-"""What a checkpoint holds and what it should hold, read from headers alone. No torch here."""
+"""The files of a checkpoint and the tensors in them, read from their headers. No torch here."""

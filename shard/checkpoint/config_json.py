@@ -28,6 +28,12 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     return content
 
 
+def decoder_sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Where a key about the language model may stand: at the top, or in that model's own section."""
+    sections = (config, config.get("text_config"), config.get("llm_config"))
+    return [section for section in sections if isinstance(section, Mapping)]
+
+
 class ConfigJson:
     """Typed access to config.json. A null counts as absent, and a key without a default is required."""
 

@@ -2,10 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
 
+# How the names of tensors end that training code saves although they are no weights.
+BUFFERS = ("inv_freq", "attn.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
+_MOST_IGNORED_SHOWN = 12
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _PLACEHOLDER = "\0"  # stands for such a number, and is in no tensor's name
@@ -50,6 +53,12 @@ def _describe_missing(names: Sequence[str], unused: Collection[str]) -> list[str
             problem += f"; the nearest unused: {', '.join(nearest)}"
         problems.append(problem)
     return problems
+
+
+def list_ignored(unused: Iterable[str]) -> str:
+    """The first few of these tensors that could be weights, or "" if none could."""
+    names = abridged(sorted(name for name in unused if not name.endswith(BUFFERS)))
+    return ", ".join(names[:_MOST_IGNORED_SHOWN])
 
 
 def abridged(names: Sequence[str]) -> list[str]:

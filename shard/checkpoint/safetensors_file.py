@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from shard.checkpoint.bad_downloads import refuse_bad_download
 from shard.checkpoint.bin_file import read_bin_file
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.stored import StoredTensor, require_size
+from shard.checkpoint.stored import StoredTensor, contiguous_strides, require_size
 
 _TYPES = {
     "BF16": "bfloat16",
@@ -56,8 +56,7 @@ def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     offset = _HEADER_LENGTH.size + header_bytes
     tensors = {}
     for name, dtype, shape in entries:
-        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        tensors[name] = StoredTensor(path, _TYPES.get(dtype, dtype), shape, strides, offset)
+        tensors[name] = StoredTensor(path, _TYPES.get(dtype, dtype), shape, contiguous_strides(shape), offset)
         offset += prod(shape) * _bits_per_element(dtype) // 8
     return tensors
 

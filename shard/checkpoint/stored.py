@@ -1,5 +1,6 @@
 """Where a tensor lies in a file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -44,6 +45,10 @@ class StoredTensor:
         with self.path.open("rb") as file:
             file.seek(self.offset)
             return file.read(min(most_bytes, self.span * ITEM_SIZES.get(self.dtype, 1)))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def require_size(path: Path, needed: int) -> None:

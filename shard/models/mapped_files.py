@@ -17,7 +17,7 @@ from shard_proto.child import EXIT_TEMPORARY, Fault
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import FileIdentity
 
-_MADV_POPULATE_READ = 22  # since Linux 5.14
+MADV_POPULATE_READ = 22  # since Linux 5.14
 _CHUNK_BYTES = 8 << 20
 
 warnings.filterwarnings("ignore", "The given buffer is not writable")
@@ -54,9 +54,7 @@ class WeightFiles:
 
     def view(self, stored: StoredTensor) -> Tensor:
         """The tensor where it lies in the file. Nothing is read yet."""
-        dtype = getattr(torch, stored.dtype)
-        flat = torch.frombuffer(self._maps[stored.path], dtype=dtype, count=stored.span, offset=stored.offset)
-        return flat.as_strided(stored.shape, stored.strides)
+        return view_of(stored, self._maps[stored.path])
 
     def read_in(self, stored: StoredTensor, part: Tensor, *, counts: bool = True) -> None:
         """Brings a part of a view into memory in small chunks, so that a slow disk still shows progress.
@@ -80,12 +78,18 @@ class WeightFiles:
 
     def _populate(self, memory: mmap.mmap, start: int, end: int) -> None:
         try:
-            memory.madvise(_MADV_POPULATE_READ, start, end - start)
+            memory.madvise(MADV_POPULATE_READ, start, end - start)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 self.verify()  # a truncated file is the likeliest reason, and the clearer message
                 raise
             memory[start : end : mmap.PAGESIZE]  # on an older kernel, touch each page
+
+
+def view_of(stored: StoredTensor, content: mmap.mmap | bytearray) -> Tensor:
+    """`content` is that of the tensor's whole file."""
+    flat = torch.frombuffer(content, dtype=getattr(torch, stored.dtype), count=stored.span, offset=stored.offset)
+    return flat.as_strided(stored.shape, stored.strides)
 
 
 def _byte_range(stored: StoredTensor, part: Tensor) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from shard.models.mapped_files import MADV_POPULATE_READ
 from shard_kernels.packed.scheme import round_up
 from shard_proto.progress import Progress
 
@@ -31,7 +32,6 @@ _PATIENCE = 2.0  # seconds for which the lock's holder may write nothing
 _LOCK_POLL = 0.002
 
 _MAP_FIXED = 0x10
-_MADV_POPULATE_READ = 22  # since Linux 5.14
 _MADV_COLLAPSE = 25  # since Linux 6.1
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -147,7 +147,7 @@ class RecordFile:
         if start == end:
             return
         start -= start % mmap.PAGESIZE
-        if not self._advise(_MADV_POPULATE_READ, start, end):  # on an older kernel, touch each page
+        if not self._advise(MADV_POPULATE_READ, start, end):  # on an older kernel, touch each page
             bytes(memoryview(self.memory)[start : end : mmap.PAGESIZE])
 
     def _advise(self, advice: int, start: int, end: int) -> bool:

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from shard.adapters.peft_config import CONFIG_FILE
 from shard.adapters.targets import Targets
 from shard.adapters.terms import Term, chunks_of, read_terms, start_digest
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.stored import StoredTensor
 from shard.formats.slices import MatrixSlice
+from shard.models.mapped_files import view_of
 from shard.models.model import Adaptable
 from shard.parallel.group import RankGroup
 from shard_kernels.interface import Backend, LowRank
@@ -161,18 +160,13 @@ class AdapterStore:
 
 def _cut(term: Term, matrix: MatrixSlice, content: bytearray, dtype: torch.dtype) -> LowRank:
     """A is cut like the matrix's inputs, and B like its outputs. The ranks' sum then needs nothing more."""
-    a = _view(term.a, content)[:, matrix.columns.start : matrix.columns.stop].to(dtype, copy=True)
-    whole_b = _view(term.b, content)
+    a = view_of(term.a, content)[:, matrix.columns.start : matrix.columns.stop].to(dtype, copy=True)
+    whole_b = view_of(term.b, content)
     b = torch.cat([whole_b[rows.start : rows.stop] for rows in matrix.rows]).float().mul_(term.scale).to(dtype)
     # On a GPU, other rows are multiplied with these too, and zero times infinity would spoil them.
     if not (a.isfinite().all() and b.isfinite().all()):
         raise _NotFiniteError(f"its term for {matrix.module} has numbers that are not finite in {dtype}")
     return LowRank(a, b)
-
-
-def _view(stored: StoredTensor, content: bytearray) -> Tensor:
-    flat = torch.frombuffer(content, dtype=getattr(torch, stored.dtype), count=stored.span, offset=stored.offset)
-    return flat.as_strided(stored.shape, stored.strides)
 
 
 def _state_of_files(weights: Path) -> list[tuple[int, int, int]]:

@@ -1,7 +1,7 @@
 """The catalog that a native model's checkpoint would have, going by its config alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,15 @@ from typing import Any
 from shard.architecture.catalog import Catalog
 from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import whole_table
-from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from shard.checkpoint.config_json import decoder_sections
+from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor, contiguous_strides
 from shard.formats.base import WeightFormat
 from shard.formats.declared import DeclaredFormat
 from shard.formats.methods import read_rules
 from shard.formats.methods.module_lists import Role, format_by_rules
 from shard.formats.slices import MatrixSlice
 
-_USUAL_DTYPE = "bfloat16"
+USUAL_DTYPE = "bfloat16"
 _ROLES = {"embedding": Role.EMBEDDING, "layer_inputs.table": Role.EMBEDDING, "head": Role.HEAD}  # by key in the table
 # What stands in place of "model." in a checkpoint that holds a language model beside other parts.
 _NESTED_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.")
@@ -25,18 +26,19 @@ _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 def imagine_catalog(spec: ModelSpec, config: Mapping[str, Any]) -> Catalog:
     """Of all tensors it lists only the embedding, from which the planner takes the type of the floats."""
-    dtype = _declared_dtype(config)
-    notes = () if dtype else (f"config.json names no dtype, so its floats are taken to be {_USUAL_DTYPE}",)
-    shape = (spec.vocab_size, spec.hidden_size)
-    embedding = StoredTensor(Path(), dtype or _USUAL_DTYPE, shape, strides=(spec.hidden_size, 1), offset=0)
+    dtype = declared_dtype(config)
+    notes = () if dtype else (f"config.json names no dtype, so its floats are taken to be {USUAL_DTYPE}",)
+    embedding = imagined_tensor(dtype or USUAL_DTYPE, (spec.vocab_size, spec.hidden_size))
     return Catalog(spec, {f"{spec.names.embedding}.weight": embedding}, notes=notes, formats=_formats(spec, config))
 
 
-def _declared_dtype(config: Mapping[str, Any]) -> str | None:
-    sections = [
-        each for each in (config, config.get("text_config"), config.get("llm_config")) if isinstance(each, dict)
-    ]
-    declared = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
+def imagined_tensor(dtype: str, shape: Sequence[int]) -> StoredTensor:
+    """It lies in no file."""
+    return StoredTensor(Path(), dtype, tuple(shape), contiguous_strides(shape), offset=0)
+
+
+def declared_dtype(config: Mapping[str, Any]) -> str | None:
+    declared = [section.get(key) for section in decoder_sections(config) for key in ("dtype", "torch_dtype")]
     return next((each for each in declared if each in FLOAT_TYPES), None)
 
 

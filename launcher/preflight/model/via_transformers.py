@@ -1,15 +1,15 @@
 """Preflight for a model that has no native family, and runs through transformers."""
 
-import importlib.util
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 from pathlib import Path
 from typing import Any
 
 from launcher.preflight.ask_python import ChildInterpreter
+from launcher.preflight.extras import is_installed
+from launcher.preflight.model.imagined_catalog import USUAL_DTYPE, declared_dtype, imagined_tensor
 from shard.architecture.cache import CacheSpec, KvCacheSpec, StateSpec
 from shard.architecture.catalog import Catalog, read_all
 from shard.architecture.layers.attention import AttentionSpec
@@ -19,14 +19,13 @@ from shard.architecture.layers.norm import NormSpec
 from shard.architecture.sharding import RankShare
 from shard.architecture.spec import ModelSpec
 from shard.checkpoint.errors import CheckpointError
-from shard.checkpoint.mismatch import abridged
-from shard.checkpoint.stored import FLOAT_TYPES, StoredTensor
+from shard.checkpoint.mismatch import list_ignored
+from shard.checkpoint.stored import StoredTensor
 from shard.formats.slices import ParameterTable
 from shard.via_transformers.layouts import Layouts, Source, read_formats
 
 _DECODED_TYPE = "float32"  # no narrower type holds every product of a code and its scale
-_MOST_IGNORED_SHOWN = 12
-_BUFFERS = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids", "_cached", "_extra_state")
+_CAUSAL_MASK = "attention.bias"  # GPT-NeoX saves it, although it is no weight
 
 
 class IsAnEncoderError(CheckpointError):
@@ -79,20 +78,19 @@ class TransformersDescription:
     def imagined_catalog(self) -> Catalog:
         """For a plan from config.json alone."""
         notes = self.notes
-        dtype = _declared_dtype(self.config_json)
+        dtype = declared_dtype(self.config_json) or USUAL_DTYPE
         if quantization := read_formats(self.config_json):
             notes = (*notes, _note_on_decoding(quantization.method))
             dtype = _DECODED_TYPE
         shapes = self.layouts.shapes[-1]
-        tensors = {name: _imagined(dtype, shape) for name, shape in shapes.items() if name not in self.tied}
+        tensors = {name: imagined_tensor(dtype, shape) for name, shape in shapes.items() if name not in self.tied}
         return Catalog(self.spec, tensors, notes=notes)
 
     def _notes_on_ignored(self, unused: Iterable[str]) -> list[str]:
-        ignored = abridged(sorted(name for name in unused if not name.endswith(_BUFFERS)))
+        ignored = list_ignored(name for name in unused if not name.endswith(_CAUSAL_MASK))
         if not ignored or self.spec.has_other_parts:
             return []
-        shown = ", ".join(ignored[:_MOST_IGNORED_SHOWN])
-        return [f"transformers has no use for these tensors, so they are ignored: {shown}"]
+        return [f"transformers has no use for these tensors, so they are ignored: {ignored}"]
 
 
 def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> TransformersDescription:
@@ -139,7 +137,7 @@ def _ask_transformers(
     module: str, model_type: str, question: Mapping[str, Any], interpreter: ChildInterpreter
 ) -> dict[str, Any]:
     answer: dict[str, Any] = {"problem": "the extra `transformers`, through which other models run, is not installed"}
-    if importlib.util.find_spec("transformers") and importlib.util.find_spec("accelerate"):
+    if is_installed("transformers") and is_installed("accelerate"):
         module = f"shard.via_transformers.{module}"
         answer = json.loads(interpreter.ask_module("asking transformers", module, json.dumps(question)))
     if "problem" in answer:
@@ -194,15 +192,4 @@ def _note_on_decoding(formats: str) -> str:
 
 
 def _as_held(source: Source, *, is_decoded: bool) -> StoredTensor:
-    return _imagined(_DECODED_TYPE, source.shape) if is_decoded else source.plain
-
-
-def _imagined(dtype: str, shape: Sequence[int]) -> StoredTensor:
-    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return StoredTensor(Path(), dtype, tuple(shape), strides, offset=0)
-
-
-def _declared_dtype(config_json: Mapping[str, Any]) -> str:
-    sections = (config_json, config_json.get("text_config") or {})
-    declared = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
-    return next((each for each in declared if each in FLOAT_TYPES), "bfloat16")
+    return imagined_tensor(_DECODED_TYPE, source.shape) if is_decoded else source.plain

@@ -21,7 +21,7 @@ from shard.architecture.spec import ModelSpec
 from shard.checkpoint.errors import CheckpointError
 from shard.checkpoint.gguf.header import GgufTensor, Header, Metadata
 from shard.checkpoint.mismatch import abridged
-from shard.checkpoint.stored import ITEM_SIZES, StoredTensor
+from shard.checkpoint.stored import ITEM_SIZES, StoredTensor, contiguous_strides
 from shard.formats.base import WeightFormat
 from shard.formats.gguf import BLOCK_TYPES, GgufBlocks, PairedFloats
 
@@ -127,10 +127,9 @@ def _stored(header: Header, place: Place) -> StoredTensor:
     shape = place.shape
     if block_type := BLOCK_TYPES.get(tensor.kind):
         shape = (shape[0], shape[1] // block_type.weights * block_type.size)
-    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
     dtype = _FLOAT_TYPES.get(tensor.kind, "uint8")
     offset = tensor.offset + place.piece * prod(shape) * ITEM_SIZES[dtype]
-    return StoredTensor(header.files[tensor.part], dtype, shape, strides, offset)
+    return StoredTensor(header.files[tensor.part], dtype, shape, contiguous_strides(shape), offset)
 
 
 def _formats(header: Header, spec: ModelSpec, places: Mapping[str, Place]) -> dict[str, WeightFormat]:

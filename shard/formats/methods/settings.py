@@ -4,19 +4,16 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from shard.checkpoint.config_json import ConfigJson, read_json
+from shard.checkpoint.config_json import ConfigJson, decoder_sections, read_json
 from shard.checkpoint.errors import CheckpointError
 from shard_kernels.packed.scheme import LEAST_GROUP
 
 _KEY = "quantization_config"
-_DECODER_SECTIONS = ("text_config", "llm_config")
 _ALL_INPUTS = -1
 
 
 def find_settings(config: Mapping[str, Any]) -> ConfigJson | None:
-    for section in (config, *(config.get(name) for name in _DECODER_SECTIONS)):
-        if not isinstance(section, Mapping):
-            continue
+    for section in decoder_sections(config):
         for key in (_KEY, "compression_config"):  # compressed-tensors began with the second
             if section.get(key):
                 return ConfigJson(section).section(key)
