@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
+from launcher.preflight.model.tokenizer.bpe import byte_level_words
 from launcher.preflight.model.tokenizer.from_sentencepiece import SPACE_MARK, sentencepiece_decoder
 from launcher.preflight.model.tokenizer.gguf_words import WORD_RULES
 from shard.checkpoint.errors import CheckpointError
@@ -139,9 +140,7 @@ def _byte_level(vocabulary: _Vocabulary) -> tuple[Tokenizer, bool, list[str]]:
     rules = WORD_RULES[name]
     model = models.BPE(vocabulary.ids, vocabulary.listed_merges(), ignore_merges=rules.takes_whole_words)
     tokenizer = Tokenizer(model)
-    into_words = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
-    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*into_words, into_bytes])
+    tokenizer.pre_tokenizer = byte_level_words(rules.patterns)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer, rules.adds_bos, warnings
 
@@ -185,19 +184,19 @@ def _whole_tokens(vocabulary: _Vocabulary, model_name: str) -> list[AddedToken]:
 
 
 def _add_bos_and_eos(tokenizer: Tokenizer, vocabulary: _Vocabulary, *, bos_by_default: bool) -> None:
-    template = ["$A"]
+    # Gemma 4 needs its BOS, though its first files say otherwise.
+    adds_bos = vocabulary.model == "gemma4" or vocabulary.keys.flag("add_bos_token", bos_by_default)
+    before = ["bos"] if adds_bos else []
+    after = ["eos"] if vocabulary.keys.flag("add_eos_token", False) else []
     special_tokens = []
-    for key, default, place in (("bos", bos_by_default, 0), ("eos", False, 2)):
-        is_required = key == "bos" and vocabulary.model == "gemma4"  # though its first files say otherwise
-        if not is_required and not vocabulary.keys.flag(f"add_{key}_token", default):
-            continue
+    for key in before + after:
         text = vocabulary.named(key)
         if not text:
             raise CheckpointError(
                 f"{vocabulary.keys.path} adds a token to each text, but has no valid tokenizer.ggml.{key}_token_id"
             )
-        # The template's own syntax would misread a token with a colon or a space.
-        template.insert(place, key)
         special_tokens.append({"id": key, "ids": [vocabulary.ids[text]], "tokens": [text]})
     if special_tokens:
+        # The template names them by key, since its syntax would misread a token with a colon or a space.
+        template = [*before, "$A", *after]
         tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=special_tokens)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from launcher.preflight.model.tokenizer.bpe import byte_level_words
 
 # The two files do not say how text is split into words. For these classes of transformers, this module knows.
 MERGES_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
@@ -20,10 +22,8 @@ def from_merges(folder: Path, added_ids: Mapping[str, int], class_name: str, *, 
     tokenizer = Tokenizer(models.BPE({**vocabulary, **added_ids}, merges))
     tokenizer.decoder = decoders.ByteLevel()
     if class_name.startswith("Qwen2"):
-        into_words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
-        into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
+        tokenizer.pre_tokenizer = byte_level_words([_QWEN2_WORDS])
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     return tokenizer

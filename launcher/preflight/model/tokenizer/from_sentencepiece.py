@@ -9,6 +9,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from launcher.preflight.model.tokenizer.bpe import merges_by_rank
+
 # The classes that are known to add nothing to what the file says. Others shift the ids, or edit the text first.
 SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "GemmaTokenizer", "InternLM2Tokenizer")
 
@@ -62,18 +64,11 @@ def _unigram_model(proto: Any) -> models.Unigram:
 
 def _bpe_model(proto: Any, added_ids: Mapping[str, int]) -> models.BPE:
     """SentencePiece keeps no merges: it joins whichever two neighbours make the piece with the best score."""
-    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
-    merges = []
-    for text in sorted(scores, key=lambda text: -scores[text]):
-        for cut in range(1, len(text)):
-            left = text[:cut]
-            right = text[cut:]
-            if left in scores and right in scores:
-                merges.append((left, right))
+    ranks = {piece.piece: -piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
     vocabulary = {piece.piece: index for index, piece in enumerate(proto.pieces)}
     return models.BPE(
         {**vocabulary, **added_ids},
-        merges,
+        merges_by_rank(ranks),
         unk_token=proto.pieces[_unknown_id(proto)].piece,
         fuse_unk=True,
         byte_fallback=proto.trainer_spec.byte_fallback,

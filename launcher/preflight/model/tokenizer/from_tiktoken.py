@@ -4,8 +4,9 @@ import base64
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models
 
+from launcher.preflight.model.tokenizer.bpe import byte_level_words, merges_by_rank
 from launcher.text.codec import BYTE_OF_CHARACTER
 
 # The file does not say how text is split into words. This is the name of Kimi's class, whose rules these are.
@@ -35,18 +36,7 @@ def from_tiktoken(path: Path, added_ids: Mapping[str, int]) -> Tokenizer:
         token, rank = line.split()
         ranks[base64.b64decode(token, validate=True).decode("latin-1").translate(spellings)] = int(rank)
 
-    tokenizer = Tokenizer(models.BPE({**ranks, **added_ids}, _merges(ranks), ignore_merges=True))
-    into_words = pre_tokenizers.Split(Regex("|".join(_KIMI_WORDS)), "isolated")
-    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
+    tokenizer = Tokenizer(models.BPE({**ranks, **added_ids}, merges_by_rank(ranks), ignore_merges=True))
+    tokenizer.pre_tokenizer = byte_level_words(["|".join(_KIMI_WORDS)])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
-
-
-def _merges(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
-    """tiktoken joins whichever two neighbours make the token of the lowest rank, however that token is divided."""
-    merges = []
-    for token in sorted(ranks, key=ranks.__getitem__):
-        divisions = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
-        merges += [(left, right) for left, right in divisions if left in ranks and right in ranks]
-    return merges
