@@ -95,7 +95,7 @@ class TransformersDescription:
 
 def describe(config_json: Mapping[str, Any], interpreter: ChildInterpreter) -> TransformersDescription:
     model_type = config_json["model_type"]
-    answer = _ask_transformers("scripts.describe", model_type, config_json, interpreter)
+    answer = _ask_transformers("describe", model_type, config_json, interpreter)
     # An unknown method is refused here, before any weight is downloaded.
     spec = replace(_spec_for_planning(model_type, answer), quantization=read_formats(config_json))
     notes = [_note_on_route(model_type, answer)]
@@ -110,7 +110,7 @@ def describe_encoder(
 ) -> TransformersDescription:
     """For a model that embeds or reranks. `output` is as in `PoolingSpec`."""
     model_type = config_json["model_type"]
-    answer = _ask_transformers("encoder", model_type, {"config": config_json, "output": output}, interpreter)
+    answer = _ask_transformers("describe_encoder", model_type, {"config": config_json, "output": output}, interpreter)
     mixer = _OwnCacheMixer(None, answer["scores_per_token"])
     spec = ModelSpec(
         family=model_type,
@@ -134,11 +134,11 @@ def describe_encoder(
 
 
 def _ask_transformers(
-    module: str, model_type: str, question: Mapping[str, Any], interpreter: ChildInterpreter
+    script: str, model_type: str, question: Mapping[str, Any], interpreter: ChildInterpreter
 ) -> dict[str, Any]:
     answer: dict[str, Any] = {"problem": "the extra `transformers`, through which other models run, is not installed"}
     if is_installed("transformers") and is_installed("accelerate"):
-        module = f"shard.via_transformers.{module}"
+        module = f"shard.via_transformers.scripts.{script}"
         answer = json.loads(interpreter.ask_module("asking transformers", module, json.dumps(question)))
     if "problem" in answer:
         error = IsAnEncoderError if answer.get("is_encoder") else CheckpointError

@@ -3,15 +3,13 @@
 launcher.preflight.model.via_transformers runs this as a process, and reads its answer.
 """
 
-import json
-import sys
-from collections.abc import Callable
 from typing import Any
 
 from shard.architecture.cache import KvCacheSpec, StateSpec
-from shard.via_transformers.architecture import EncoderError, UnsupportedError, find_architecture
+from shard.via_transformers.architecture import find_architecture
 from shard.via_transformers.own_cache import SCORES_PER_TOKEN
 from shard.via_transformers.saved_names import find_layouts
+from shard.via_transformers.scripts.answer import answer_with
 from shard.via_transformers.survey import survey
 
 _OVERFLOWING_FLOAT16 = ("gemma", "rwkv")
@@ -43,16 +41,6 @@ def describe(config_json: dict[str, Any]) -> dict[str, Any]:
         "own_states": [vars(each) for each in found.own_caches if isinstance(each, StateSpec)],
         "scores_per_token": SCORES_PER_TOKEN,
     }
-
-
-def answer_with(describe_model: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    try:
-        answer = describe_model(json.load(sys.stdin))
-    except UnsupportedError as error:
-        answer = {"problem": str(error), "is_encoder": isinstance(error, EncoderError)}
-    except Exception as error:  # any of hundreds of architectures, on any config
-        answer = {"problem": f"transformers cannot build it from this config.json ({type(error).__name__}: {error})"}
-    print(f"\n{json.dumps(answer)}")  # on a line of its own, whatever a library has printed
 
 
 def main() -> None:
