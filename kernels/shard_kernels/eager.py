@@ -29,6 +29,7 @@ from shard_kernels.interface import (
     NormOp,
     RecurrentOp,
     RouterOp,
+    layers_of_expert,
     lazy_zeros,
 )
 from shard_kernels.low_rank.with_torch import StackedTerms
@@ -89,9 +90,6 @@ class EagerBackend(Backend):
     def norm(self, spec: Norm) -> NormOp:
         return partial(self.ops.add_and_normalize, self.place_norm(spec))
 
-    def linear(self, spec: Linear) -> LinearOp:
-        return self.adaptable_linear(spec).plain
-
     def adaptable_linear(self, spec: Linear) -> AdaptableLinear:
         biases = [bias.to(self.settings.device, self.settings.dtype) for bias in spec.biases]
         if stacked := self._stack(spec.weights):
@@ -102,10 +100,8 @@ class EagerBackend(Backend):
         finish = partial(self.ops.gate, spec.activation) if spec.gated else ACTIVATIONS[spec.activation]
         return StackedTerms(product, finish, [weight.outputs for weight in spec.weights], self.settings.device)
 
-    def embedding(self, weight: Weight) -> EmbeddingOp:
-        if isinstance(weight, PackedWeight):
-            return self.ops.packed_embedding(weight, self.settings.dtype)
-        return super().embedding(weight)
+    def _packed_embedding(self, weight: PackedWeight) -> EmbeddingOp:
+        return self.ops.packed_embedding(weight, self.settings.dtype)
 
     def head_linear(self, weights: Tensor) -> LinearOp:
         placed = weights.to(self.settings.device, self.settings.dtype)
@@ -125,9 +121,7 @@ class EagerBackend(Backend):
         return self.ops.experts(stack_experts(spec, self.settings), self.settings)
 
     def one_expert(self, expert: Expert, activation: str) -> LinearOp:
-        biases = [bias for bias in (expert.gate_bias, expert.up_bias) if bias is not None]
-        up = self.linear(Linear([expert.gate, expert.up], biases, activation, gated=True))
-        down = self.linear(Linear([expert.down], [] if expert.down_bias is None else [expert.down_bias]))
+        up, down = map(self.linear, layers_of_expert(expert, activation))
         return lambda x: down(up(x))
 
     def delta_net(self, spec: DeltaNet) -> RecurrentOp:
@@ -209,7 +203,9 @@ class EagerAttention(AttentionOp):
         spec = self.spec
         shape = (1 if spec.latent_dim else 2, pages * self.settings.page_size, spec.kv_heads, spec.head_dim)
         memory = lazy_zeros(shape, self.settings.dtype, self.settings.device)
-        self._cache[:] = memory[0], memory[-1, :, :, -spec.value_dim :]
+        keys = memory[0]
+        values = keys[:, :, -spec.latent_dim :] if spec.latent_dim else memory[1]
+        self._cache[:] = [keys, values]
 
     def share(self, spec: Attention) -> AttentionOp:
         reader = type(self)(self._backend, spec)

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shard_kernels.experts.definition import Choices, Experts, Router
+from shard_kernels.experts.definition import Choices, Expert, Experts, Router
+from shard_kernels.packed.weight import PackedWeight
 from shard_kernels.page_table import Integers, Spans
 from shard_kernels.sampling.request import SamplingRequest
 from shard_kernels.weights import FloatWeight, Weight
@@ -66,6 +67,13 @@ class Linear:
     biases: Sequence[Tensor] = ()  # one for each matrix, or none
     activation: str | None = None
     gated: bool = False
+
+
+def layers_of_expert(expert: Expert, activation: str) -> tuple[Linear, Linear]:
+    """The way up, which is gated, and the way down."""
+    up_biases = [bias for bias in (expert.gate_bias, expert.up_bias) if bias is not None]
+    down_biases = [] if expert.down_bias is None else [expert.down_bias]
+    return Linear([expert.gate, expert.up], up_biases, activation, gated=True), Linear([expert.down], down_biases)
 
 
 class LowRank(NamedTuple):
@@ -227,19 +235,22 @@ class Backend(ABC):
     @abstractmethod
     def norm(self, spec: Norm) -> NormOp: ...
 
-    @abstractmethod
     def linear(self, spec: Linear) -> LinearOp:
-        """The product for the form that the weights have."""
+        return self.adaptable_linear(spec).plain
 
     @abstractmethod
-    def adaptable_linear(self, spec: Linear) -> AdaptableLinear: ...
+    def adaptable_linear(self, spec: Linear) -> AdaptableLinear:
+        """The product for the form that the weights have."""
 
     def embedding(self, weight: Weight) -> EmbeddingOp:
         """The weight must be on the device already, so that a tied head can share it."""
         dtype = self.settings.dtype
         if isinstance(weight, FloatWeight):
             return lambda indices: weight.values.index_select(0, indices).to(dtype)
-        return lambda indices: weight.decode_rows(indices).to(dtype).contiguous()
+        return self._packed_embedding(weight)
+
+    @abstractmethod
+    def _packed_embedding(self, weight: PackedWeight) -> EmbeddingOp: ...
 
     @abstractmethod
     def attention(self, spec: Attention) -> AttentionOp: ...

@@ -63,8 +63,13 @@ class TorchOps:
         return functional.linear(x.to(weight.values.dtype), weight.values).to(x.dtype)
 
     def widening_product(self, weight: FloatWeight, x: Tensor) -> Tensor:
-        """For weights that are kept in a narrower type than the arithmetic."""
-        return _product_by_slabs(x, weight.values.shape, lambda rows: weight.values[rows])
+        """For weights that are kept in a narrower type than the arithmetic. It widens a slab of rows at a time."""
+        slab_rows = max(1, _SLAB_ELEMENTS // weight.inputs)
+        results = []
+        for start in range(0, weight.outputs, slab_rows):
+            slab = weight.values[start : start + slab_rows]
+            results.append(functional.linear(x, slab.to(x.dtype)))
+        return torch.cat(results, dim=1)
 
     def packed_product(self, weight: PackedWeight, dtype: torch.dtype) -> LinearOp:
         """For inputs of that type. From its first call on, a CUDA graph can capture it."""
@@ -118,17 +123,6 @@ def _angles(rotary: Tensor, axes: tuple[int, ...], metadata: Any) -> Tensor:
 @cache
 def axis_of_each_column(axes: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(axes * 2).to(device)
-
-
-def _product_by_slabs(x: Tensor, shape: torch.Size, floats_of: Callable[[slice], Tensor]) -> Tensor:
-    """Only a slab of the matrix's rows is in the type of the arithmetic at any time."""
-    outputs, inputs = shape
-    slab_rows = max(1, _SLAB_ELEMENTS // inputs)
-    results = []
-    for start in range(0, outputs, slab_rows):
-        rows = slice(start, start + slab_rows)
-        results.append(functional.linear(x, floats_of(rows).to(x.dtype)))
-    return torch.cat(results, dim=1)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from shard_kernels.packed.scheme import PANEL
 from shard_kernels.page_table import Integers
 
 _RANK_UNIT = 4  # kStreams in src/products/matrix.h
-_MOST_PARTS = 3  # kMaxParts there
 
 
 class CpuAdapterRows:
@@ -43,7 +42,7 @@ class CpuAdaptableLinear(AdaptableLinear):
 
     def attach(self, slot: int, terms: Sequence[LowRank | None]) -> None:
         if self._slots is None:
-            self._slots = (native.LowRank * ((ADAPTER_SLOTS + 1) * _MOST_PARTS))()
+            self._slots = (native.LowRank * ((ADAPTER_SLOTS + 1) * native.MOST_PARTS))()
             self._slots_address = addressof(self._slots)
         kept = self._tensors.setdefault(slot, [])
         for part, term in enumerate(terms):
@@ -51,12 +50,12 @@ class CpuAdaptableLinear(AdaptableLinear):
                 a, b = _arranged(term)
                 kept += (a, b)
                 described = native.LowRank(a.data_ptr(), b.data_ptr(), len(a), native.WEIGHT_TYPES.index(a.dtype))
-                self._slots[slot * _MOST_PARTS + part] = described
+                self._slots[slot * native.MOST_PARTS + part] = described
 
     def detach(self, slot: int) -> None:
         if self._slots is not None and slot in self._tensors:
-            for part in range(_MOST_PARTS):
-                self._slots[slot * _MOST_PARTS + part] = native.LowRank()
+            for part in range(native.MOST_PARTS):
+                self._slots[slot * native.MOST_PARTS + part] = native.LowRank()
             del self._tensors[slot]
 
     def __call__(self, x: Tensor, adapted: CpuAdapterRows) -> Tensor:

@@ -27,6 +27,7 @@ from shard_kernels.interface import (
     NormOp,
     RecurrentOp,
     RouterOp,
+    layers_of_expert,
 )
 from shard_kernels.packed.scheme import SCALE_SIZES
 from shard_kernels.packed.weight import PackedWeight
@@ -60,9 +61,6 @@ class CpuBackend(Backend):
 
         return run
 
-    def linear(self, spec: Linear) -> LinearOp:
-        return self.adaptable_linear(spec).plain
-
     def adaptable_linear(self, spec: Linear) -> AdaptableLinear:
         described = self._describe(spec)
         linear = self._binding.keep_structure(described)
@@ -77,9 +75,7 @@ class CpuBackend(Backend):
 
         return CpuAdaptableLinear(self._binding, linear, out, run)
 
-    def embedding(self, weight: Weight) -> EmbeddingOp:
-        if isinstance(weight, FloatWeight):
-            return super().embedding(weight)
+    def _packed_embedding(self, weight: PackedWeight) -> EmbeddingOp:
         linear = self._binding.keep_structure(self._describe(Linear([weight])))
 
         def run(indices: Tensor) -> Tensor:
@@ -146,17 +142,12 @@ class CpuBackend(Backend):
         return run
 
     def experts(self, spec: Experts) -> ExpertsOp:
-        ups = []
-        downs = []
-        for each in spec.experts:
-            biases = [bias for bias in (each.gate_bias, each.up_bias) if bias is not None]
-            ups.append(Linear([each.gate, each.up], biases, spec.activation, gated=True))
-            downs.append(Linear([each.down], [] if each.down_bias is None else [each.down_bias]))
+        layers = [layers_of_expert(each, spec.activation) for each in spec.experts]
         count = len(spec.experts)
         described = native.Experts(
             thread_pool=self._binding.thread_pool,
-            ups=self._keep_linears(ups),
-            downs=self._keep_linears(downs),
+            ups=self._keep_linears([up for up, _ in layers]),
+            downs=self._keep_linears([down for _, down in layers]),
             count=count,
             top_k=spec.top_k,
         )

@@ -11,6 +11,9 @@ from shard_kernels.cpu.isa import INSTRUCTION_SETS, read_installed, source_hash
 
 # The tokens in a page of the KV cache. It must equal kPage in src/kv_cache.h.
 PAGE = 16
+# The matrices of a linear layer. It must equal kMaxParts in src/products/matrix.h.
+MOST_PARTS = 3
+
 # In the order of the enum WeightType in src/products/matrix.h.
 WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # In the order of the enum Activation in src/activation.h.
@@ -70,7 +73,7 @@ class Matrix(Structure):
 class Linear(Structure):
     _fields_ = (
         ("thread_pool", c_void_p),
-        ("parts", Matrix * 3),
+        ("parts", Matrix * MOST_PARTS),
         ("part_count", c_int64),
         ("inputs", c_int64),
         ("outputs", c_int64),

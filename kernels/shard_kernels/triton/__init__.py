@@ -1,1 +1,1 @@
-"""Our Triton kernels. `kernels` holds the device code, the other modules launch it."""
+"""Our Triton kernels. The modules whose names end in `kernels` hold the device code, and the others launch it."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy
 
+from shard_kernels.packed.scheme import round_up
 from shard_kernels.page_table import Integers, Spans, count_within, running_sum
 
 SMALL_TILE = 16  # queries; the least that the tensor cores take
@@ -38,7 +39,8 @@ class WorkList:
     def __call__(self, spans: Spans) -> Integers | None:
         queries = spans.lengths * self.group
         is_small = (spans.lengths == 1) | (queries <= SMALL_TILE)
-        tile_counts = _ceil_div(queries, self.tile_size) * (is_small == (self.tile_size == SMALL_TILE))
+        is_listed = is_small if self.tile_size == SMALL_TILE else ~is_small
+        tile_counts = numpy.where(is_listed, _ceil_div(queries, self.tile_size), 0)
         span = numpy.arange(len(spans)).repeat(tile_counts)  # from here on, each array has a number for each tile
         if not len(span):
             return None
@@ -88,7 +90,7 @@ class WorkList:
         an_even_share = -(-int(keys.sum()) // self._pieces_wanted)
         for_the_longest = -(-int(keys.max()) // _MOST_PIECES_OF_A_TILE)
         least = max(an_even_share, for_the_longest, _LEAST_KEYS_IN_A_PIECE)
-        return least + -least % _KEY_ALIGNMENT
+        return round_up(least, _KEY_ALIGNMENT)
 
 
 def _ceil_div(numbers: Integers, divisor: int) -> Integers:
