@@ -4,6 +4,8 @@ import importlib.util
 
 from launcher.errors import StartError
 
+VISION_MODULES = ("transformers", "PIL", "httpx")  # those that the extra `vision` brings
+
 
 def is_installed(module: str) -> bool:
     try:

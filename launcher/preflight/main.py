@@ -121,7 +121,7 @@ class _PreflightRun:
         self, model: ModelConfig, tokenizer_file: Path, hardware: Hardware, worker_gpus: set[str]
     ) -> _CheckedModel:
         is_one_of_several = self._config.serves_several
-        checked = _CheckedModel(model.name, Problems(contains_bugs=True) if is_one_of_several else self._problems)
+        checked = _CheckedModel(model.name, Problems(records_bugs=True) if is_one_of_several else self._problems)
         if is_one_of_several:
             self._report(Report(inspecting=model.name))
         with checked.problems.recording():

@@ -12,9 +12,9 @@ log = logging.getLogger(__name__)
 
 
 class Problems:
-    def __init__(self, *, contains_bugs: bool = False) -> None:
-        """With `contains_bugs`, any exception is a problem, so that it does not end the checks of other models."""
-        self._contains_bugs = contains_bugs
+    def __init__(self, *, records_bugs: bool = False) -> None:
+        """With `records_bugs`, any exception is a problem, so that it does not end the checks of other models."""
+        self._records_bugs = records_bugs
         self.all: list[str] = []
         self.exit_code = 0
 
@@ -29,7 +29,7 @@ class Problems:
         except (StartError, CheckpointError) as error:
             self._add(error.problems, error.exit_code if isinstance(error, StartError) else EXIT_CONFIG)
         except Exception as error:
-            if not self._contains_bugs:
+            if not self._records_bugs:
                 raise
             log.exception("a model could not be checked")
             self._add([f"it could not be checked: {type(error).__name__}: {error}"], EXIT_TEMPORARY)

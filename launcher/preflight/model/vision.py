@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 from tokenizers import Tokenizer
 
 from launcher.preflight.ask_python import ChildInterpreter
-from launcher.preflight.extras import require_extra
+from launcher.preflight.extras import VISION_MODULES, require_extra
 from launcher.preflight.model.identify import IdentifiedModel
 from launcher.preflight.model.whole_tower import has_whole_tower, settle_whole_tower
 from shard.architecture.vision.spec import VisionSpec
@@ -60,14 +60,14 @@ def settle_vision(
 ) -> tuple[VisionPlan | None, list[str]]:
     """The plan for images, if the model has any use for them, and the notes for the start."""
     if model.spec.vision:
-        return inspect_vision(model.folder, model.config, model.spec.vision, tokenizer_file), []
+        return _tiling_plan(model.folder, model.config, model.spec.vision, tokenizer_file), []
     if has_whole_tower(model):
         return settle_whole_tower(model, tokenizer_file, interpreter)
     return None, []
 
 
-def inspect_vision(folder: Path, config: Mapping[str, Any], spec: VisionSpec, tokenizer_file: str) -> VisionPlan:
-    for module in ("transformers", "PIL", "httpx"):
+def _tiling_plan(folder: Path, config: Mapping[str, Any], spec: VisionSpec, tokenizer_file: str) -> VisionPlan:
+    for module in VISION_MODULES:
         require_extra("vision", module, f"a model of the family {spec.kind}")
     if spec.kind == "xcomposer":
         plan = _xcomposer_plan()

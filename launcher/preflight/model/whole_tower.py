@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from launcher.errors import StartError
 from launcher.preflight.ask_python import ChildInterpreter
-from launcher.preflight.extras import is_installed
+from launcher.preflight.extras import VISION_MODULES, is_installed
 from launcher.preflight.model.identify import IdentifiedModel
 from shard.architecture.catalog import read_all
 from shard.architecture.vision.sizing import crop_of_size, largest_size, limit_tokens
@@ -54,7 +54,7 @@ def settle_whole_tower(
 
 def _make_plan(model: IdentifiedModel, tokenizer_file: str, interpreter: ChildInterpreter) -> VisionPlan:
     family = WHOLE_TOWERS[model.spec.family]
-    if not all(map(is_installed, ("transformers", "PIL", "httpx"))):
+    if not all(map(is_installed, VISION_MODULES)):
         raise _TextOnly("images need the extra `vision`; in a checkout: pip install '.[vision]'")
     settings = _read_settings(model)
     stored = _find_weights(model, family)

@@ -103,7 +103,8 @@ def _with_template(rules: InputRules, model: IdentifiedModel, task: str, text_pl
     )
     samples = _SAMPLES if task == "rerank" else _SAMPLES[:1]
     for template in (text_plan.chat_template, own_template):
-        if _writes_all(candidate := replace(with_template, template=template), samples, text_plan):
+        candidate = replace(with_template, template=template)
+        if _writes_all(candidate, samples, text_plan):
             return candidate
     if needs_template and model.spec.family == "qwen3":
         return replace(rules, template=_QWEN3_RERANKER)

@@ -32,10 +32,10 @@ class Modules:
 
 def read_transformer_settings(folder: Path) -> dict[str, Any]:
     """Of the first module. Early versions of the library named the file after the model's family."""
-    usual = folder / "sentence_bert_config.json"
-    return read_json(
-        usual if usual.exists() else min(folder.glob("sentence_*_config.json"), default=usual), required=False
-    )
+    path = folder / "sentence_bert_config.json"
+    if not path.exists():
+        path = min(folder.glob("sentence_*_config.json"), default=path)
+    return read_json(path, required=False)
 
 
 def read_modules(folder: Path) -> Modules:

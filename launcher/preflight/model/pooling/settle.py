@@ -49,8 +49,10 @@ def longest_input(model: IdentifiedModel) -> int:
     limits = [each.get("model_max_length") for each in overrides if isinstance(each, dict)]
     limits.append(settings.get("max_seq_length"))
     limits.append(read_json(model.folder / "tokenizer_config.json", required=False).get("model_max_length"))
-    given = [int(each) for each in limits if isinstance(each, int | float) and 0 < each < float("inf")]
-    return min([model.spec.max_positions, *given[:1]])
+    for limit in limits:
+        if isinstance(limit, int | float) and 0 < limit < float("inf"):
+            return min(model.spec.max_positions, int(limit))
+    return model.spec.max_positions
 
 
 def settle_config(config: Config, model: IdentifiedModel, pooling: PoolingSpec) -> Config:

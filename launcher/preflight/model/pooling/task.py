@@ -147,9 +147,12 @@ def _read_output(settings: Mapping[str, Any], default: Output) -> Output:
         raise CheckpointError(f"the model's transformer_task is {task}; these work: {', '.join(_OUTPUTS)}")
     output = _OUTPUTS[task] if task else default
     modalities = settings.get("modality_config")
-    for_text = modalities.get("text") or modalities.get("message") if isinstance(modalities, dict) else None
+    if not isinstance(modalities, dict):
+        return output
+    for_text = modalities.get("text") or modalities.get("message")
     if isinstance(for_text, dict):
-        method, result = for_text.get("method"), for_text.get("method_output_name")
+        method = for_text.get("method")
+        result = for_text.get("method_output_name")
         if (method, result) != ("forward", _READ_RESULTS[output]):
             raise CheckpointError(f"the model's modality_config takes {result} from {method}, which is not supported")
     return output
@@ -167,7 +170,8 @@ def _classifier(config: Mapping[str, Any]) -> PoolingSpec:
     if route == "transformers":
         return PoolingSpec("rerank", route, "score")
     text = language_config(ConfigJson(config))
-    width = text.count(next((key for key in ("dim", "n_embd") if text.get(key)), "hidden_size"))
+    width_key = next((key for key in ("dim", "n_embd") if text.get(key)), "hidden_size")
+    width = text.count(width_key)
     if route == "decoder":
         score = HeadStep("dense", width, 1, "score", bias=False)
         return PoolingSpec("rerank", route, steps=(score,), padding_token=text.get("pad_token_id"))

@@ -34,7 +34,8 @@ def from_tiktoken(path: Path, added_ids: Mapping[str, int]) -> Tokenizer:
     ranks = {}
     for line in filter(None, path.read_bytes().splitlines()):
         token, rank = line.split()
-        ranks[base64.b64decode(token, validate=True).decode("latin-1").translate(spellings)] = int(rank)
+        text = "".join(spellings[byte] for byte in base64.b64decode(token, validate=True))
+        ranks[text] = int(rank)
 
     tokenizer = Tokenizer(models.BPE({**ranks, **added_ids}, merges_by_rank(ranks), ignore_merges=True))
     tokenizer.pre_tokenizer = byte_level_words(["|".join(_KIMI_WORDS)])

@@ -109,7 +109,8 @@ class _Attempt:
         placement = Placement()
         for name, builder in self._builders.items():
             with blaming(name):
-                plan = placement.plans[name] = plan_alone(builder)
+                plan = plan_alone(builder)
+            placement.plans[name] = plan
             if old_plans := list(self._running.plans.values()):
                 placement.crowded = reload_room.crowded(self._running.hardware, old_plans, plan)
         return placement
@@ -255,8 +256,9 @@ class _Attempt:
         starting = []
         for claim in ledger.claims:
             old = self._predecessors.get(claim.model)
-            will_load = not claim.on_demand or (old and old.is_loaded)
-            is_new = restarts_all or claim.model not in self._kept or not (old and old.is_loaded)
+            is_loaded = old is not None and old.is_loaded
+            will_load = not claim.on_demand or is_loaded
+            is_new = restarts_all or claim.model not in self._kept or not is_loaded
             if will_load and is_new and claim.model in self._builders:
                 starting.append(claim)
         loaded = Ledger(ledger.capacity, ledger.exclusive, list(self._loaded_claims()))
