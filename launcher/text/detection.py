@@ -98,7 +98,7 @@ def _with_reasoning(template: ChatTemplate, habits: Habits) -> Habits:
         prompt = _render(template, candidate, [_QUESTION, thinking, *turns[1:]])
         prints_the_parts = repr(_THOUGHT) in prompt or json.dumps(_THOUGHT) in prompt
         if _THOUGHT in prompt and not prints_the_parts:
-            with_both = _render(template, candidate, [_QUESTION, {**thinking, "content": "zzz"}, *turns[1:]])
+            with_both = _render(template, candidate, [_QUESTION, {**thinking, **_REPLY}, *turns[1:]])
             return replace(candidate, takes_reasoning_beside_content=bool(with_both))
     return habits
 

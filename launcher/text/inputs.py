@@ -120,10 +120,12 @@ class InputEncoder:
         frame = self._pair_frame
         whole_query = self._encode(prompt + query)
         for document in self._encode_all("", texts):
-            first, second = whole_query, document
+            first = whole_query
+            second = document
             if cut:
                 first_count, second_count = _share_room(len(first), len(second), cut.most_tokens - frame.size)
-                first, second = cut.keep(first, first_count), cut.keep(second, second_count)
+                first = cut.keep(first, first_count)
+                second = cut.keep(second, second_count)
             tokens = frame.before + first + frame.between + second + frame.after
             second_segment = 0 if frame.second_segment is None else frame.second_segment + len(first)
             yield EncodedInput(tokens, len(first) + len(second), second_segment)
@@ -135,7 +137,7 @@ class InputEncoder:
         frame = self._single_frame
         tokens = frame.before + self._encode(prompt) + frame.after
         ends_specially = bool(tokens) and self._tokenizer.id_to_token(tokens[-1]) in self._special_texts
-        return len(tokens) - (ends_specially or bool(frame.after))
+        return len(tokens) - 1 if ends_specially or frame.after else len(tokens)
 
     def beginning(self, text: str, most_tokens: int) -> str:
         offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets

@@ -42,9 +42,11 @@ def _in_any_order(lark: Lark, members: Members, member: Callable[[str, Any], str
     """`member` takes a key's expression and a schema. The rules' parameter has a bit for each key that is written."""
     listed = members.required | members.optional
     has_others = members.others is not False
+    if not listed and not has_others:
+        return ""
     if not listed:
-        other = member(lark.lexeme(_OTHER_KEY), members.others) if has_others else ""
-        return other and f"({other} ({separator} {other})*)?"
+        other = member(lark.lexeme(_OTHER_KEY), members.others)
+        return f"({other} ({separator} {other})*)?"
     one = lark.new_name()
     more = lark.new_name()
     choices = [
@@ -156,8 +158,11 @@ class _Marked:
         if items is False or isinstance(items, list) or most == 0:
             return None
         item = self.value(items, depth)
-        further = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{int(most) - 1 if most else ""}}}'
-        return f'"[" ({item} {further}){"" if least else "?"} "]"'
+        least_further = max(least - 1, 0)
+        most_further = "" if most is None else int(most) - 1
+        further = "" if most == 1 else f'("," {item}){{{least_further},{most_further}}}'
+        optional = "" if least else "?"
+        return f'"[" ({item} {further}){optional} "]"'
 
     def _json(self, schema: Any) -> str:
         return self._lark.rule(json_rule(self._tree.alone(schema)))

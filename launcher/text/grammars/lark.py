@@ -23,7 +23,9 @@ def any_of(options: Sequence[str]) -> str:
     filled = [option for option in options if option.strip()]
     if not filled:
         return ""
-    return "(" + " | ".join(filled) + (")" if len(filled) == len(options) else ")?")
+    choice = f"({' | '.join(filled)})"
+    may_be_empty = len(filled) < len(options)
+    return f"{choice}?" if may_be_empty else choice
 
 
 class Lark:
@@ -87,7 +89,9 @@ class Lark:
         if not plain:
             return f"{self.lexeme(expression)} {rest}"
         if is_whole:
-            body = f"({ANY_TEXT} {quoted(plain)})" + ("" if expression == ANY_TEXT else f" & {expression}")
+            body = f"({ANY_TEXT} {quoted(plain)})"
+            if expression != ANY_TEXT:
+                body += f" & {expression}"
         elif rest:
             body = f"{expression} {quoted(plain)}"
         else:

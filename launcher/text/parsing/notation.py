@@ -59,7 +59,10 @@ class JsonWriter:
                 self.emit(LITERALS.get(text, text))
             if kind == "number":
                 yield from cursor.find(_END_OF_NUMBER, self.emit)
-            depth += (kind == "open") - (kind == "close")
+            elif kind == "open":
+                depth += 1
+            elif kind == "close":
+                depth -= 1
             if depth <= 0 and kind != "filler":
                 return True
         return False

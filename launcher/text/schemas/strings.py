@@ -33,11 +33,12 @@ def bare_string(keywords: Schema) -> str | None:
         return "(" + " | ".join(json.dumps(each, ensure_ascii=False) for each in keywords["enum"]) + ")"
     terms: list[str | None] = []
     if "minLength" in keywords or "maxLength" in keywords:
+        least = int(keywords.get("minLength", 0))
         most = int(keywords["maxLength"]) if "maxLength" in keywords else ""
-        terms.append(f"/(?s:.){{{int(keywords.get('minLength', 0))},{most}}}/")
+        terms.append(f"/(?s:.){{{least},{most}}}/")
     if "format" in keywords:
         known = _FORMATS.get(keywords["format"])
-        terms.append(known and regex_rule(known))
+        terms.append(regex_rule(known) if known else None)
     if "pattern" in keywords:
         terms.append(_found_anywhere(keywords["pattern"]))
     if None in terms:
@@ -57,7 +58,9 @@ def _found_anywhere(pattern: str) -> str | None:
         outline = _INNERMOST_GROUP.sub("x", outline)
     if "|" in outline and (has_start or has_end):
         return None
-    inner = pattern[int(has_start) : len(pattern) - int(has_end)]
+    inner = pattern.removeprefix("^")
+    if has_end:  # otherwise any last $ is escaped
+        inner = inner.removesuffix("$")
     inner = re.sub(r"\\.", lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), inner)
     before = "" if has_start else "(?s:.*)"
     after = "" if has_end else "(?s:.*)"
