@@ -76,11 +76,13 @@ def _router(spec: MixtureSpec) -> Router:
 def _schemes_used(catalog: Catalog, share: RankShare) -> tuple[list[Scheme | None], list[Scheme | None]]:
     """Those of the other matrices, and those of the experts. None stands for floats."""
     expert_modules = {f".{each.names.experts}." for each in catalog.spec.mixtures}
-    dense: dict[Scheme | None, None] = {}
-    of_experts: dict[Scheme | None, None] = {}
+    dense: list[Scheme | None] = []
+    of_experts: list[Scheme | None] = []
     for matrix in matrices_of(parameter_table(catalog.spec, share)):
         weight_format = catalog.format_of(matrix)
         scheme = weight_format.packed_scheme(matrix) if isinstance(weight_format, PackedFormat) else None
-        is_expert = any(module in matrix.module for module in expert_modules)
-        (of_experts if is_expert else dense)[scheme] = None
-    return list(dense), list(of_experts)
+        if any(module in matrix.module for module in expert_modules):
+            of_experts.append(scheme)
+        else:
+            dense.append(scheme)
+    return list(dict.fromkeys(dense)), list(dict.fromkeys(of_experts))

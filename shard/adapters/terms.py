@@ -46,7 +46,8 @@ def read_terms(weights: Path, targets: Targets) -> dict[str, Term]:
         flaw = _flaw_of_pair(pair, config.rank(module))
         if not flaw and (target is None or target.obstacle) and _is_zero(pair["B"]):
             continue  # it was never trained, as in the vision tower of a model that saw only text
-        if flaw := flaw or _flaw_of_fit(pair, target, targets, terms):
+        flaw = flaw or _flaw_of_fit(pair, target, targets, terms)
+        if flaw:
             flaws.setdefault(flaw, []).append(module)
         elif target:
             terms[target.matrix.module] = Term(pair["A"], pair["B"], config.scale(module))

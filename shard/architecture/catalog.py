@@ -89,8 +89,8 @@ def find_catalog(read: Callable[[Sequence[Path]], Catalog], folder: Path, names:
 def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
     """The catalog's spec is untied if the files show that config.json is wrong to tie the head."""
     found = read_all(files)
-    for mixture in spec.mixtures[:1]:  # a model's mixtures are all of one shape
-        found = unstack_experts(found, mixture)
+    if spec.mixtures:
+        found = unstack_experts(found, spec.mixtures[0])  # a model's mixtures are all of one shape
     names = StoredNames(spec, found)
     untied = replace(spec, tied=False)
     formats = choose_formats(untied, names.look_up)
@@ -116,7 +116,9 @@ def read_catalog(spec: ModelSpec, files: Sequence[Path]) -> Catalog:
     shapes = {name: each.shape for name, each in expected.items()}
     dtypes = {name: each.dtypes for name, each in expected.items()}
     if problems := mismatches(shapes, sources, found, dtypes):
-        raise CheckpointError(*problems, *([_ADVICE_ON_QUANTISED_FILES] if formats else []))
+        if formats:
+            problems.append(_ADVICE_ON_QUANTISED_FILES)
+        raise CheckpointError(*problems)
     if spec.quantization:
         unused = unexplained(unused, found)
     if ignored := list_ignored(unused):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from shard.architecture.sharding import RankShare
+from shard.architecture.sharding import ONLY_RANK
 from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import matrices_of, whole_table
 from shard.architecture.vision.tensors import vision_slices
@@ -48,7 +48,7 @@ def _is_empty_bias(name: str, stored: StoredTensor) -> bool:
 
 
 def _refuse_quantised_tower(spec: ModelSpec, look_up: Callable[[str], StoredTensor | None]) -> None:
-    for each in vision_slices(spec, RankShare(rank=0, ranks=1)).values():
+    for each in vision_slices(spec, ONLY_RANK).values():
         module = each.tensor.removesuffix(".weight")
         if each.columns is not None and has_codes(module, look_up):
             raise CheckpointError(

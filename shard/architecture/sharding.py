@@ -42,6 +42,10 @@ class RankShare:
         return _TENSOR_CORE_UNIT if count >= self.ranks * _TENSOR_CORE_UNIT else 1
 
 
+ONLY_RANK = RankShare(rank=0, ranks=1)
+"""It holds the whole model."""
+
+
 def rank_shares(ranks: int, cut_unit: int = 1) -> list[RankShare]:
     return [RankShare(rank, ranks, cut_unit) for rank in range(ranks)]
 

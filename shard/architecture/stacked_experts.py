@@ -71,9 +71,8 @@ def _require_experts(module: str, suffix: str, tensor: StoredTensor, experts: in
 def _of_expert(tensor: StoredTensor, index: int, *, is_transposed: bool) -> StoredTensor:
     if tensor.span == 1:  # a scale that all experts share
         return tensor
-    order = -1 if is_transposed else 1
-    offset = _offset_of_row(tensor, index)
-    return replace(tensor, shape=tensor.shape[1:][::order], strides=tensor.strides[1:][::order], offset=offset)
+    own = replace(tensor, shape=tensor.shape[1:], strides=tensor.strides[1:], offset=_offset_of_row(tensor, index))
+    return replace(own, shape=own.shape[::-1], strides=own.strides[::-1]) if is_transposed else own
 
 
 def _parts(matrix: str, tensor: StoredTensor, mixture: MixtureSpec) -> dict[str, StoredTensor]:
@@ -83,7 +82,8 @@ def _parts(matrix: str, tensor: StoredTensor, mixture: MixtureSpec) -> dict[str,
     if not _can_be_halved(tensor, mixture):
         return {"gate_proj": tensor, "up_proj": tensor}
     rows = tensor.shape[0] // 2
-    step, first_of_up = (2, 1) if mixture.interleaved else (1, rows)
+    step = 2 if mixture.interleaved else 1
+    first_of_up = 1 if mixture.interleaved else rows
     gate = replace(tensor, shape=(rows, *tensor.shape[1:]), strides=(tensor.strides[0] * step, *tensor.strides[1:]))
     return {"gate_proj": gate, "up_proj": replace(gate, offset=_offset_of_row(tensor, first_of_up))}
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from shard.architecture.sharding import RankShare
+from shard.architecture.sharding import ONLY_RANK
 from shard.architecture.spec import ModelSpec
 from shard.architecture.tensors import expected_tensors
 from shard.architecture.vision.tensors import vision_slices
@@ -17,7 +17,7 @@ class StoredNames:
     def __init__(self, spec: ModelSpec, found: Mapping[str, StoredTensor]) -> None:
         self._found = found
         self._plain = unwrapped(found)
-        of_the_tower = {each.tensor for each in vision_slices(spec, RankShare(rank=0, ranks=1)).values()}
+        of_the_tower = {each.tensor for each in vision_slices(spec, ONLY_RANK).values()}
         self._tower_modules = {_module_of(name) for name in of_the_tower}
         # The names of a float checkpoint find the prefix of a quantised one too, which has at least the norms.
         body = [name for name in expected_tensors(replace(spec, tied=True), {}) if name not in of_the_tower]

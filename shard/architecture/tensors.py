@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from shard.architecture.layers.base import LayerContext
-from shard.architecture.sharding import RankShare
+from shard.architecture.sharding import ONLY_RANK, RankShare
 from shard.architecture.spec import ModelSpec
 from shard.architecture.vision.tensors import vision_slices
 from shard.formats.base import ExpectedTensor, WeightFormat
@@ -22,7 +22,7 @@ def parameter_table(spec: ModelSpec, share: RankShare) -> ParameterTable:
 
 def whole_table(spec: ModelSpec) -> ParameterTable:
     """The parameters of the model on one rank."""
-    return parameter_table(spec, RankShare(rank=0, ranks=1))
+    return parameter_table(spec, ONLY_RANK)
 
 
 def matrices_of(table: ParameterTable) -> list[MatrixSlice]:

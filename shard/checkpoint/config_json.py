@@ -51,6 +51,9 @@ class ConfigJson:
     def section(self, key: str) -> "ConfigJson":
         return ConfigJson(self._checked(key, None, "an object", (dict,)))
 
+    def optional_section(self, key: str) -> "ConfigJson":
+        return self.section(key) if self.get(key) else ConfigJson({})
+
     def count(self, key: str, default: int | None = None) -> int:
         return int(self._checked(key, default, "a positive integer", (int,), lambda value: value > 0))
 
@@ -64,6 +67,10 @@ class ConfigJson:
         expected = f"one of {', '.join(meanings)}"
         chosen = self._checked(key, default, expected, (str,), lambda value: value in meanings)
         return meanings[chosen]
+
+    def require(self, key: str, value: str) -> None:
+        """For a key of which only the default is supported."""
+        self.choice(key, value, {value: value})
 
     def _checked(
         self,

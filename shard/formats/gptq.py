@@ -79,5 +79,5 @@ class GptqFormat(DeclaredFormat):
         """The words that hold 32 of them."""
         middle = self.scheme.centre
         stored = middle - 1 if version == 1 else middle
-        stream = sum(stored << index * self.bits for index in range(WORD_BITS))
+        stream = sum(stored << (index * self.bits) for index in range(WORD_BITS))
         return stream.to_bytes(WORD_BITS * self.bits // 8, "little")

@@ -50,7 +50,9 @@ class _SharedStore(RepackStore):
     def fetch(self, key: str, make: Callable[[], PackedWeight]) -> PackedWeight:
         self._progress.advance()
         try:
-            file = self._file = self._file or RecordFile(self._path, self._progress)
+            if self._file is None:
+                self._file = RecordFile(self._path, self._progress)
+            file = self._file
             if key not in self._kept:
                 self._catch_up(file)
         except OSError as error:

@@ -85,8 +85,11 @@ def read_formats(config_json: Mapping[str, Any]) -> Quantization | None:
 
 def _with_advice_that_works(error: CheckpointError) -> CheckpointError:
     """The usual advice includes `model.quantize`, which needs a native family."""
-    causes = (problem.partition(_ADVICE) for problem in error.problems)
-    return CheckpointError(*(cause + advice + _OWN_ADVICE if advice else cause for cause, advice, _ in causes))
+    problems = []
+    for problem in error.problems:
+        cause, has_advice, _ = problem.partition(_ADVICE)
+        problems.append(cause + _ADVICE + _OWN_ADVICE if has_advice else problem)
+    return CheckpointError(*problems)
 
 
 class _Matcher:

@@ -49,9 +49,8 @@ def load_via_transformers(
         module = load_module(architecture, weights.state_dict(layouts), settings)
 
     progress.enter(Phase.SELF_TEST)
-    run_self_test(
-        KernelsUsed(list(set(found.attentions)), ["silu"])
-    )  # so that a wrong kernel is not blamed on the model
+    # This comes before the trial, so that a wrong kernel is not blamed on the model.
+    run_self_test(KernelsUsed(list(set(found.attentions)), ["silu"]))
     has_narrower_weights = settings.weight_dtype != settings.dtype
     runner = SequenceRunner(module, ModelWidening(module, backend) if has_narrower_weights else nullcontext())
     with EveryCallIsProgress(progress):

@@ -108,7 +108,8 @@ class OwnCacheModel(Model):
 
     def choose_feeding(self, trial: Trial) -> None:
         """The fastest that passes the trial. Raises if even the slowest fails."""
-        for feeding in Feeding if self.caches else [Feeding.RECOMPUTING]:
+        candidates = list(Feeding) if self.caches else [Feeding.RECOMPUTING]
+        for feeding in candidates:
             self.feeding = feeding
             try:
                 flaw = self._find_flaw(trial)

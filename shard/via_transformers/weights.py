@@ -71,7 +71,7 @@ class Weights:
 
         if source.weight_format:
             matrix = MatrixSlice.whole(name.removesuffix(".weight"), *source.shape)
-            conversion = Conversion(matrix, views, self._settings.device, lambda _: self._progress.advance(0))
+            conversion = Conversion(matrix, views, self._settings.device, lambda _: self._progress.advance())
             tensor = conversion.to_decoded(source.weight_format)
         else:
             tensor = views["weight"]

@@ -15,7 +15,7 @@ from launcher.preflight.plan.memory import ModelMemory, Tower
 from launcher.preflight.plan.settings import given_or, impossible_settings
 from shard.architecture.cache import StateSpec
 from shard.architecture.catalog import Catalog
-from shard.architecture.sharding import RankShare
+from shard.architecture.sharding import ONLY_RANK
 from shard.architecture.spec import ModelSpec
 from shard_kernels.selection import supported_instruction_sets
 from shard_proto.v1.control_pb2 import Plan, VisionPlan
@@ -119,7 +119,7 @@ def _plan_without_replicas(config: Config, hardware: Hardware, memory: ModelMemo
 
 
 def _is_recurrent(spec: ModelSpec) -> bool:
-    return any(isinstance(cache, StateSpec) for cache in spec.caches(RankShare(rank=0, ranks=1)))
+    return any(isinstance(cache, StateSpec) for cache in spec.caches(ONLY_RANK))
 
 
 def _why_no_drafts(spec: ModelSpec) -> str | None:

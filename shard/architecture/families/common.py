@@ -70,7 +70,8 @@ def read_layer_kinds(
     layers = config.count("num_hidden_layers")
     kinds = config.get(key)
     if kinds is None:
-        return [choices[is_second_by_default(index)] for index in range(layers)]
+        first, second = choices
+        return [second if is_second_by_default(index) else first for index in range(layers)]
     if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in choices for kind in kinds):
         raise CheckpointError(f"config.json needs {layers} {key}, each one of {', '.join(choices)}")
     return kinds

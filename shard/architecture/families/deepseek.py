@@ -95,7 +95,7 @@ def _read_latent_attention(config: ConfigJson) -> LatentAttentionSpec:
 
 
 def _read_mixture(config: ConfigJson) -> MixtureSpec:
-    config.choice("scoring_func", "sigmoid", {"sigmoid": "sigmoid"})
+    config.require("scoring_func", "sigmoid")
     size = config.count("moe_intermediate_size")
     activation = read_activation(config)
     routing = Routing(

@@ -90,7 +90,8 @@ def gemma3(config: ConfigJson) -> ModelSpec:
 def gemma4(config: ConfigJson) -> ModelSpec:
     config = with_defaults(config, **_GEMMA4_DEFAULTS)
     _refuse_encoder(config)
-    sliding = [*read_sliding(config, lambda index: (index + 1) % 6 > 0)[:-1], False]  # the last never slides
+    sliding = read_sliding(config, lambda index: (index + 1) % 6 > 0)
+    sliding = [*sliding[:-1], False]  # the last never slides
     own_caches = len(sliding) - int(config.number("num_kv_shared_layers", 0))
     layers = []
     unused = []  # some checkpoints keep the keys' and values' weights of the layers that share a cache
@@ -145,7 +146,7 @@ def _read_mlp(config: ConfigJson) -> MlpSpec:
 
 def _read_attention(config: ConfigJson, *, slides: bool) -> AttentionSpec:
     """Each kind of layer has its own RoPE, which transformers 4 and 5 write in different ways."""
-    by_kind = config.section("rope_parameters") if config.get("rope_parameters") else ConfigJson({})
+    by_kind = config.optional_section("rope_parameters")
     rope = {"rope_parameters": by_kind.get("sliding_attention" if slides else "full_attention", {})}
     if slides:
         rope |= {"rope_theta": config.number("rope_local_base_freq", 1e4), "rope_scaling": None}
@@ -162,9 +163,11 @@ def _read_attention(config: ConfigJson, *, slides: bool) -> AttentionSpec:
 def _of_layer(config: ConfigJson, index: int, *, slides: bool) -> ConfigJson:
     """The config with the sizes of this layer's heads."""
     if "per_layer_config" in config.values:
-        by_layer = config.section("per_layer_config") if config.get("per_layer_config") else ConfigJson({})
-        own = [by_layer.section(key).values for key in by_layer.values if key.isdigit() and int(key) == index]
-        return ConfigJson({**config.values, **(own[0] if own else {})})
+        by_layer = config.optional_section("per_layer_config")
+        for key in by_layer.values:
+            if key.isdigit() and int(key) == index:
+                return ConfigJson({**config.values, **by_layer.section(key).values})
+        return config
     if slides:
         return config
     sizes = {"head_dim": config.count("global_head_dim", 512)}

@@ -115,7 +115,7 @@ def _with_experts(config: ConfigJson, attention: AttentionSpec, *, renormalizes:
     interval = config.count("decoder_sparse_step", 1)
     layers = []
     for index in range(config.count("num_hidden_layers")):
-        is_dense = index in dense_layers or (index + 1) % interval
+        is_dense = index in dense_layers or (index + 1) % interval > 0
         layers.append(LayerSpec(attention, read_mlp(config) if is_dense else mixture))
     return model_of(config, layers)
 

@@ -52,8 +52,8 @@ def _idefics(kind: Literal["idefics3", "smolvlm"], config: ConfigJson) -> tuple[
 def _internvl(config: ConfigJson) -> tuple[VisionSpec, ConfigJson]:
     """InternVL as transformers saves it."""
     tower = config.section("vision_config")
-    _require(config, "vision_feature_select_strategy", "default")
-    _require(config, "projector_hidden_act", "gelu")
+    config.require("vision_feature_select_strategy", "default")
+    config.require("projector_hidden_act", "gelu")
     takes_last_layer = config.get("vision_feature_layer", -1) == -1
     spec = VisionSpec(
         "internvl",
@@ -152,11 +152,6 @@ def _side(config: ConfigJson, key: str, default: int) -> int:
     if isinstance(given, list) and len(given) == 2 and given[0] == given[1]:
         config = ConfigJson({key: given[0]})
     return config.count(key, default)
-
-
-def _require(config: ConfigJson, key: str, value: str) -> None:
-    """For a key of which only the default is supported."""
-    config.choice(key, value, {value: value})
 
 
 def _layers_to_run(config: ConfigJson, key: str, layers: int) -> int:

@@ -6,7 +6,7 @@ another key of FAMILIES as "computed_as". Where no key tells something, these fo
 
 from typing import Any
 
-from shard.architecture.gguf.source import MODEL_NAMES, ROPE_TENSORS, Source
+from shard.architecture.gguf.source import MODEL_NAMES, ROPE_DIVISORS, Source
 from shard.checkpoint.gguf.header import Metadata
 
 Config = dict[str, Any]
@@ -40,10 +40,14 @@ def common(source: Source, *, varies_by_layer: bool) -> Config:
         "head_dim": head_dim,
         "max_position_embeddings": keys.count("context_length"),
         "tie_word_embeddings": f"{MODEL_NAMES.head}.weight" not in source.tensors,
-        # It is multiplied and then rounded down.
-        "partial_rotary_factor": (keys.count("rope.dimension_count", head_dim) + 0.5) / head_dim,
+        "partial_rotary_factor": _rotary_factor(keys.count("rope.dimension_count", head_dim), head_dim),
         "rope_parameters": _rope(keys),
     }
+
+
+def _rotary_factor(rotated: int, head_dim: int) -> float:
+    """It is a little too large, since `read_rope` multiplies it with the head's size and then rounds down."""
+    return (rotated + 0.5) / head_dim
 
 
 def _rope(keys: Metadata, default_theta: float = 10000.0) -> Config:
@@ -187,7 +191,7 @@ def gemma4(source: Source) -> Config:
     kv_heads = source.by_layer("attention.head_count_kv")
     mlp_sizes = source.by_layer("feed_forward_length")
     first_full = kinds.index("full_attention") if "full_attention" in kinds else 0
-    sliding_fraction = (keys.count("rope.dimension_count_swa", sliding_dim) + 0.5) / sliding_dim
+    sliding_fraction = _rotary_factor(keys.count("rope.dimension_count_swa", sliding_dim), sliding_dim)
     proportional = {"rope_type": "proportional", "partial_rotary_factor": _turning_fraction(source)}
     config: Config = {
         "layer_types": kinds,
@@ -218,12 +222,11 @@ def gemma4(source: Source) -> Config:
 
 def _turning_fraction(source: Source) -> float:
     """Of the dimensions of Gemma 4's full layers. The converter divides the others' frequencies by a huge number."""
-    name = ROPE_TENSORS[0]
-    divisors = source.rope_divisors.get(name, ())
+    divisors = source.rope_divisors.get(ROPE_DIVISORS, ())
     turning = divisors.count(1.0)
     if len(divisors) != source.head_dim // 2 or not all(divisor > _NEVER_TURNS for divisor in divisors[turning:]):
-        raise source.error(f"needs {source.head_dim // 2} numbers in {name}: first ones, and then huge ones")
-    return (2 * turning + 0.5) / source.head_dim
+        raise source.error(f"needs {source.head_dim // 2} numbers in {ROPE_DIVISORS}: first ones, and then huge ones")
+    return _rotary_factor(2 * turning, source.head_dim)
 
 
 def _layer_types(source: Source, default_period: int) -> list[str]:

@@ -9,7 +9,9 @@ from shard.checkpoint.gguf.header import GgufTensor, Metadata
 
 MODEL_NAMES = ModelNames(embedding="token_embd", layer="blk.{}.", final_norm="output_norm", head="output")
 # Tensors with a divisor for each RoPE frequency: Llama 3's or Gemma 4's, and Phi-3's for short and for long contexts.
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+ROPE_DIVISORS = "rope_freqs.weight"
+SHORT_ROPE_DIVISORS = "rope_factors_short.weight"
+ROPE_TENSORS = (ROPE_DIVISORS, SHORT_ROPE_DIVISORS, "rope_factors_long.weight")
 
 
 @dataclass(frozen=True)

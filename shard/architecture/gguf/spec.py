@@ -8,7 +8,7 @@ from shard.architecture.families import FAMILIES
 from shard.architecture.gguf import configs
 from shard.architecture.gguf.families import Architecture, require_family
 from shard.architecture.gguf.parts import LAYER_INPUTS_NAMES, as_stored
-from shard.architecture.gguf.source import MODEL_NAMES, ROPE_TENSORS, Source
+from shard.architecture.gguf.source import MODEL_NAMES, ROPE_DIVISORS, SHORT_ROPE_DIVISORS, Source
 from shard.architecture.layers.attention import AttentionSpec
 from shard.architecture.layers.base import LayerSpec
 from shard.architecture.layers.latent_attention import LatentAttentionSpec
@@ -45,7 +45,7 @@ def read_gguf_spec(header: Header, rope_divisors: Mapping[str, Sequence[float]])
     layers = [as_stored(layer, partial(source.has, index)) for index, layer in enumerate(spec.layers)]
     if not architecture.varies_by_layer:
         layers = [_with_stored_rope(layer, source) for layer in layers]
-    is_short = ROPE_TENSORS[1] in rope_divisors  # Its long factors would void all that is cached.
+    is_short = SHORT_ROPE_DIVISORS in rope_divisors  # Its long factors would void all that is cached.
     return replace(
         spec,
         layers=tuple(layers),
@@ -93,7 +93,8 @@ def _with_stored_rope(layer: LayerSpec, source: Source) -> LayerSpec:
     if not isinstance(mixer, AttentionSpec | LatentAttentionSpec) or mixer.rope is None:
         return layer
     rope = replace(mixer.rope, magnitude=mixer.rope.magnitude * source.keys.number("rope.scaling.attn_factor", 1))
-    if name := next((name for name in ROPE_TENSORS[:2] if name in source.rope_divisors), None):
+    name = ROPE_DIVISORS if ROPE_DIVISORS in source.rope_divisors else SHORT_ROPE_DIVISORS
+    if name in source.rope_divisors:
         divisors = source.rope_divisors[name]
         if len(divisors) != len(rope.frequencies) or not all(divisor > 0 for divisor in divisors):
             raise source.error(f"needs {len(rope.frequencies)} positive numbers in {name}")

@@ -66,7 +66,7 @@ def integer_rules(read: Callable[[ConfigJson], list[DeclaredFormat]], settings: 
 
 
 def _overrides(settings: ConfigJson, key: str) -> list[tuple[str, ConfigJson]]:
-    overrides = settings.section(key).values if settings.get(key) else {}
+    overrides = settings.optional_section(key).values
     return [(name, ConfigJson(each if isinstance(each, dict) else {})) for name, each in overrides.items()]
 
 

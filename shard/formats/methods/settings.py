@@ -87,7 +87,7 @@ def read_block(settings: ConfigJson, key: str, method: str) -> tuple[int, int]:
 
 def read_sections(settings: ConfigJson, key: str) -> list[ConfigJson]:
     """The objects that an optional object holds."""
-    sections = settings.section(key) if settings.get(key) else ConfigJson({})
+    sections = settings.optional_section(key)
     return [ConfigJson(each) for each in sections.values.values() if isinstance(each, dict)]
 
 

@@ -22,7 +22,7 @@ def _unpack_outputs(slab: Slab, name: str, stored_rows: range) -> Tensor:
     """uint8 [the slab's outputs, stored row]. It transposes the words, which are fewer than the codes."""
     word_range = covering(slab.rows, len(_NIBBLES))
     words = slab.crop(name, stored_rows, word_range).T.contiguous()
-    nibbles = [(words >> nibble * BITS).to(torch.uint8) for nibble in _NIBBLES]
-    outputs = torch.stack(nibbles, dim=1).flatten(0, 1) & (1 << BITS) - 1
+    nibbles = [(words >> (nibble * BITS)).to(torch.uint8) for nibble in _NIBBLES]
+    outputs = torch.stack(nibbles, dim=1).flatten(0, 1) & ((1 << BITS) - 1)
     first = slab.rows.start - word_range.start * len(_NIBBLES)
     return outputs[first : first + len(slab.rows)]

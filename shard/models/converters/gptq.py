@@ -36,7 +36,7 @@ def _read_zeros(weight_format: GptqFormat, slab: Slab, groups: range) -> Tensor:
     if weight_format.version == 2:
         zeros = unpack(words, bits)
     elif WORD_BITS % bits:
-        zeros = (unpack(words, bits) + 1) & (1 << bits) - 1
+        zeros = (unpack(words, bits) + 1) & ((1 << bits) - 1)
     else:
         # GPTQModel subtracts the ones from a whole word, so a zero point of 0 has borrowed from its neighbour.
         ones = sum(1 << bit for bit in range(0, WORD_BITS, bits))
