@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -135,9 +136,7 @@ def measure_sampling(model: Path, shape: str) -> None:
                 continue
             pairs = Pairs()
             for index in range(_PAIRS):
-                pairs.add(
-                    *take_turns(index, lambda name=name: steps_per_second(name), lambda: steps_per_second("plain"))
-                )
+                pairs.add(*take_turns(index, partial(steps_per_second, name), partial(steps_per_second, "plain")))
             times = f"{1000 / median(pairs.ours):.2f} against {1000 / median(pairs.theirs):.2f} ms a step"
             print(f"{shape} logits, {name}: {pairs.median_ratio():.2f} of plain speed ({pairs.ratio_range()}), {times}")
 

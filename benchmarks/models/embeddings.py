@@ -71,7 +71,8 @@ def _cpu_seconds(server: Server) -> dict[str, float]:
     seconds = {}
     for role, pid in pids.items():
         process = psutil.Process(pid)
-        seconds[role] = math.fsum(part for each in (process, *process.children()) for part in each.cpu_times()[:4])
+        all_times = [each.cpu_times() for each in (process, *process.children())]
+        seconds[role] = sum(each.user + each.system + each.children_user + each.children_system for each in all_times)
     return seconds
 
 
@@ -95,9 +96,11 @@ def main() -> None:
         runs: dict[str, Callable[[], Vectors]] = {}
         for dtype in given.dtypes:
             settings = {"model.dtype": dtype, "shards.device": "cpu", "supervisor.spares": 0}
-            server = servers[dtype] = stack.enter_context(serving(given.model, settings))
+            server = stack.enter_context(serving(given.model, settings))
+            servers[dtype] = server
             client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-            one = runs[f"dtype = {dtype}, one request"] = partial(_in_one_request, client, given.model, texts)
+            one = partial(_in_one_request, client, given.model, texts)
+            runs[f"dtype = {dtype}, one request"] = one
             small = f"dtype = {dtype}, requests of {_TEXTS_OF_A_REQUEST} from {_CLIENTS} clients"
             runs[small] = partial(_in_small_requests, client, given.model, texts)
             print(f"dtype = {dtype}: a number differs by at most {abs(one() - expected).max():.1e}", flush=True)
@@ -105,7 +108,9 @@ def main() -> None:
         cpu_before = {dtype: _cpu_seconds(server) for dtype, server in servers.items()}
         pairs = {name: Pairs() for name in runs}
         for index in range(given.pairs):  # the library runs in the middle of each round, and ours change sides
-            order = list(runs)[:: -1 if index % 2 else 1]
+            order = list(runs)
+            if index % 2:
+                order.reverse()
             ours = {name: _seconds(runs[name]) for name in order[: len(order) // 2]}
             theirs = _seconds(partial(library.encode, texts, batch_size=batch_size))
             ours |= {name: _seconds(runs[name]) for name in order[len(order) // 2 :]}
