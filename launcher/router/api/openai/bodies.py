@@ -247,6 +247,7 @@ class ChatBody(_CommonBody, ChatFields):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     include_reasoning: bool = True
+    separate_reasoning: bool | None = None  # by default, as model.reasoning says
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = []
     # These are only hints.
     verbosity: Any = None
@@ -259,4 +260,4 @@ class ChatBody(_CommonBody, ChatFields):
         style = self._style(self.top_logprobs if self.logprobs else None, is_chat=True)
         style = style._replace(has_reasoning=self.include_reasoning, has_function_call=bool(self.functions))
         request = self._request_for([self.chat()], style, bench)
-        return request if self.include_reasoning else replace(request, separates_reasoning=True)
+        return replace(request, separates_reasoning=self.separate_reasoning if self.include_reasoning else True)
