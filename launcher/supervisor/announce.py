@@ -55,12 +55,13 @@ def announce_ready(plans: Sequence[Plan], ports: Ports, server: ServerConfig, se
     scheme = "https" if server.tls_cert else "http"
     url = f"{scheme}://{ports.address(ports.http_port, for_clients=True)}"
     if not plans:
-        log.info("ready", http=url, seconds=round(seconds, 1))
+        log.info("ready", http=url, status_page=f"{url}/ui", seconds=round(seconds, 1))
     for plan in plans:
         log.info(
             "ready",
             model=plan.model.name,
             http=url,
+            status_page=f"{url}/ui",
             grpc=ports.address(ports.grpc_port, for_clients=True),
             seconds=round(seconds, 1),
             example=_example_request(plan, url, needs_key=bool(server.api_key)),
