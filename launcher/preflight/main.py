@@ -83,7 +83,9 @@ class _PreflightRun:
     def _run_steps(self) -> None:
         self._progress.enter(Phase.PROBING)
         given_facts = json.loads(self._setup.hardware_json or "{}")
-        detected = detect_hardware(given_facts, self._interpreter, for_shards=self._config.has_local_shards)
+        wants_only_hardware = not (self._config.models or self._config.worker)  # as `launcher check` may
+        for_shards = self._config.has_local_shards or wants_only_hardware
+        detected = detect_hardware(given_facts, self._interpreter, for_shards=for_shards)
         # A reload plans as if the running generation had given its memory back.
         hardware = reload_room.without_running(detected, self._setup.running) if self._is_reload else detected
         self._result.hardware_json = hardware.model_dump_json()
