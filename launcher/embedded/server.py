@@ -15,6 +15,7 @@ from typing import Any
 
 from launcher.config.sources import full_name, load_config
 from launcher.errors import StartError
+from launcher.history.location import NOWHERE
 from launcher.logs.lines import parse_line
 from launcher.supervisor.processes.process import spawn_under_keeper
 from launcher.wording import printable
@@ -23,7 +24,11 @@ from shard_proto.child import EXIT_TEMPORARY
 log = logging.getLogger("launcher")
 
 _FIXED_SETTINGS = {"server.http_port": 0, "supervisor.drain_timeout": 0, "log.format": "json"}
-_DEFAULT_SETTINGS = {"server.max_request_bytes": 1 << 30, "server.max_image_bytes": 1 << 28}
+_DEFAULT_SETTINGS = {
+    "server.max_request_bytes": 1 << 30,
+    "server.max_image_bytes": 1 << 28,
+    "supervisor.state_dir": NOWHERE,  # A script's incidents do not belong in the history of the user's servers.
+}
 _REFUSED_SETTINGS = {
     *_FIXED_SETTINGS,
     "model.id",

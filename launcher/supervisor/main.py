@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from launcher.config import Config
+from launcher.history.recorder import Recorder, recording
 from launcher.host.cgroup import Cgroups
 from launcher.logs.sink import Sink
 from launcher.supervisor.incidents.oom import OomWatch
@@ -25,7 +26,11 @@ _CHECK_SHOWS_PHASES_AFTER = 1.0
 
 
 def serve(config: Config, read_config: Callable[[], Config], sink: Sink) -> None:
-    with open_host(config, sink) as host:
+    names = [model.name for model in config.models] + [worker.name for worker in config.worker]
+    with (
+        recording(config.supervisor.state_dir, config.server.http_port, names) as recorder,
+        open_host(config, sink, recorder=recorder) as host,
+    ):
         Supervisor(host, Ports(config.server), read_config, StartupLog(sink)).run()
 
 
@@ -52,13 +57,15 @@ def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
 
 
 @contextmanager
-def open_host(config: Config, sink: Sink, node: ClusterNode | None = None) -> Iterator[Host]:
+def open_host(
+    config: Config, sink: Sink, node: ClusterNode | None = None, recorder: Recorder | None = None
+) -> Iterator[Host]:
     """This machine, with its real clock and real processes. None of them is left after the block."""
     open_files.raise_limit()
     take_snapshot()
     reactor = Reactor()
     with run_directory() as folder:
-        host = Host(config, folder, reactor, Process, OomWatch(Cgroups()), node)
+        host = Host(config, folder, reactor, Process, OomWatch(Cgroups()), node, recorder)
         try:
             yield host
         finally:

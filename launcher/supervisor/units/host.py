@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.config import Config
+from launcher.history.recorder import Recorder
 from launcher.supervisor.incidents.history import IncidentHistory
 from launcher.supervisor.incidents.oom import OomWatch
 from launcher.supervisor.processes.children import Children
@@ -40,6 +41,7 @@ class Host:
         spawn: Spawn,
         oom: OomWatch,
         node: ClusterNode | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self.config = config  # the one in force; a reload replaces it when new requests go to the new generation
         self.run_directory = run_directory
@@ -48,7 +50,7 @@ class Host:
         self.node = node
         self.link_secret = os.urandom(_LINK_SECRET_BYTES)  # the router's key for links to other machines
         self.children = Children(reactor, spawn)
-        self.incidents = IncidentHistory()
+        self.incidents = IncidentHistory(recorder)
         self.devices = DeviceAllocator(reactor.clock)
         self.blames = Blames(reactor.clock)
         self.spares = Spares(self)
@@ -65,6 +67,7 @@ class Host:
         self.reactor.wait(IDLE_TICK if idle else _BUSY_TICK)
         self.children.observe()
         self.oom.observe(self.now)
+        self.incidents.observe(self.now)
 
     def kill_children(self) -> None:
         """Returns once each is gone, or has been reported as unkillable."""
