@@ -35,7 +35,9 @@ class Entry(NamedTuple):
         """`incident` is as `decode_incident` gives it, but its run may be None."""
         run = incident["run"] or {}
         text = format.to_json(incident)
-        return cls(incident["time"], incident["cause"], identity_of(incident), run.get("id"), run.get("http_port"), text)
+        return cls(
+            incident["time"], incident["cause"], identity_of(incident), run.get("id"), run.get("http_port"), text
+        )
 
     def is_unclean_exit_of(self, run: Run) -> bool:
         return self.cause == UNCLEAN_EXIT and self.run == run.id
