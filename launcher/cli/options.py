@@ -16,6 +16,7 @@ from launcher.wording import printable
 if TYPE_CHECKING:
     from launcher.config import Config
     from launcher.config.sources import Override
+    from launcher.history.location import LooseSettings
 
 # A model that is named by itself gets what the shipped config has.
 WITHOUT_A_CONFIG: list["Override"] = [("model.reasoning", "separate", ""), ("model.sampling", "model", "")]
@@ -43,6 +44,7 @@ CaCert = Annotated[
 
 class ConfigSource(NamedTuple):
     load: Callable[[], "Config"]  # Each call reads the file afresh, as a reload needs.
+    loosely: Callable[[], "LooseSettings"]  # It finds the history even where `load` fails.
     remarks: list[str]  # These are about the command line.
 
 
@@ -68,6 +70,7 @@ def make_source(
     path: Path | None, overrides: list["Override"], fallbacks: list["Override"], notes: list[str]
 ) -> ConfigSource:
     from launcher.config import load_config
+    from launcher.history.location import LooseSettings
 
     remarks = list(notes)
     if any(name == "server.api_key" for name, _, _ in overrides):
@@ -75,7 +78,8 @@ def make_source(
     for name, _, variable in fallbacks:
         if name == "server.api_key":
             del os.environ[variable]  # Otherwise every child would inherit the key.
-    return ConfigSource(partial(load_config, path, overrides, fallbacks=fallbacks), remarks)
+    load = partial(load_config, path, overrides, fallbacks=fallbacks)
+    return ConfigSource(load, partial(LooseSettings, path, overrides, fallbacks), remarks)
 
 
 def _names_a_model(argument: str) -> bool:

@@ -45,6 +45,7 @@ def _run_server(source: ConfigSource) -> None:
     from launcher import logs
     from launcher.config.schema import LogConfig
     from launcher.errors import StartError
+    from launcher.history.recorder import record_refused_config
     from launcher.supervisor import main as supervisor
 
     log = structlog.get_logger()
@@ -59,6 +60,7 @@ def _run_server(source: ConfigSource) -> None:
     except StartError as error:
         if sink is None:
             sink = logs.configure(LogConfig())
+            record_refused_config(error, source.loosely())
         log.critical(str(error), exit_code=error.exit_code)
         _write_termination_log(str(error))
         raise typer.Exit(error.exit_code) from None

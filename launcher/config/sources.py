@@ -18,6 +18,7 @@ from launcher.errors import StartError
 _ENVIRONMENT_PREFIX = "LAUNCHER_"
 _ADAPTERS = TypeAdapter[dict[str, str]](Adapters)
 _PATH_KEYS = (
+    ("supervisor", "state_dir"),
     ("model", "id"),
     ("model", "chat_template"),
     ("server", "api_key_file"),

@@ -47,7 +47,9 @@ def who(fields: Mapping[str, Any]) -> str:
 
 def incident_block(incident: Mapping[str, Any], width: int) -> Text:
     """The body of an incident, for the log and for `launcher status`. Each of its lines starts with a newline."""
-    cause = f"{incident['cause']}, in phase {incident['phase']}"
+    cause = incident["cause"]
+    if incident["phase"]:  # The launcher itself has none.
+        cause += f", in phase {incident['phase']}"
     if incident["pid"]:
         cause += f", pid {incident['pid']}"
     prose_width = max(_NARROWEST_PROSE, width - len(_GUTTER) - _LABEL_WIDTH - 1)

@@ -21,13 +21,14 @@ from launcher.supervisor.generations.workload import Workload
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.router import RouterUnit
 
-# What the listening sockets and the log's writer were made with.
+# What the listening sockets, the history and the log's writer were made with.
 _FIXED_SETTINGS = (
     "server.host",
     "server.http_port",
     "server.grpc_port",
     "server.max_connections",
     "server.max_request_bytes",
+    "supervisor.state_dir",
     "log.format",
 )
 # These may change, but not between set and unset.
