@@ -1,6 +1,7 @@
 """One HTTP connection. uvicorn speaks the protocol; this stands around it, to journal it and keep the limits."""
 
 import asyncio
+import os
 import socket
 import struct
 import time
@@ -233,9 +234,16 @@ class Connection(asyncio.BufferedProtocol):
         state["record"] = self._recorder or Record()
         state["mark_unrepeatable"] = self._mark_unrepeatable
         state["cut"] = self._cut
+        state["identify"] = self._identify_request
         state["exceeded_connection_limit"] = self._shared.exceeded_connection_limit()
         self._acknowledged_at = time.monotonic()
         await self._shared.app(scope, receive, send_in_one_piece)
+
+    def _identify_request(self) -> bytes:
+        """Differs for each request, and is the same in a router that replays it. Ask before the response begins."""
+        if not self._recorder:
+            return os.urandom(16)
+        return b"%d %d" % (os.fstat(self.socket.fileno()).st_ino, self._recorder.written)
 
     # Responses go out.
 
