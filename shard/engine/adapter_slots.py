@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from shard.batch import Batch
 from shard.engine.sequence import SequenceState
@@ -32,7 +33,7 @@ class _Loaded:
 
 
 class AdapterSlots:
-    """Requests get their adapters in order of arrival, so one that waits for room is not overtaken for ever."""
+    """Requests of one priority get their adapters in order of arrival, so none is overtaken for ever."""
 
     def __init__(
         self, store: AdapterStore, run: Callable[[Batch, None], object], clock: Callable[[], float] = time.monotonic
@@ -47,7 +48,10 @@ class AdapterSlots:
         self._lacks_room: SequenceState | None = None  # until one of the loaded adapters is unused
 
     def add(self, sequence: SequenceState) -> None:
+        last = next(reversed(self.waiting), sequence)
         self.waiting[sequence] = None
+        if sequence.priority < last.priority:
+            self.waiting = dict.fromkeys(sorted(self.waiting, key=attrgetter("priority")))
 
     def remove(self, sequence: SequenceState) -> None:
         self.waiting.pop(sequence, None)

@@ -1,10 +1,12 @@
 """Decides what each step computes: continuous batching with chunked prefill, prefix reuse, drafts and pre-emption.
 
 `FairShare` says who runs. When the cache runs out, a sequence gives up its share and is computed again later. That is
-never the oldest that runs, so the oldest always moves, as long as the cache holds one sequence of the longest length.
+never the first that runs, by priority and then arrival. So that one always moves, as long as the cache holds one
+sequence of the longest length.
 """
 
-from bisect import insort
+import math
+from bisect import bisect_right, insort
 from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
@@ -22,12 +24,12 @@ from shard_proto.v1.engine_pb2 import Crop
 _MUCH_LONGER = 4  # a prompt that is this many times as long as another leaves room for it
 _STEP_COST_IN_ROWS = 5  # on a CPU, reading the weights takes about as long as computing this many rows
 _DRAFT_MARGIN = 0.1  # by which the chance of a drafted token must beat the chance at which it breaks even
-_BY_ARRIVAL = attrgetter("arrival")
+_BY_TURN = attrgetter("priority", "arrival")
 
 
 class Schedule(NamedTuple):
-    chunks: list[Chunk]  # in order of arrival; none is empty
-    preemptions: int  # for want of cache
+    chunks: list[Chunk]  # in the order of `running`; none is empty
+    preemptions: int  # for want of cache, or for a more urgent sequence
     reused_tokens: int  # that the sequences admitted in this step found in the prefix cache
 
 
@@ -54,10 +56,10 @@ class Scheduler:
         self._tile_budget = TileBudget(max_tiles)
         self._is_encoded = is_encoded
         self._share = FairShare()
-        # Every sequence is in one of these two, each of which is in order of arrival.
+        # Every sequence is in one of these two, each of which is in order of priority, and then of arrival.
         self.running: list[SequenceState] = []
         self.waiting: list[SequenceState] = []
-        self._by_request: dict[int, SequenceState] = {}
+        self._by_request: dict[int, SequenceState] = {}  # in order of arrival
         self._arrivals = count()
         self._was_cache_full = False  # when the last step tried to admit a sequence
 
@@ -91,7 +93,12 @@ class Scheduler:
         self.remove(sequence.request)
         self._by_request[sequence.request] = sequence
         sequence.arrival = next(self._arrivals)
-        self.waiting.append(sequence)
+        if self.waiting and sequence.priority < self.waiting[-1].priority:
+            insort(self.waiting, sequence, key=_BY_TURN)
+        else:
+            self.waiting.append(sequence)
+        if sequence is self.waiting[0] and len(self.waiting) > 1:
+            self._was_cache_full = False  # for another; this one may fit without taking anyone's place
 
     def remove(self, request: int) -> None:
         sequence = self._by_request.pop(request, None)
@@ -106,7 +113,7 @@ class Scheduler:
     def schedule(self) -> Schedule:
         """Decides the next step. Its tokens count as cached from here on, but a drafted one only once accepted."""
         self.cache.catch_up()
-        self._make_room_for_a_smaller_call()
+        displaced = self._make_room_for_the_next()
         preemptions = self._grow_or_preempt()
 
         self._begin_step()
@@ -114,8 +121,12 @@ class Scheduler:
         for chunk in prefills:
             self._pace(chunk.sequence)
         if prefills:
+            if not preemptions:
+                self._admit_waiting(more_urgent_than=prefills[0].sequence.priority)
             self._serve_much_shorter_prompts(prefills, may_admit=not preemptions)
         for chunk in prefills:
+            if not preemptions:
+                self._admit_waiting(more_urgent_than=chunk.sequence.priority)
             self._lengthen(chunk, self._tokens_left)
         if not preemptions:
             self._admit_waiting()
@@ -131,7 +142,7 @@ class Scheduler:
         self._add_drafts(chunks)
         if self._pacer:
             self._pacer.launch(chunks)
-        return Schedule(chunks, preemptions, self._reused_tokens)
+        return Schedule(chunks, displaced + preemptions, self._reused_tokens)
 
     def finish_step(self) -> None:
         if self._pacer:
@@ -146,25 +157,30 @@ class Scheduler:
         sequences = self._by_request.values()
         return {crop.key for each in sequences for crop in each.crops if crop.position + crop.length > each.cached}
 
-    def _make_room_for_a_smaller_call(self) -> None:
-        """Takes a place from a call that holds more than its share."""
+    def _make_room_for_the_next(self) -> int:
+        """Takes a place from a call that is less urgent, or holds more than its share. Only the first is counted."""
         is_full = self._was_cache_full or len(self.running) >= self._max_running
-        if is_full and self.waiting and self._share.is_owed_a_place(self._share.next_to_run(self.waiting)):
-            self._preempt_one()
+        if not is_full or not self.waiting:
+            return 0
+        sequence = self._share.next_to_run(self.waiting)
+        if not self._share.is_owed_a_place(sequence, self.running):
+            return 0
+        return int(self._preempt_one().priority > sequence.priority)
 
     def _grow_or_preempt(self) -> int:
         """Makes room in the cache for each running sequence's new token. Returns how many had to make way."""
         preemptions = 0
-        for sequence in sorted(self.cache.short_of_room(), key=_BY_ARRIVAL):
+        for sequence in sorted(self.cache.short_of_room(), key=_BY_TURN):
             while sequence in self.cache and not self.cache.grow(sequence, len(sequence.tokens)):
                 self._preempt_one()  # which may be this one
                 preemptions += 1
         return preemptions
 
-    def _preempt_one(self) -> None:
+    def _preempt_one(self) -> SequenceState:
         sequence = self._share.next_to_stop(self.running)
         self._stop_running(sequence)
-        insort(self.waiting, sequence, key=_BY_ARRIVAL)
+        insort(self.waiting, sequence, key=_BY_TURN)
+        return sequence
 
     def _stop_running(self, sequence: SequenceState) -> None:
         self.running.remove(sequence)
@@ -182,7 +198,8 @@ class Scheduler:
         self._was_cache_full = False
         self._tile_budget.begin_step(text_waits=any(not each.crops for each in self._by_request.values()))
         if self._pacer:
-            self._pacer.begin_step(self.running, self.waiting)
+            latest = next(reversed(self._by_request.values()), None)
+            self._pacer.begin_step(self.running, latest.arrival if latest else 0)
 
     def _pace(self, prompt: SequenceState) -> None:
         """Shortens the step to what the streams can wait for, if it is spent on this prompt."""
@@ -191,12 +208,13 @@ class Scheduler:
 
     def _serve_much_shorter_prompts(self, prefills: list[Chunk], *, may_admit: bool) -> None:
         """Gives them up to half of the step, shortest first. They would otherwise wait for all of a long prompt."""
-        longest = max(chunk.sequence.uncached for chunk in prefills)
+        priority = prefills[0].sequence.priority  # a less urgent prompt gets only what is left, however short it is
+        candidates = [chunk.sequence for chunk in prefills if chunk.sequence.priority == priority]
+        longest = max(each.uncached for each in candidates)
         if longest <= self._tokens_left:
             return
-        candidates = [chunk.sequence for chunk in prefills]
-        if may_admit:
-            candidates += self.waiting
+        if may_admit and self.waiting and self.waiting[0].priority == priority:
+            candidates += self.waiting[: bisect_right(self.waiting, priority, key=attrgetter("priority"))]
         shorter = [each for each in candidates if _MUCH_LONGER * each.uncached < longest and not each.crops]
         kept_for_the_long = self._tokens_left // 2
         for sequence in sorted(shorter, key=attrgetter("uncached")):
@@ -206,9 +224,11 @@ class Scheduler:
             if chunk := self._chunks.get(sequence) or self._admit(sequence):
                 self._lengthen(chunk, allowance)
 
-    def _admit_waiting(self) -> None:
+    def _admit_waiting(self, more_urgent_than: float = math.inf) -> None:
         """Admits sequences until the step, the batch or the cache is full."""
         while self.waiting and self._tokens_left and len(self.running) < self._max_running:
+            if self.waiting[0].priority >= more_urgent_than:
+                return
             chunk = self._admit(self._share.next_to_run(self.waiting))
             if chunk is None:
                 return
@@ -231,7 +251,7 @@ class Scheduler:
             sequence.reused_tokens = reused_tokens
         self._reused_tokens += reused_tokens
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_BY_ARRIVAL)
+        insort(self.running, sequence, key=_BY_TURN)
         self._share.note_running(sequence)
         self._pace(sequence)
         self._chunks[sequence] = Chunk(sequence, sequence.cached, 0)

@@ -15,6 +15,7 @@ class SequenceState:
         self.call = submit.call or submit.request
         self.attempt = submit.attempt
         self.arrival = 0  # its place in the order in which the scheduler got its sequences
+        self.priority = submit.priority  # lower goes first
         self.sampling = submit.sampling
         self.pooling = submit.pooling if submit.HasField("pooling") else None
         self.prompt_length = len(submit.prompt)

@@ -11,14 +11,15 @@ class Turns:
 
     Each call has a place on a common line of tokens, which moves on by what it is given. The hindmost goes next. A new
     call starts one input ahead of the last that went, so that a stream of new calls cannot hold the others still.
+    Each priority has a line of its own, which moves only while no more urgent input waits.
     """
 
     def __init__(self) -> None:
         self._waiting: set[SequenceState] = set()  # the heaps also hold those that were removed
         # For each call, a heap of a length, an arrival and an input. Neighbours of one length share more work.
         self._calls: dict[int, list[tuple[int, int, SequenceState]]] = {}
-        self._line: list[tuple[int, int, int]] = []  # a heap of a place, an arrival and a call
-        self._now = 0  # the place of the call that went last
+        self._line: list[tuple[int, int, int, int]] = []  # a heap of a priority, a place, an arrival and a call
+        self._now: dict[int, int] = {}  # for each priority in the heap, the place of its call that went last
         self._arrivals = count()
 
     def __len__(self) -> int:
@@ -28,7 +29,8 @@ class Turns:
         arrival = next(self._arrivals)
         if sequence.call not in self._calls:
             self._calls[sequence.call] = []
-            heapq.heappush(self._line, (self._now + len(sequence.tokens), arrival, sequence.call))
+            place = self._now.get(sequence.priority, 0) + len(sequence.tokens)
+            heapq.heappush(self._line, (sequence.priority, place, arrival, sequence.call))
         heapq.heappush(self._calls[sequence.call], (len(sequence.tokens), arrival, sequence))
         self._waiting.add(sequence)
 
@@ -37,10 +39,11 @@ class Turns:
         if not self._waiting:
             self._calls.clear()
             self._line.clear()
+            self._now.clear()
 
     def peek(self) -> SequenceState | None:
         while self._line:
-            call = self._line[0][2]
+            priority, _, _, call = self._line[0]
             inputs = self._calls[call]
             while inputs and inputs[0][2] not in self._waiting:
                 heapq.heappop(inputs)
@@ -48,6 +51,8 @@ class Turns:
                 return inputs[0][2]
             heapq.heappop(self._line)
             del self._calls[call]
+            if not self._line or self._line[0][0] != priority:
+                self._now.pop(priority, None)
         return None
 
     def take(self, most_tokens: int, most_inputs: int) -> list[SequenceState]:
@@ -58,8 +63,9 @@ class Turns:
             length = len(sequence.tokens)
             if taken and tokens + length > most_tokens:
                 break
-            self._now, _, call = self._line[0]
-            heapq.heapreplace(self._line, (self._now + length, next(self._arrivals), call))
+            priority, place, _, call = self._line[0]
+            self._now[priority] = place
+            heapq.heapreplace(self._line, (priority, place + length, next(self._arrivals), call))
             self.remove(sequence)
             taken.append(sequence)
             tokens += length

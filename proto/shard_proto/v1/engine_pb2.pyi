@@ -240,6 +240,7 @@ class Submit(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     request: _builtins.int
     """the router's number for the job, which is not the id that a client sees"""
     attempt: _builtins.int
@@ -247,6 +248,8 @@ class Submit(_message.Message):
     """the same for the choices of one client's call, which share that client's part of a replica"""
     choices: _builtins.int
     """how many the call has"""
+    priority: _builtins.int
+    """lower goes first; the same for all of a call"""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -271,10 +274,11 @@ class Submit(_message.Message):
         call: _builtins.int = ...,
         choices: _builtins.int = ...,
         pooling: Global___Pooling | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call", b"call", "choices", b"choices", "crops", b"crops", "generated", b"generated", "pooling", b"pooling", "prompt", b"prompt", "request", b"request", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "call", b"call", "choices", b"choices", "crops", b"crops", "generated", b"generated", "pooling", b"pooling", "priority", b"priority", "prompt", b"prompt", "request", b"request", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,9 +34,8 @@ class Pacer:
         self._chunks: Sequence[Chunk] = ()
         self._launched_at = 0.0
 
-    def begin_step(self, running: Sequence[SequenceState], waiting: Sequence[SequenceState]) -> None:
-        """Both are in order of arrival."""
-        latest = max((each.arrival for each in (*running[-1:], *waiting[-1:])), default=0)
+    def begin_step(self, running: Sequence[SequenceState], latest: int) -> None:
+        """`latest` is the arrival of the youngest sequence, whether it runs or waits."""
         streams = [each for each in running if each.generated_count and each.uncached <= 1]
         self._streams = {each: self._streams.get(each, latest) for each in streams}
         is_burst = all(began_after >= latest for began_after in self._streams.values())

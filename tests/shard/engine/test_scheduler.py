@@ -21,9 +21,10 @@ from shard_proto.v1.engine_pb2 import Crop, Sampling, Submit
 PAGE = 4
 
 
-def new_sequence(request, prompt, max_tokens=1, crops=(), score_prompt=False, call=0):
+def new_sequence(request, prompt, max_tokens=1, crops=(), score_prompt=False, call=0, priority=0):
     sampling = Sampling(max_tokens=max_tokens, score_prompt=score_prompt)
-    return SequenceState(Submit(request=request, prompt=prompt, crops=crops, sampling=sampling, call=call))
+    submit = Submit(request=request, prompt=prompt, crops=crops, sampling=sampling, call=call, priority=priority)
+    return SequenceState(submit)
 
 
 def scheduler_with(*sequences, max_batch_size=8):
@@ -44,8 +45,10 @@ class Scheduling(RuleBasedStateMachine):
         max_step_tokens=st.integers(1, 24),
         prefix_pages=st.integers(0, 14),
         max_draft=st.integers(0, 6),
+        priorities=st.sampled_from([1, 3]),
     )
-    def create(self, pages, max_batch_size, max_step_tokens, prefix_pages, max_draft):
+    def create(self, pages, max_batch_size, max_step_tokens, prefix_pages, max_draft, priorities):
+        self.priorities = priorities
         self.cache = CacheManager(pages, PAGE, prefix_pages * PAGE)
         self.scheduler = Scheduler(self.cache, max_batch_size, max_step_tokens, max_draft)
         self.pages = pages
@@ -64,7 +67,8 @@ class Scheduling(RuleBasedStateMachine):
         max_tokens = data.draw(st.integers(1, room - len(prompt)))
         self.arrivals += 1
         call = data.draw(st.integers(max(1, self.arrivals - 2), self.arrivals) | st.just(1))
-        self.live[self.arrivals] = new_sequence(self.arrivals, prompt, max_tokens, call=call)
+        priority = -call % self.priorities
+        self.live[self.arrivals] = new_sequence(self.arrivals, prompt, max_tokens, call=call, priority=priority)
         self.scheduler.add(self.live[self.arrivals])
 
     @precondition(lambda self: self.live)
@@ -75,13 +79,16 @@ class Scheduling(RuleBasedStateMachine):
     @precondition(lambda self: self.live)
     @rule()
     def step(self):
-        oldest = (self.scheduler.running or self.scheduler.waiting)[0]
+        running = self.scheduler.running
+        waiting = self.scheduler.waiting
+        oldest = (running or waiting)[0]
+        may_be_overtaken = bool(waiting) and waiting[0].priority < oldest.priority
         cached_before = oldest.cached
         batch, sampled, _ = next_layout(self.scheduler)
         assert 0 < len(batch.tokens) <= self.max_step_tokens
         assert len(set(batch.seats)) == len(batch.seats)
         assert max(batch.seats) < self.max_batch_size
-        assert oldest.cached > cached_before, "the oldest request starves"
+        assert oldest.cached > cached_before or may_be_overtaken, "the oldest request starves"
         self.run_model(batch, drafts={chunk.sequence: chunk.draft for chunk in sampled})
         for chunk in sampled:
             self.sample(chunk.sequence, chunk.draft)
@@ -136,10 +143,10 @@ class Scheduling(RuleBasedStateMachine):
         assert set(self.cache._hashes) <= set(self.live.values())
         held = {page for table in self.cache._tables.values() for page in table.pages}
         assert len(held) + self.cache._pool.available == self.pages
-        running = [each.request for each in scheduler.running]
-        waiting = [each.request for each in scheduler.waiting]
+        running = [(each.priority, each.request) for each in scheduler.running]
+        waiting = [(each.priority, each.request) for each in scheduler.waiting]
         assert (running, waiting) == (sorted(running), sorted(waiting))
-        assert sorted(running + waiting) == sorted(self.live)
+        assert sorted(request for _, request in running + waiting) == sorted(self.live)
 
     def teardown(self):
         while getattr(self, "live", None):  # this ends, since the oldest always moves
