@@ -66,9 +66,8 @@ class ConfigFile:
             data = self.path.read_bytes()
         except OSError as error:
             raise StartError(f"cannot read the config file {self.path}: {error.strerror}") from None
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+            return decode_text(data)
         except UnicodeDecodeError as error:
             number = data.count(b"\n", 0, error.start) + 1
             raise StartError(f"{self.path}, line {number}: not UTF-8; save the file in that encoding") from None
@@ -88,6 +87,12 @@ class ConfigFile:
             if pattern.search(line):
                 return f"{explanation}; {hint}"
         return explanation
+
+
+def decode_text(data: bytes) -> str:
+    """PowerShell writes UTF-16, and Notepad may begin UTF-8 with a byte-order mark."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
 
 
 def _split(dotted: str) -> tuple[str, ...]:

@@ -1,10 +1,11 @@
 """Every setting, with its type and default. docs/configuration.md says what each one means."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, JsonValue
 from pydantic.fields import FieldInfo
 
+from launcher.config.redaction import hide_secrets
 from launcher.config.values import (
     Adapters,
     AnyCase,
@@ -17,6 +18,7 @@ from launcher.config.values import (
     Fraction,
     Gpus,
     Hosts,
+    KeyTables,
     Name,
     Names,
     NonNegative,
@@ -25,6 +27,7 @@ from launcher.config.values import (
     Origins,
     Pattern,
     Port,
+    Priority,
     RootPath,
     SamplingTable,
     Seconds,
@@ -40,7 +43,7 @@ Load = Annotated[Literal["start", "demand"], AnyCase]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
 
 class SamplingConfig(Section):
@@ -176,6 +179,16 @@ class WorkerConfig(Section):
     idle_timeout: StallSeconds | None = None
 
 
+class KeyConfig(Section):
+    name: Name
+    key: Annotated[ApiKey | None, Field(repr=False)] = None  # Once loaded, it is set even if `key_file` gave it.
+    key_file: Text | None = None
+    models: Names | None = None
+    priority: Priority = 0
+    max_requests: Count | None = None
+    admin: bool = False
+
+
 class Config(Section):
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -188,6 +201,7 @@ class Config(Section):
     log: LogConfig = LogConfig()
     cluster: ClusterConfig = ClusterConfig()
     worker: tuple[WorkerConfig, ...] = ()
+    key: Annotated[tuple[KeyConfig, ...], KeyTables] = ()
 
     @property
     def model(self) -> ModelConfig:
@@ -212,6 +226,18 @@ class Config(Section):
     def has_local_shards(self) -> bool:
         return bool(self.models) and not self.cluster.ray_address
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.server.api_key or self.key)
+
+    def without_keys(self) -> "Config":
+        """For every child but the router."""
+        return self.model_copy(update={"server": self.server.model_copy(update={"api_key": None}), "key": ()})
+
+    def without_secrets(self) -> dict[str, Any]:
+        """All settings as JSON values, fit for a bug report."""
+        return hide_secrets(self.model_dump(mode="json"))
+
     def only(self, model: ModelConfig) -> "Config":
         """The config as one model sees it: with no other model, and with its own shard settings."""
         alone = model.model_copy(update={"shards": None})
@@ -226,7 +252,9 @@ SECTIONS: dict[str, type[Section]] = {
     "log": LogConfig,
     "cluster": ClusterConfig,
     "worker": WorkerConfig,
+    "key": KeyConfig,
 }
+FILE_ONLY_SECTIONS = ("worker", "key")  # A flag or a variable could not say which of their tables it means.
 
 
 def _accepted_names(key: str, field: FieldInfo) -> list[str]:

@@ -11,7 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 from launcher.config import mistakes
 from launcher.config.credentials import with_credentials
 from launcher.config.file import ConfigFile
-from launcher.config.schema import KEYS, OLD_NAMES, Config
+from launcher.config.keys import mistakes_in_key, model_grants, names_given_twice
+from launcher.config.schema import FILE_ONLY_SECTIONS, KEYS, OLD_NAMES, Config
 from launcher.config.values import Adapters, fold_case
 from launcher.errors import StartError
 
@@ -24,6 +25,7 @@ _PATH_KEYS = (
     ("server", "api_key_file"),
     ("server", "tls_cert"),
     ("server", "tls_key"),
+    ("key", "key_file"),
 )
 
 Override = tuple[str, Any, str]
@@ -50,7 +52,7 @@ def load_config(
 def full_name(key: str) -> str:
     """Gives section.key for a key that was given without its section."""
     for section, known in KEYS.items():
-        if key in known and section != "worker":
+        if key in known and section not in FILE_ONLY_SECTIONS:
             return f"{section}.{key}"
     raise StartError(f"unknown setting {key}; {mistakes.suggest_key((key,))}")
 
@@ -80,8 +82,8 @@ class _RawConfig:
                 table.pop(key, None)
         for name, value, origin in source:
             section, _, key = name.partition(".")
-            if section == "worker":
-                raise StartError(f"{origin}: workers can be set only in the config file")
+            if section in FILE_ONLY_SECTIONS:
+                raise StartError(f"{origin}: {section}s can be set only in the config file")
             if section == "model" and self._has_several_models():
                 raise StartError(f"{origin}: the config has several models, so set {name} in one of their tables")
             if section not in KEYS:
@@ -137,9 +139,17 @@ class _RawConfig:
             raise StartError(*problems) from None
         config = _with_shards_of_models_completed(config)
         problems.extend(mistakes.contradictions(config))
+        problems.extend(self._mistakes_in_keys(config))
         if problems:
             raise StartError(*problems)
         return config
+
+    def _mistakes_in_keys(self, config: Config) -> Iterator[str]:
+        grants = model_grants(config)
+        for table_index, key in enumerate(config.key):
+            for mistake in mistakes_in_key(key, grants):
+                yield mistakes.located(self._where(("key",), table_index), mistake)
+        yield from names_given_twice(config)
 
     def _table(self, section: str) -> dict[str, Any]:
         """If the section is absent or is no table, this is an empty one that belongs to nothing."""

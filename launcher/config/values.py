@@ -98,6 +98,13 @@ def _one_or_more_tables(value: Any) -> Any:
     return [value] if value != {} else []
 
 
+def _key_tables(value: Any) -> Any:
+    tables = _one_or_more_tables(value)
+    if not all(isinstance(table, dict | BaseModel) for table in tables):
+        raise ValueError("should be tables: write [[key]] above the name and the key of each, or set server.api_key")
+    return tables
+
+
 def _sampling_table(value: Any) -> Any:
     if value is None:
         return None
@@ -202,12 +209,14 @@ RootPath = Annotated[str, BeforeValidator(_root_path)]
 Table = BeforeValidator(_table)
 Adapters = Annotated[dict[Text, Text], Table]
 OneOrMoreTables = BeforeValidator(_one_or_more_tables)
+KeyTables = BeforeValidator(_key_tables)
 SamplingTable = BeforeValidator(_sampling_table)
 WorkerGpus = Annotated[list[str], BeforeValidator(_worker_gpus)]
 Name = Annotated[str, AfterValidator(_name)]
 Word = Annotated[str, BeforeValidator(_word)]
 Command = Annotated[list[Word], BeforeValidator(_command)]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
+Priority = Annotated[int, Field(ge=-_INT32_MAX, le=_INT32_MAX), Number]
 Port = Annotated[int, Field(ge=0, le=65535), Number]
 Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_duration)]
 StallSeconds = Annotated[float, Field(ge=0.5, le=1e9), BeforeValidator(_duration)]

@@ -1,7 +1,7 @@
 """Counters and histograms in memory that the supervisor keeps, so that they go on from one router to the next.
 
-The memory is a row of blocks, and each belongs to the server or to one model. Every router runs the same code, and so
-lays a block out alike. They take no lock, since only the event loop writes them.
+The memory is a row of blocks, and each belongs to the server, one model or one key. Every router runs the same code,
+and so lays a block out alike. They take no lock, since only the event loop writes them.
 """
 
 import hashlib
@@ -79,13 +79,19 @@ class LastingCounters:
                 self._memory = memoryview(mmap.mmap(file.fileno(), size))
         else:
             self._memory = memoryview(mmap.mmap(-1, size))
+        self._starts: dict[bytes, int] = {}  # of the blocks in use, by the hash of each one's owner
+        for start in range(0, size, _BLOCK_BYTES):
+            key = bytes(self._memory[start : start + _KEY_BYTES])
+            if not any(key):
+                break
+            self._starts[key] = start
 
     def block(self, owner: str) -> Block:
         """The one that earlier routers had for this owner, or else a new one."""
         key = hashlib.blake2b(owner.encode(), digest_size=_KEY_BYTES).digest()
-        for start in range(0, len(self._memory), _BLOCK_BYTES):
-            block = self._memory[start : start + _BLOCK_BYTES]
-            if block[:_KEY_BYTES] in (key, bytes(_KEY_BYTES)):
-                block[:_KEY_BYTES] = key
-                return Block(block[_KEY_BYTES:])
-        return Block(memoryview(bytearray(_BLOCK_BYTES)))  # after thousands of names, a new one's do not last
+        if key not in self._starts and len(self._starts) == _MOST_BLOCKS:
+            return Block(memoryview(bytearray(_BLOCK_BYTES)))  # after thousands of names, a new one's do not last
+        start = self._starts.setdefault(key, len(self._starts) * _BLOCK_BYTES)
+        block = self._memory[start : start + _BLOCK_BYTES]
+        block[:_KEY_BYTES] = key
+        return Block(block[_KEY_BYTES:])

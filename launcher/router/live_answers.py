@@ -64,8 +64,7 @@ class LiveAnswers:
             if outcome == "finished":
                 visit.metrics.duration.observe(seconds)
             fields: dict[str, object] = {"request_id": answer.call.id, "model": answer.call.model_name}
-            if caller.request_id:
-                fields["client_request_id"] = caller.request_id
+            fields |= caller.log_fields
             if trace_id := self._tracing.record(answer, job, caller, outcome):
                 fields["trace_id"] = trace_id
             fields["prompt_tokens"] = len(job.prompt.tokens)

@@ -13,6 +13,7 @@ from launcher.router.answers.job import Job
 from launcher.router.counters import Block, LastingCounters
 from launcher.router.request_log import RequestLog
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
+from launcher.router.requests.key import ANYONE, Key
 from launcher.router.supervisor_metrics import SupervisorMetrics
 from shard_proto.v1.control_pb2 import View
 from shard_proto.v1.engine_pb2 import StepOutput
@@ -22,9 +23,11 @@ log = logging.getLogger(__name__)
 _OUTCOMES = ("finished", "cancelled", *(kind.label for kind in ErrorKind))
 _LOG_A_LIMIT_EVERY = 1.0  # seconds
 _NO_MODEL = ""  # the label of requests that were refused before their model was known
+# A key's other series are shown only once they have counted, since a server may have many keys.
+_USUAL_FOR_A_KEY = ("finished", ErrorKind.FORBIDDEN.label, ErrorKind.OVERLOADED.label, Limit.KEY_REQUESTS)
 # By name, what each of a model's metrics means.
 _STEP_COUNTERS = {  # these are also fields of a StepOutput
-    "preemptions": "Requests that gave up their cache pages to older ones",
+    "preemptions": "Requests that gave up their cache pages to older or more urgent ones",
     "reused_tokens": "Tokens found in the prefix cache",
     "drafted_tokens": "Tokens guessed by prompt lookup",
     "accepted_tokens": "Guessed tokens that were right",
@@ -81,12 +84,25 @@ class ModelMetrics:
         self.latest_steps.get(replica, {}).pop(endpoint, None)
 
 
+class KeyMetrics:
+    """Those of one key. A request counts once, however many choices or inputs it has."""
+
+    def __init__(self, block: Block) -> None:
+        self.requests = block.cells(_OUTCOMES)
+        self.refusals = block.cells(list(Limit))
+        self.prompt_tokens = block.cell()
+        self.generated_tokens = block.cell()
+        self.live = 0  # each router counts anew, as it takes the last one's requests in
+
+
 class Metrics(Collector):
     def __init__(self, view: Callable[[], View], counters_file: str, *, local: bool) -> None:
         """`local` says that the shards run on this machine, where their memory can be read."""
         self._view = view
         self._lasting = LastingCounters(counters_file)
         self._by_model: dict[str, ModelMetrics] = {}
+        self._by_key: dict[str | None, KeyMetrics] = {}
+        self.key_names: Sequence[str] = ()  # the service sets it
         self.registry = CollectorRegistry()
         self.registry.register(SupervisorMetrics(view, has_local_shards=local))
         self.registry.register(self)
@@ -95,7 +111,7 @@ class Metrics(Collector):
         self._refusals = block.cells(list(Limit))
         self._lost = block.cell()
         self.unkept_calls = block.cell()  # live ones on connections that cannot outlive this router
-        self._refusal_logged_at: dict[Limit, float] = {}
+        self._refusal_logged_at: dict[tuple[Limit, str | None], float] = {}
         self.log = RequestLog(time.monotonic)
         self.connections = self._gauge("http_connections", "Open HTTP connections")
         self.request_memory = self._gauge("request_memory_bytes", "Memory that the router holds for requests")
@@ -112,28 +128,37 @@ class Metrics(Collector):
             self._by_model[name] = ModelMetrics(self._lasting.block(f"model {name}"))
         return self._by_model[name]
 
+    def of_key(self, name: str | None) -> KeyMetrics:
+        """What is counted without a key is never shown."""
+        if name not in self._by_key:
+            self._by_key[name] = KeyMetrics(self._lasting.block(f"key {name or ''}"))
+        return self._by_key[name]
+
     def note_lost(self, count: int, reason: str, request_id: str | None = None) -> None:
         self._lost.add(count)
         log.error("requests were cut off", extra={"count": count, "reason": reason, "request_id": request_id})
 
-    def note_error(self, error: RequestError, route: str) -> None:
+    def note_error(self, error: RequestError, route: str, key: Key) -> None:
         """For every error that a client is sent."""
         if error.limit:
-            self.note_refusal(error.limit, str(error))
+            self.note_refusal(error.limit, str(error), key)
         if error.is_counted:
             return
         self.of(self._owner_of_refusals).requests[error.kind.label].add()
+        self.of_key(key.name).requests[error.kind.label].add()
         if not error.limit:
-            self.log.refused(error, route)
+            self.log.refused(error, route, key)
 
-    def note_refusal(self, limit: Limit, reason: str) -> None:
-        """Counts each, but logs only one a second, since a flood of clients must not become a flood of lines."""
+    def note_refusal(self, limit: Limit, reason: str, key: Key = ANYONE) -> None:
+        """Counts each, but logs one a second for each key, since a flood must not become a flood of lines."""
         refusals = self._refusals[limit]
         refusals.add()
+        self.of_key(key.name).refusals[limit].add()
         now = time.monotonic()
-        if now - self._refusal_logged_at.get(limit, 0.0) >= _LOG_A_LIMIT_EVERY:
-            self._refusal_logged_at[limit] = now
-            log.warning("a client met a limit", extra={"limit": limit, "reason": reason, "total": int(refusals.value)})
+        if now - self._refusal_logged_at.get((limit, key.name), 0.0) >= _LOG_A_LIMIT_EVERY:
+            self._refusal_logged_at[limit, key.name] = now
+            fields = {"limit": limit, **key.log_fields, "reason": reason, "total": int(refusals.value)}
+            log.warning("a client met a limit", extra=fields)
 
     def collect(self) -> Iterator[Metric]:
         """Each counter is shown from zero, or the first of each would not show as an increase."""
@@ -152,6 +177,10 @@ class Metrics(Collector):
         yield _by_model("requests_live", "Requests in the server, in any state", names, self.live.__getitem__)
         yield _by_model("requests_held", "Requests waiting in the router for a replica", names, self.count_held)
         yield from _replica_gauges(models)
+
+        busy_keys = [name for name, metrics in self._by_key.items() if name and metrics.live]  # likewise
+        if keys := {name: self.of_key(name) for name in (*self.key_names, *busy_keys)}:
+            yield from _key_series(keys)
 
     @property
     def _destinations(self) -> list[str]:
@@ -186,6 +215,25 @@ def _counters_and_histograms(models: Mapping[str, ModelMetrics]) -> Iterator[Met
         for model, metrics in models.items():
             histogram.add_metric([model], metrics.histograms[name].buckets, metrics.histograms[name].total)
         yield histogram
+
+
+def _key_series(keys: Mapping[str, KeyMetrics]) -> list[Metric]:
+    meaning = "A key's requests, by how they ended"
+    requests = CounterMetricFamily("launcher_key_requests", meaning, labels=["key", "outcome"])
+    meaning = "A key's requests that were refused at a limit"
+    refusals = CounterMetricFamily("launcher_key_refusals", meaning, labels=["key", "limit"])
+    prompts = CounterMetricFamily("launcher_key_prompt_tokens", "Tokens in a key's accepted prompts", labels=["key"])
+    generated = CounterMetricFamily("launcher_key_generated_tokens", "Tokens generated for a key", labels=["key"])
+    live = GaugeMetricFamily("launcher_key_requests_live", "A key's requests in the server", labels=["key"])
+    for key, metrics in keys.items():
+        for family, cells in ((requests, metrics.requests), (refusals, metrics.refusals)):
+            for label, cell in cells.items():
+                if cell.value or label in _USUAL_FOR_A_KEY:
+                    family.add_metric([key, str(label)], cell.value)
+        prompts.add_metric([key], metrics.prompt_tokens.value)
+        generated.add_metric([key], metrics.generated_tokens.value)
+        live.add_metric([key], metrics.live)
+    return [requests, refusals, prompts, generated, live]
 
 
 def _by_model(name: str, meaning: str, models: Sequence[str], count: Callable[[str], int]) -> Metric:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from launcher.router.requests.errors import ErrorKind, RequestError
+from launcher.router.requests.key import ANYONE, Key
 
 log = logging.getLogger(__name__)
 _WINDOW_SECONDS = 10.0
@@ -16,23 +17,24 @@ class RequestLog:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._window_ends_at = 0.0
-        self._logged: set[tuple[str, str | None]] = set()  # kinds and fields, in this window
+        self._logged: set[tuple[str, str | None, str | None]] = set()  # kinds, fields and keys, in this window
         self._unlogged = 0
         self._ignored: set[str] = set()
 
-    def refused(self, error: RequestError, route: str) -> None:
-        """Logs each kind of refusal of each field once in a window."""
+    def refused(self, error: RequestError, route: str, key: Key = ANYONE) -> None:
+        """Logs each kind of refusal of each field once in a window, for each key."""
         now = self._clock()
         if now >= self._window_ends_at:
             self._window_ends_at = now + _WINDOW_SECONDS
             self._logged.clear()
-        key = (error.kind.label, error.field)
-        if key in self._logged or len(self._logged) >= _MOST_LINES_IN_A_WINDOW:
+        refusal = (error.kind.label, error.field, key.name)
+        if refusal in self._logged or len(self._logged) >= _MOST_LINES_IN_A_WINDOW:
             self._unlogged += 1
             return
-        self._logged.add(key)
+        self._logged.add(refusal)
         fields = {
             "route": route[:_MAX_TEXT],
+            **key.log_fields,
             "outcome": error.kind.label,
             "field": error.field,
             "reason": _reason(error)[:_MAX_TEXT],

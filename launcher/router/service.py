@@ -17,6 +17,7 @@ from launcher.router.health import Health
 from launcher.router.helpers.pool import Helpers
 from launcher.router.intake.directory import check_is_a_model_for
 from launcher.router.intake.gate import Gate
+from launcher.router.intake.keyring import Keyring
 from launcher.router.intake.names import FindName, name_in_json
 from launcher.router.intake.visit import Visit
 from launcher.router.live_answers import LiveAnswers
@@ -25,6 +26,7 @@ from launcher.router.preparer import Preparer
 from launcher.router.replicas.dispatcher import Dispatcher
 from launcher.router.replicas.link import LinkFactory
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError, invalid, overloaded
+from launcher.router.requests.key import Key
 from launcher.router.requests.memory import Charge, RequestMemory, memory_bound
 from launcher.router.requests.preparation import ReadRequest, Work, prepare_call
 from launcher.router.requests.prepared import PreparedCall
@@ -60,8 +62,10 @@ class InferenceService:
         report: Callable[[Report], None],
         new_link: LinkFactory,
     ) -> None:
-        # Both are replaced as the supervisor sends new ones, so read them anew after every await.
+        # These are replaced as the supervisor sends new ones, so read them anew after every await.
         self.config = config
+        self.keys = Keyring(config)
+        self._helpers_config = config.without_keys()
         self.view = View(status=Status(state="starting"))
 
         self._machine_bytes = Cgroups().memory_limit() or psutil.virtual_memory().total
@@ -75,9 +79,10 @@ class InferenceService:
         self.has_taken_over = False
         self.report = report  # to the supervisor
         self._progress = progress
-        self._preparer = Preparer(lambda: self.config, Helpers(resources.helper_address, self.memory))
+        self._preparer = Preparer(lambda: self._helpers_config, Helpers(resources.helper_address, self.memory))
         self._answers = LiveAnswers(self.dispatcher, self.memory, self.tracing)
 
+        self.metrics.key_names = self.keys.names
         self.metrics.live = self.gate.places
         self.metrics.count_held = self._count_held
         self.metrics.request_memory.set_function(lambda: self.memory.used)
@@ -86,15 +91,18 @@ class InferenceService:
     def health(self) -> Health:
         return Health(self.config, self.view, self.dispatcher, self._progress)
 
-    def describe(self, name: str | None = None) -> Destination:
+    def describe(self, name: str | None, key: Key) -> Destination:
         """For questions about a model, which do not load it."""
-        destination = self.gate.directory.find(name)
+        destination = self.gate.directory.find(name, key)
         if not destination.url and not destination.HasField("info"):
             raise self.unavailable(destination)
         return destination
 
     def configure(self, config: Config) -> None:
         self.config = config
+        self.keys = Keyring(config)
+        self._helpers_config = config.without_keys()
+        self.metrics.key_names = self.keys.names
         self.memory.bound = memory_bound(config.server, self._machine_bytes)
         self.tracing.send_to(config.log.otlp_endpoint)
 
@@ -132,19 +140,22 @@ class InferenceService:
 
     async def name_in(self, incoming: Incoming, find: FindName = name_in_json) -> str | None:
         """Where one model gets all requests, that model checks the name itself, and the body is not read twice."""
-        if self.config.is_plain or incoming.record.begun:
+        is_any_name_right = self.config.is_plain and incoming.caller.key.models is None
+        if is_any_name_right or incoming.record.begun:
             return None
         return await self._preparer.find_name(find, incoming.body, directly=not incoming.record.may_be_harmful)
 
     @contextmanager
     def visit(self, incoming: Incoming, task: str | None = None) -> Iterator[Visit]:
         """Gives a new call a place in its destination's queue, or raises. It counts how the call ends."""
-        destination = self.gate.directory.find(incoming.model, task)
+        destination = self.gate.directory.find(incoming.model, incoming.caller.key, task)
         with self._visit(incoming, task, destination.name) as visit:
             is_inherited = incoming.record.takeovers > 0  # the last router may have accepted it already
             is_too_early = not self.view.has_served and not destination.url
             if is_too_early or (self.view.refuse_requests and not is_inherited):
                 raise self.unavailable(destination)
+            if not is_inherited:
+                visit.check_key_has_room()
             self._check_queue(visit)
             yield visit
 
@@ -181,10 +192,10 @@ class InferenceService:
 
     async def prepare(self, work: Work[_Result], incoming: Incoming) -> _Result:
         """For work that gives no answer, such as tokenizing. It needs no replica, and counts as no request."""
-        destination = self.describe(incoming.model)
+        destination = self.describe(incoming.model, incoming.caller.key)
         if model := self.gate.models.get(destination.generation):
             return await self.run(work, incoming, model)
-        visit = Visit(incoming.model, None, destination.name, self.metrics.of(destination.name))
+        visit = self._new_visit(incoming, None, destination.name)
         with self.gate.holding(visit):
             self._check_queue(visit)
             return await self.run(work, incoming, await self.model_for(visit))
@@ -211,7 +222,7 @@ class InferenceService:
                 self._admit(begun.call, visit, is_inherited=takeovers > 0)
                 record.add_begun(begun)
                 self.metrics.log.ignored(begun.call.ignored)
-            answer = Answer(begun, model, record, self.dispatcher.submit)
+            answer = Answer(begun, model, record, self.dispatcher.submit, visit.key_metrics.generated_tokens)
             self._answers.add(answer)
             visit.has_begun = True
             visit.is_inside = False  # from now on its jobs tell whether it needs its generation
@@ -243,12 +254,17 @@ class InferenceService:
         reason = f"{_MODEL_IS_GONE}: {destination.error}" if destination and destination.error else _MODEL_IS_GONE
         return RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or reason)
 
+    def _new_visit(self, incoming: Incoming, task: str | None, name: str) -> Visit:
+        key = incoming.caller.key
+        return Visit(incoming.model, task, name, self.metrics.of(name), key, self.metrics.of_key(key.name))
+
     @contextmanager
     def _visit(self, incoming: Incoming, task: str | None, name: str) -> Iterator[Visit]:
-        visit = Visit(incoming.model, task, name, self.metrics.of(name))
+        visit = self._new_visit(incoming, task, name)
         error = None
         unkept_calls = 0 if incoming.record.is_kept else 1
         self.metrics.unkept_calls.add(unkept_calls)
+        visit.key_metrics.live += 1
         try:
             with self.gate.holding(visit):
                 yield visit
@@ -256,11 +272,13 @@ class InferenceService:
             error = failure
             error.is_counted = True
             if not visit.has_begun and not error.limit:
-                self.metrics.log.refused(error, incoming.route)
+                self.metrics.log.refused(error, incoming.route, visit.key)
             raise
         finally:
             self.metrics.unkept_calls.add(-unkept_calls)
             visit.metrics.requests[visit.outcome(error)].add(visit.places)
+            visit.key_metrics.live -= 1
+            visit.key_metrics.requests[visit.outcome(error)].add()
             self._note_if_drained()
 
     def _check_queue(self, visit: Visit) -> None:
@@ -268,10 +286,11 @@ class InferenceService:
             raise overloaded(Limit.QUEUE, self.config.server.max_queue)
 
     def _destination_of(self, visit: Visit) -> Destination:
-        """A reload may have given its name to another since it came."""
+        """A reload may have given its name to another since it came, or changed what its key may use."""
+        visit.key = self.keys.latest(visit.key)
         directory = self.gate.directory
         destination = None if visit.asked else directory.called(visit.name)
-        destination = destination or directory.find(visit.asked, visit.task)
+        destination = destination or directory.find(visit.asked, visit.key, visit.task)
         self.gate.rename(visit, destination.name)
         return destination
 
@@ -296,7 +315,10 @@ class InferenceService:
         call = await self.run(partial(prepare_call, read), incoming, model)
         if self.view.abort_reason:
             raise self.unavailable(self._destination_of(visit))
-        return Begun(call, arrived_at), model
+        # A body can have a name in two places, and its protocol may have read the other one.
+        self.gate.directory.check_allowed(call.model_name, visit.key)
+        call = call._replace(priority=visit.key.priority_for(call.priority))
+        return Begun(call, arrived_at, visit.key), model
 
     def _go_on_with(self, begun: Begun, visit: Visit) -> tuple[Begun, ServedModel]:
         model = self.gate.models.get(begun.call.generation)
@@ -315,7 +337,7 @@ class InferenceService:
             raise overloaded(Limit.QUEUE, max_queue)
         if call.image_bytes:
             self._answers.check_room_for_images(call, self.config.server)
-        visit.metrics.prompt_tokens.add(sum(len(choice.prompt.tokens) for choice in call.choices))
+        visit.count_prompt(sum(len(choice.prompt.tokens) for choice in call.choices))
 
     def _follow_generation(self, answer: Answer, visit: Visit) -> None:
         """If its generation has failed, an answer goes to the next if it has not begun, and otherwise fails too."""

@@ -75,6 +75,8 @@ class Tracing:
             attributes={**attributes, "launcher.outcome": outcome},
             start_time=wall_clock_ns(arrived_at),
         )
+        if caller.key.name:
+            span.set_attribute("launcher.key", caller.key.name)
         for event, moment in events:
             span.add_event(event, timestamp=wall_clock_ns(moment))
         if outcome not in ("finished", "cancelled"):

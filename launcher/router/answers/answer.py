@@ -8,6 +8,7 @@ from itertools import chain, islice, repeat
 from launcher.router.answers.events import Delta, Event, PromptToken, Usage
 from launcher.router.answers.job import Inbox, Job
 from launcher.router.answers.record import Begun, Record, decode_entries
+from launcher.router.counters import Cell
 from launcher.router.requests.errors import RequestError
 from launcher.router.requests.served_model import ServedModel
 from shard_proto.v1.engine_pb2 import Token
@@ -19,7 +20,11 @@ _COPIES_OF_A_WHOLE_ANSWER = 4  # at the moment when it is sent
 
 
 class Answer:
-    def __init__(self, begun: Begun, model: ServedModel, record: Record, submit: Callable[[Job], None]) -> None:
+    def __init__(
+        self, begun: Begun, model: ServedModel, record: Record, submit: Callable[[Job], None], key_tokens: Cell
+    ) -> None:
+        """`key_tokens` counts the tokens that are generated for its key."""
+        self._begun = begun
         self.call = begun.call
         self.arrived_at = begun.arrived_at
         self.prepared_at = time.monotonic()
@@ -28,7 +33,7 @@ class Answer:
         self.spelled_size: Callable[[], int] = lambda: 0  # what a protocol holds of an answer that it sends whole
         self._record = record
         self._submit = submit
-        self._inbox = Inbox()
+        self._inbox = Inbox(key_tokens)
         indexes = range(len(self.call.choices))
         self.jobs = [Job(self.call, index, self.codec, self._inbox, self.arrived_at) for index in indexes]
         self._unfinished = len(self.jobs)  # as far as the reader has come
@@ -69,7 +74,7 @@ class Answer:
     def move_to(self, model: ServedModel) -> None:
         """Before its first token, to a model that reads prompts alike."""
         self.model = model
-        self._record.add_begun(Begun(self.call._replace(generation=model.generation), self.arrived_at))
+        self._record.add_begun(self._begun._replace(call=self.call._replace(generation=model.generation)))
         for job in self.jobs:
             job.generation = model.generation
 

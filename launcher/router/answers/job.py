@@ -10,6 +10,7 @@ from itertools import count
 from launcher.router.answers.choice import ChoiceDecoder
 from launcher.router.answers.events import Delta
 from launcher.router.answers.record import encode_entry
+from launcher.router.counters import Cell
 from launcher.router.requests.errors import ErrorKind, RequestError
 from launcher.router.requests.prepared import PreparedCall
 from launcher.text.codec import Codec
@@ -23,7 +24,8 @@ job_numbers = count(1)  # also of calls
 class Inbox:
     """What the jobs of one call have for its reader."""
 
-    def __init__(self) -> None:
+    def __init__(self, key_tokens: Cell) -> None:
+        self.key_tokens = key_tokens
         self.call_number = next(job_numbers)
         self.unread: deque[tuple[Delta, bytes]] = deque()  # each with its entry for the record
         self.error: RequestError | None = None  # the first of any job
@@ -36,6 +38,7 @@ class Job:
     def __init__(self, call: PreparedCall, index: int, codec: Codec, inbox: Inbox, arrived_at: float) -> None:
         self.number = next(job_numbers)  # names the job to shards, and rises in order of arrival
         self.generation = call.generation
+        self.priority = call.priority or 0
         self.prompt = call.choices[index].prompt
         self.fingerprint = call.choices[index].fingerprint
         self._call = call
@@ -66,6 +69,7 @@ class Job:
             call=self._inbox.call_number,
             choices=len(self._call.choices),
             attempt=self.attempt,
+            priority=self.priority,
             generated=self.generated,
             sampling=self._call.sampling,
         )
@@ -82,6 +86,7 @@ class Job:
             log.exception("a token could not be decoded", extra={"request_id": self._call.id})
             self.fail(RequestError(ErrorKind.FAILED, "the server failed to decode this answer; its log says why"))
             return
+        self._inbox.key_tokens.add()
         self._inbox.unread.append((delta, encode_entry(self._index, token)))
         self._inbox.wakeup.set()
 

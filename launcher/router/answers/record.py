@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from launcher.router.requests.key import ANYONE, Key
 from launcher.router.requests.prepared import PreparedCall
 from shard_proto.v1.engine_pb2 import Token
 
@@ -13,6 +14,7 @@ _ENTRY = struct.Struct("<HI")  # a choice, and the length of its token's message
 class Begun(NamedTuple):
     call: PreparedCall
     arrived_at: float  # on the monotonic clock, which all processes share
+    key: Key = ANYONE  # the next router could not tell it from the request, if a reload has changed its secret
 
 
 class Record:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from launcher.router.answers.answer import Answer
 from launcher.router.answers.events import Usage
 from launcher.router.answers.record import Record
-from launcher.router.api.protocol import ErrorFormat, Speller, named_event, sse_event
+from launcher.router.api.protocol import ErrorFormat, Speller, key_of, named_event, sse_event
 from launcher.router.api.statuses import STATUSES
 from launcher.router.forwarding.names import name_finder, name_in_query
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
@@ -82,7 +82,8 @@ class Exchanges:
 
         async def handle(exchange: _Exchange, incoming: Incoming) -> None:
             if incoming.model:
-                self._service.gate.directory.find(incoming.model)  # a misspelt name is likelier than a wrong path
+                # A misspelt name is likelier than a wrong path.
+                self._service.gate.directory.find(incoming.model, incoming.caller.key)
             await exchange.send_response(refuse())
 
         return _Exchange(self._service, self._format_error, handle, needs_name=True)
@@ -119,7 +120,7 @@ class _Exchange(Response):
         try:
             with suppress(_ClientLeft), closing(Charge(self._service.memory)) as charge:
                 body = await self._read_body(charge, may_refuse=not record.begun)
-                caller = Caller.from_headers(Headers(scope=scope))
+                caller = Caller.from_headers(Headers(scope=scope), key_of(scope))
                 await self._handle_until_client_leaves(Incoming(body, caller, record, charge, scope["path"]))
         except RequestError as error:
             await self._send_error(error)
@@ -162,7 +163,7 @@ class _Exchange(Response):
         return self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _send_error(self, error: RequestError) -> None:
-        self._service.metrics.note_error(error, self._scope["path"])
+        self._service.metrics.note_error(error, self._scope["path"], key_of(self._scope))
         if self._streaming:
             await self._write(self._streaming.failure(self._format_error(error).body), last=True)
         elif self._relay and self._relay.has_answered:
@@ -219,7 +220,7 @@ class _Exchange(Response):
 
     def _is_for_a_worker(self, name: str | None) -> bool:
         try:
-            destination = self._service.gate.directory.find(name)
+            destination = self._service.gate.directory.find(name, key_of(self._scope))
         except RequestError:
             return False
         return bool(destination.url) and (name in destination.names or not self._needs_name)

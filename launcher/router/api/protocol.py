@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from fastapi import APIRouter
 from pydantic_core import to_json
+from starlette.types import Scope
 
 from launcher.router.answers.events import Event
 from launcher.router.requests.errors import RequestError
+from launcher.router.requests.key import Key
 from launcher.router.service import InferenceService
 
 Json = dict[str, Any]
@@ -49,6 +51,12 @@ def sse_event(payload: Any) -> bytes:
 
 def named_event(payload: Json) -> bytes:
     return b"event: %s\n%s" % (payload["type"].encode(), sse_event(payload))
+
+
+def key_of(scope: Scope) -> Key:
+    """The key with which a request came. Its `name` is None where the server has none."""
+    key: Key = scope["state"]["key"]
+    return key
 
 
 class HttpError(NamedTuple):

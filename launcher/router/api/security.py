@@ -1,33 +1,12 @@
-"""The API key and the TLS certificate, as both servers use them."""
+"""The TLS certificate, as both servers use it."""
 
-import hashlib
-import hmac
 import ssl
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import grpc
 
 from launcher.config.credentials import load_certificate
 from launcher.config.schema import ServerConfig
-from launcher.router.requests.errors import ErrorKind, RequestError
-
-
-def check_key(config: ServerConfig, headers: Mapping[str, Any]) -> None:
-    """Anthropic's clients send a header of their own, and may send both."""
-    if config.api_key is None:
-        return
-    scheme, _, credentials = str(headers.get("authorization", "")).strip().partition(" ")
-    given_keys = [credentials if scheme.lower() == "bearer" else "", str(headers.get("x-api-key", ""))]
-    # Digests are compared, so that not even the key's length shows in the time that this takes.
-    if not any(hmac.compare_digest(_digest(key.strip()), _digest(config.api_key)) for key in given_keys):
-        message = "this server needs its API key, as the header `Authorization: Bearer KEY` or `x-api-key: KEY`"
-        raise RequestError(ErrorKind.UNAUTHORIZED, message)
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
 class Certificate:

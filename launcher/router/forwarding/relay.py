@@ -167,9 +167,7 @@ class Relay:
 
     def _names(self, visit: Visit) -> dict[str, object]:
         fields: dict[str, object] = {"request_id": self._id, "model": visit.asked or visit.name, "worker": visit.name}
-        if client_request_id := self._incoming.caller.request_id:
-            fields["client_request_id"] = client_request_id
-        return fields
+        return fields | self._incoming.caller.log_fields
 
     def _note_end(self, visit: Visit, error: RequestError | None) -> None:
         seconds = time.monotonic() - self._arrived_at

@@ -1,1 +1,1 @@
-"""Which model or worker a request is for, and its wait until that can take it."""
+"""Whose a request is, which model or worker it is for, and its wait until that can take it."""

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Sequence
 
 from launcher.router.requests.errors import ErrorKind, RequestError
+from launcher.router.requests.key import Key
 from launcher.router.requests.served_model import ANY_MODEL
 from shard_proto.v1.control_pb2 import Destination
 
@@ -21,27 +22,41 @@ class Directory:
         self.all = destinations
         self._by_name = {name: each for each in destinations for name in (*each.names, *each.adapters)}
 
-    def find(self, name: str | None, task: str | None = None) -> Destination:
-        """With no name, it is the first with this task. One whose checkpoint could not be read is taken to generate."""
-        if name in self._by_name:
+    def find(self, name: str | None, key: Key, task: str | None = None) -> Destination:
+        """With no name, it is the first with this task that the key may use.
+
+        One whose checkpoint could not be read is taken to generate.
+        """
+        if name is not None and name in self._by_name:
+            self.check_allowed(name, key)
             return self._by_name[name]
         if name not in (None, *ANY_MODEL):
-            raise self._unknown(name)
+            message = f"model {reprlib.repr(name)} is not served here; these are: {self._names_for(key)}"
+            raise RequestError(ErrorKind.NOT_FOUND, message, "model")
         if not self.all:
             raise RequestError(ErrorKind.NOT_FOUND, "this server has no [model]; it only supervises workers")
         models = [each for each in self.all if not each.url]
         fitting = [each for each in models if task in (None, each.info.task or "generate")]
-        return (fitting or self.all)[0]
+        workers = [each for each in self.all if each.url]
+        for destination in [*fitting, *workers] if fitting else self.all:
+            if all(map(key.allows, destination.names)):  # a worker would choose among its names itself
+                return destination
+        message = f"key {key.name} has no default model for this request; it may use: {self._names_for(key)}"
+        raise RequestError(ErrorKind.FORBIDDEN, message, "model")
+
+    def check_allowed(self, name: str, key: Key) -> None:
+        if not key.allows(name):
+            message = f"key {key.name} may not use the model {name!r}; it may use: {self._names_for(key)}"
+            raise RequestError(ErrorKind.FORBIDDEN, message, "model")
 
     def called(self, name: str) -> Destination | None:
         """By its own name, as in /status."""
         return next((each for each in self.all if each.name == name), None)
 
-    def _unknown(self, name: str | None) -> RequestError:
-        names = [repr(each) for each in self._by_name]
+    def _names_for(self, key: Key) -> str:
+        names = [repr(each) for each in self._by_name if key.allows(each)]
         shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", and more" if len(names) > _MOST_NAMES_SHOWN else "")
-        message = f"model {reprlib.repr(name)} is not served here; these are: {shown or 'none'}"
-        return RequestError(ErrorKind.NOT_FOUND, message, "model")
+        return shown or "none"
 
 
 def _has_task(model: Destination, task: str | None) -> bool:

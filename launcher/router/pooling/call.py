@@ -22,11 +22,17 @@ _TURN_SECONDS = 0.002  # then others get a turn on the event loop
 
 class PoolingCall:
     def __init__(
-        self, inputs: PreparedInputs, model: ServedModel, dispatcher: Dispatcher, count_calls: Callable[[], int]
+        self,
+        inputs: PreparedInputs,
+        priority: int,
+        model: ServedModel,
+        dispatcher: Dispatcher,
+        count_calls: Callable[[], int],
     ) -> None:
         """`count_calls` tells how many calls the model has, with this one."""
         self.number = next(job_numbers)
         self.inputs = inputs
+        self.priority = priority
         self.model = model
         self.attempts = 1  # of the input that needed most
         self.is_complete = False

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from launcher.router.requests.request import TokenIds
+from launcher.router.requests.request import Priority, TokenIds
 from launcher.router.requests.validation import AcceptWholeFloat, Body, at_most
 
 MAX_INPUTS = 2048  # of one call
@@ -25,6 +25,7 @@ def _check_truncate(value: Any) -> Any:
 class InputFields(Body):
     model: str | None = None
     user: str | None = None
+    priority: Priority | None = None
 
     prompt_name: _Name | None = None
     instruction: str | None = None

@@ -45,6 +45,7 @@ class PreparedInputs(NamedTuple):
     order: "array[int]"  # their indexes, shortest first, since neighbours of one length share more work
     tokens: int
     ignored: Sequence[str]
+    priority: int | None = None  # what the request asks for
 
     @property
     def size(self) -> int:
@@ -160,6 +161,7 @@ class _Preparation:
             order=array("I", sorted(range(len(lengths)), key=lengths.__getitem__)),
             tokens=all_tokens,
             ignored=list(dict.fromkeys(ignored))[:_MOST_IGNORED],
+            priority=self._fields.priority,
         )
 
     def _choose_cut(self) -> Cut | None:

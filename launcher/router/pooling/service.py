@@ -37,9 +37,10 @@ async def pooling(
         service.metrics.log.ignored(inputs.ignored)
         if takeovers:
             visit.metrics.taken_over.add()
-        visit.metrics.prompt_tokens.add(inputs.tokens)
+        visit.count_prompt(inputs.tokens)
 
-        call = PoolingCall(inputs, model, service.dispatcher, lambda: service.gate.places[visit.name])
+        priority = visit.key.priority_for(inputs.priority)
+        call = PoolingCall(inputs, priority, model, service.dispatcher, lambda: service.gate.places[visit.name])
         visit.has_begun = True
         visit.on_view = partial(_follow_generation, service, call, visit)
         visit.on_view()
@@ -94,8 +95,7 @@ def _note_end(
     fields: dict[str, object] = {"request_id": inputs.id}
     if service.config.serves_several:
         fields["model"] = inputs.model_name
-    if caller.request_id:
-        fields["client_request_id"] = caller.request_id
+    fields |= caller.log_fields
     attributes: dict[str, str | int] = {
         "gen_ai.response.id": inputs.id,
         "gen_ai.response.model": inputs.model_name,

@@ -33,6 +33,7 @@ class Limit(StrEnum):
     PREPARATION = "preparation"
     QUEUE = "server.max_queue"
     IMAGE_QUEUE = "server.max_image_queue_bytes"
+    KEY_REQUESTS = "key.max_requests"
 
 
 class Overflow(NamedTuple):

@@ -83,6 +83,7 @@ def prepare_call(read: ReadRequest, bench: Workbench, body: bytes) -> PreparedCa
         text_rules=_text_rules(request, model, start, constraint),
         style=request.style,
         ignored=list(dict.fromkeys([*ignored, *constraint.unenforced]))[:_MOST_IGNORED],
+        priority=request.priority,
     )
 
 

@@ -64,6 +64,7 @@ class PreparedCall(NamedTuple):
     text_rules: TextRules
     style: Any  # it may have a `size`
     ignored: Sequence[str] = ()  # the parts of the request that have no effect, for the log
+    priority: int | None = None  # what the request asks for, until the service has settled it by the key
 
     @property
     def is_resumed(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, Strict
 
+from launcher.router.requests.key import ANYONE, Key
 from launcher.router.requests.validation import AcceptWholeFloat, Body, at_most
 from launcher.text.grammar import Format
 from launcher.text.stream import StopText
@@ -35,6 +36,7 @@ def _string_as_list(value: Any) -> Any:
 TokenCount = Annotated[int, Field(ge=1, le=MAX_INT32), AcceptWholeFloat]
 TokenCountOrZero = Annotated[int, Field(ge=0, le=MAX_INT32), AcceptWholeFloat]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), AcceptWholeFloat]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63), AcceptWholeFloat]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], at_most(MAX_STOPS), BeforeValidator(_string_as_list)]
@@ -115,6 +117,7 @@ class Request:
     clamps_max_tokens: bool = False  # to what the prompt leaves; agents ask for as much as their own vendor allows
     encoding: Encoding = USUAL_ENCODING
     cache_salt: str = ""
+    priority: int | None = None
     resumed: Sequence[Sequence[int]] = ()  # for each choice, the tokens that the client has from a stream that broke
 
     @property
@@ -131,14 +134,20 @@ class Request:
 
 
 class Caller(NamedTuple):
-    """What a client's headers say about its request, for the log and the trace."""
+    """What a client's headers say about its request."""
 
     request_id: str | None = None
     traceparent: str | None = None
+    key: Key = ANYONE
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        request_id = {"client_request_id": self.request_id} if self.request_id else {}
+        return self.key.log_fields | request_id
 
     @classmethod
-    def from_headers(cls, headers: Mapping[str, Any]) -> "Caller":
-        return cls(_harmless_header(headers, "x-request-id"), _harmless_header(headers, "traceparent"))
+    def from_headers(cls, headers: Mapping[str, Any], key: Key) -> "Caller":
+        return cls(_harmless_header(headers, "x-request-id"), _harmless_header(headers, "traceparent"), key)
 
 
 def _harmless_header(headers: Mapping[str, Any], name: str) -> str | None:

@@ -10,6 +10,7 @@ from launcher.config import Config
 from launcher.router.answers.events import Delta
 from launcher.router.answers.record import Record
 from launcher.router.requests.errors import RequestError
+from launcher.router.requests.key import ANYONE
 from launcher.router.requests.memory import Charge
 from launcher.router.requests.request import Caller, Parameters, Request
 from launcher.router.requests.served_model import ServedModel
@@ -121,13 +122,13 @@ class FakeShard:
 class Call:
     """A client's call, which reads its answer in the background."""
 
-    def __init__(self, service, request, record):
+    def __init__(self, service, request, record, key):
         self.text = ""
         self.error = None
-        self._task = asyncio.create_task(self._read(service, request, record))
+        self._task = asyncio.create_task(self._read(service, request, record, key))
 
-    async def _read(self, service, request, record):
-        incoming = Incoming(b"", Caller(), record, Charge(service.memory))
+    async def _read(self, service, request, record, key):
+        incoming = Incoming(b"", Caller(key=key), record, Charge(service.memory))
         try:
             async with service.answer(lambda *_: request, incoming) as answer:
                 async for events in answer.batches():
@@ -224,11 +225,11 @@ class Router:
         self.view.routes.append(wanted)
         return self.view.routes[-1]
 
-    async def call(self, prompt, *, choices=1, max_tokens=5, record=None, **parameters):
+    async def call(self, prompt, *, choices=1, max_tokens=5, record=None, key=ANYONE, priority=None, **parameters):
         """Undisturbed, the answer is "abcde"."""
         tokens = [VOCABULARY.index(letter) for letter in prompt]
-        request = Request("id", [tokens], Parameters(max_tokens=max_tokens, **parameters), n=choices)
-        call = Call(self.service, request, record or Record())
+        request = Request("id", [tokens], Parameters(max_tokens=max_tokens, **parameters), n=choices, priority=priority)
+        call = Call(self.service, request, record or Record(), key)
         await settle()
         return call
 

@@ -96,7 +96,7 @@ def test_an_unknown_field_is_logged_once_and_ignored(chat, server):
         ({"max_new_tokens": 5}, "max_new_tokens: is not supported"),
         ({"use_beam_search": True}, "use_beam_search: is not supported"),
         ({"modalities": ["text", "audio"]}, "modalities.1: should be 'text'"),
-        ({"priority": 1}, "priority: should be 0"),
+        ({"priority": "high"}, "priority: should be a valid integer"),
         ({"guided_regex": "a", "guided_choice": ["b"]}, "guided_regex: cannot be combined with guided_choice"),
         ({"guided_grammar": "root ::= ("}, "guided_grammar: cannot be enforced"),
         ({"stop_token_ids": [10**6]}, "stop_token_ids: token ids should be from 0"),

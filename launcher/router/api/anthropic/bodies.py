@@ -19,7 +19,16 @@ from launcher.router.requests.chats import (
 from launcher.router.requests.constraints import schema_format
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.preparation import Workbench
-from launcher.router.requests.request import MAX_MESSAGES, MAX_TOOLS, Chat, Parameters, Request, Stops, TokenCount
+from launcher.router.requests.request import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Chat,
+    Parameters,
+    Priority,
+    Request,
+    Stops,
+    TokenCount,
+)
 from launcher.router.requests.validation import Body, LooseBody, at_most
 from launcher.text.template import PromptOptions
 from launcher.text.tools import Tools
@@ -89,6 +98,7 @@ class _CountBody(Parameters):
     chat_template_kwargs: TemplateKwargs = {}
     stop_sequences: Stops = []
     stream: bool = False
+    priority: Priority | None = None
     # These do not change the result.
     metadata: Any = None
     service_tier: Any = None
@@ -144,4 +154,5 @@ class _MessagesBody(_CountBody):
             format=schema_format("output_config.format", wanted.definition) if wanted else None,
             separates_reasoning=True,
             clamps_max_tokens=True,
+            priority=self.priority,
         )

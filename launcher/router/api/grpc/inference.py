@@ -18,6 +18,7 @@ from launcher.router.intake.directory import check_is_a_model_for
 from launcher.router.pooling.call import PoolingCall
 from launcher.router.pooling.service import pooling
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
+from launcher.router.requests.key import NOBODY
 from launcher.router.requests.memory import Charge
 from launcher.router.requests.preparation import ReadRequest
 from launcher.router.requests.request import Caller
@@ -100,8 +101,8 @@ class InferenceMethods:
             return await self._service.prepare(messages.tokenize, incoming)
 
     async def _get_info(self, body: bytes, context: CallContext) -> api.Info:
-        async with self._receiving(api.GetInfoRequest, body, context):
-            model = self._service.describe(messages.name_in(api.GetInfoRequest, body))
+        async with self._receiving(api.GetInfoRequest, body, context) as incoming:
+            model = self._service.describe(messages.name_in(api.GetInfoRequest, body), incoming.caller.key)
             check_is_a_model_for(model, task=None)
         return model.info
 
@@ -120,14 +121,16 @@ class InferenceMethods:
     @asynccontextmanager
     async def _receiving(self, kind: type[Message], body: bytes, context: CallContext) -> AsyncIterator[Incoming]:
         """Also turns a RequestError into the call's status."""
-        caller = Caller.from_headers(dict(context.invocation_metadata()))
+        headers = dict(context.invocation_metadata())
+        key = NOBODY
         try:
+            key = self._service.keys.identify(headers)
             with closing(Charge(self._service.memory)) as charge:
                 charge.add(len(body))
-                incoming = Incoming(body, caller, Record(), charge, SERVICE_NAME)
+                incoming = Incoming(body, Caller.from_headers(headers, key), Record(), charge, SERVICE_NAME)
                 yield incoming._replace(model=await self._service.name_in(incoming, partial(messages.name_in, kind)))
         except RequestError as error:
-            self._service.metrics.note_error(error, SERVICE_NAME)
+            self._service.metrics.note_error(error, SERVICE_NAME, key)
             await abort(context, error)
 
     @asynccontextmanager

@@ -58,6 +58,7 @@ def _read_request(_: Workbench, body: bytes, *, stream: bool) -> Request:
         model=message.model or None,
         format=answer_format,
         separates_reasoning=message.separate_reasoning if message.HasField("separate_reasoning") else None,
+        priority=message.priority if message.HasField("priority") else None,
         resumed=[message.resume_token_ids],
     )
 

@@ -12,8 +12,9 @@ from grpc_reflection.v1alpha import reflection
 
 from launcher.router.api.grpc.errors import CallContext, abort
 from launcher.router.api.grpc.inference import SERVICE_NAME, InferenceMethods
-from launcher.router.api.security import Certificate, check_key
+from launcher.router.api.security import Certificate
 from launcher.router.requests.errors import RequestError
+from launcher.router.requests.key import NOBODY
 from launcher.router.service import InferenceService
 from shard_proto.causes import Cause
 from shard_proto.child import EXIT_TEMPORARY, Fault
@@ -86,7 +87,7 @@ class _HealthServicer(health.aio.HealthServicer):
 
 
 class _KeyInterceptor(grpc.aio.ServerInterceptor):
-    """Every call but a health check needs the API key."""
+    """Every call but a health check needs a key."""
 
     def __init__(self, service: InferenceService) -> None:
         self._service = service
@@ -95,9 +96,9 @@ class _KeyInterceptor(grpc.aio.ServerInterceptor):
         is_health_check = details.method.startswith(f"/{health.SERVICE_NAME}/")
         if not is_health_check:
             try:
-                check_key(self._service.config.server, dict(details.invocation_metadata))
+                self._service.keys.identify(dict(details.invocation_metadata))
             except RequestError as error:
-                self._service.metrics.note_error(error, details.method)
+                self._service.metrics.note_error(error, details.method, NOBODY)
                 return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
         return await continuation(details)
 

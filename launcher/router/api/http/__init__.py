@@ -10,5 +10,5 @@ replays the answer, and sends only what comes after those bytes.
     recorder.py    what a connection writes to the journal, and when
     journal.py     the journal's file
     tcp.py         the kernel's counts
-    app.py         the routes, behind the API key
+    app.py         the routes, behind the keys and the guard on commands
 """

@@ -12,22 +12,26 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from launcher.router.api.exchange import Exchanges, error_response
-from launcher.router.api.protocol import ErrorFormat, HttpProtocol
+from launcher.router.api.operator.guard import why_not_admin
+from launcher.router.api.protocol import ErrorFormat, HttpProtocol, key_of
 from launcher.router.api.registry import DEFAULT_ERROR_FORMAT, HTTP_PROTOCOLS
-from launcher.router.api.security import check_key
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError, overloaded
+from launcher.router.requests.key import NOBODY
 from launcher.router.service import InferenceService
 
 _MAX_QUOTED_PATH = 200
-_OPERATORS_PATHS = ("/", "/livez", "/health", "/ping", "/status", "/metrics")
+_OPERATORS_PATHS = ("/", "/livez", "/health", "/ping", "/status", "/metrics", "/access", "/incidents")
+_ADMIN_FOLDER = "/admin"
+_PAGE_FOLDER = "/ui"
 
 
 class HttpApp:
-    """Every protocol's routes, behind the API key."""
+    """Every protocol's routes, behind the keys."""
 
     def __init__(self, service: InferenceService) -> None:
         self._service = service
         self._paths_without_key: set[str] = set()
+        self._admin_routes: list[re.Pattern[str]] = []
         self._error_formats: list[tuple[re.Pattern[str], ErrorFormat]] = []  # with the pattern of a route's path
         self._app = FastAPI(openapi_url=None)
         self._app.exception_handler(RequestError)(self._on_request_error)
@@ -42,17 +46,22 @@ class HttpApp:
         for route in router.routes:
             if isinstance(route, Route):
                 self._error_formats.append((route.path_regex, protocol.format_error or DEFAULT_ERROR_FORMAT))
+                if protocol.needs_admin:
+                    self._admin_routes.append(route.path_regex)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._apply_root_path(scope)
         origins = self._service.config.server.cors_origins
-        app = _with_cors(self._serve, origins) if origins else self._serve
+        is_shared = origins and not self._needs_admin(_own_path(scope))
+        app = _with_cors(self._serve, origins) if is_shared else self._serve
         await app(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["state"]["send"] = send
-        path = self._apply_root_path(scope)
+        begun = scope["state"]["record"].begun
+        scope["state"]["key"] = begun.key if begun else NOBODY
         try:
-            if path not in self._paths_without_key and not scope["state"]["record"].begun:
+            if not begun and self._needs_key(scope):
                 self._check_may_enter(scope)
         except RequestError as error:
             refusal = self._refusal(scope, error)
@@ -62,21 +71,31 @@ class HttpApp:
         else:
             await self._app(scope, receive, send)
 
-    def _apply_root_path(self, scope: Scope) -> str:
-        """Returns the route's own path. A request may have the prefix or lack it, but a redirect must have it."""
+    def _apply_root_path(self, scope: Scope) -> None:
+        """A request may have the prefix or lack it, but a redirect must have it."""
         path: str = scope["path"]
         root = self._service.config.server.root_path
         if not root:
-            return path
-        has_prefix = path == root or path.startswith(f"{root}/")
-        if has_prefix and not any(pattern.match(path) for pattern, _ in self._error_formats):
+            return
+        if _is_in(root, path) and not any(pattern.match(path) for pattern, _ in self._error_formats):
             path = path.removeprefix(root) or "/"
         scope["root_path"] = root
         scope["path"] = root + path
-        return path
+
+    def _needs_key(self, scope: Scope) -> bool:
+        """A browser cannot send one for a page, so the page asks for it."""
+        path = _own_path(scope)
+        if path == "/" and scope["method"] in ("GET", "HEAD"):
+            return "text/html" not in Headers(scope=scope).get("accept", "")
+        return path not in self._paths_without_key and not _is_in(_PAGE_FOLDER, path)
+
+    def _needs_admin(self, path: str) -> bool:
+        return _is_in(_ADMIN_FOLDER, path) or any(pattern.match(path) for pattern in self._admin_routes)
 
     def _check_may_enter(self, scope: Scope) -> None:
-        check_key(self._service.config.server, Headers(scope=scope))
+        scope["state"]["key"] = self._service.keys.identify(Headers(scope=scope))
+        if self._needs_admin(_own_path(scope)) and (reason := why_not_admin(scope)):
+            raise RequestError(ErrorKind.FORBIDDEN, reason)
         if limit := scope["state"]["exceeded_connection_limit"]:
             raise overloaded(Limit.CONNECTIONS, limit)
 
@@ -91,7 +110,9 @@ class HttpApp:
         return self._forward_or(request.scope, partial(self._no_route, request, error))
 
     def _forward_or(self, scope: Scope, refuse: Callable[[], Response]) -> Response:
-        if not self._service.config.routed_workers or _own_path(scope) in _OPERATORS_PATHS:
+        path = _own_path(scope)
+        is_for_operators = path in _OPERATORS_PATHS or _is_in(_PAGE_FOLDER, path) or self._needs_admin(path)
+        if is_for_operators or not self._service.config.routed_workers:
             return refuse()
         return Exchanges(self._service, self._error_format(scope)).forward_or(refuse)
 
@@ -104,7 +125,7 @@ class HttpApp:
         return response
 
     def _refusal(self, scope: Scope, error: RequestError) -> Response:
-        self._service.metrics.note_error(error, scope["path"])
+        self._service.metrics.note_error(error, scope["path"], key_of(scope))
         return error_response(error, self._error_format(scope))
 
     def _error_format(self, scope: Scope) -> ErrorFormat:
@@ -115,6 +136,10 @@ class HttpApp:
 def _own_path(scope: Scope) -> str:
     path: str = scope["path"]
     return path.removeprefix(scope["root_path"])
+
+
+def _is_in(folder: str, path: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")
 
 
 @lru_cache(maxsize=1)

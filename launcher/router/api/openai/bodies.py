@@ -20,6 +20,7 @@ from launcher.router.requests.request import (
     Chat,
     Encoding,
     Parameters,
+    Priority,
     Prompt,
     Request,
     TokenCount,
@@ -81,7 +82,7 @@ class _CommonBody(Parameters, FormatFields):
     truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_INT32), AcceptWholeFloat] | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str = ""
-    priority: Literal[0] = 0
+    priority: Priority | None = None
     # These do not change the result.
     user: Any = None
     metadata: Any = None
@@ -131,6 +132,7 @@ class _CommonBody(Parameters, FormatFields):
             shows_special_tokens=not self.skip_special_tokens,
             encoding=self._encoding(bench.model.plan.max_context),
             cache_salt=self.cache_salt,
+            priority=self.priority,
             resumed=self.resume_token_ids,
         )
 

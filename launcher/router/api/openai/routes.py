@@ -2,13 +2,14 @@
 
 import time
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from launcher.router.api.exchange import Exchanges
 from launcher.router.api.openai.answers import ChatSpeller, CompletionSpeller
 from launcher.router.api.openai.bodies import read_chat, read_completion
 from launcher.router.api.openai.errors import format_error
-from launcher.router.api.protocol import HttpProtocol, Json
+from launcher.router.api.protocol import HttpProtocol, Json, key_of
+from launcher.router.requests.key import ANYONE
 from launcher.router.service import InferenceService
 from shard_proto.v1.control_pb2 import Destination
 
@@ -19,15 +20,17 @@ def _routes(service: InferenceService) -> APIRouter:
     started_at = int(time.time())
 
     @router.get("/models")
-    async def list_models() -> Json:
+    async def list_models(request: Request) -> Json:
+        key = key_of(request.scope)
         listed = [each for each in service.gate.directory.all if each.url or each.HasField("info")]
-        listed = listed or [service.describe()]  # which says why there is none
-        entries = [_describe_model(each, name, started_at) for each in listed for name in (*each.names, *each.adapters)]
+        listed = listed or [service.describe(None, ANYONE)]  # which says why there is none
+        names = [(each, name) for each in listed for name in (*each.names, *each.adapters) if key.allows(name)]
+        entries = [_describe_model(each, name, started_at) for each, name in names]
         return {"object": "list", "data": entries}
 
     @router.get("/models/{name:path}")
-    async def retrieve_model(name: str) -> Json:
-        model = service.describe(name)
+    async def retrieve_model(name: str, request: Request) -> Json:
+        model = service.describe(name, key_of(request.scope))
         return _describe_model(model, name if name in (*model.names, *model.adapters) else model.names[0], started_at)
 
     @router.post("/completions")

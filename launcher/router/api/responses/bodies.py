@@ -11,7 +11,16 @@ from launcher.router.requests.chats import ChatBuilder, Effort, TemplateKwargs, 
 from launcher.router.requests.constraints import schema_format
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.preparation import Workbench
-from launcher.router.requests.request import MAX_MESSAGES, MAX_TOOLS, Chat, Parameters, Request, TokenCount, TopCount
+from launcher.router.requests.request import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Chat,
+    Parameters,
+    Priority,
+    Request,
+    TokenCount,
+    TopCount,
+)
 from launcher.router.requests.validation import Body, LooseBody, at_most, parse_body
 from launcher.text.grammar import Format
 from launcher.text.template import PromptOptions
@@ -102,7 +111,7 @@ class _ResponseBody(Parameters):
     truncation: Literal["disabled", "auto"] = "disabled"  # a prompt that is too long is refused with either
     chat_template_kwargs: TemplateKwargs = {}
     cache_salt: str = ""
-    priority: Literal[0] = 0
+    priority: Priority | None = None
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
@@ -150,4 +159,5 @@ class _ResponseBody(Parameters):
             separates_reasoning=True,
             clamps_max_tokens=True,
             cache_salt=self.cache_salt,
+            priority=self.priority,
         )

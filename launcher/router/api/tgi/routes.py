@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from launcher.config.schema import ServerConfig
 from launcher.router.answers.answer import Answer
 from launcher.router.api.exchange import Exchanges
 from launcher.router.api.openai.answers import ChatSpeller, CompletionSpeller
-from launcher.router.api.protocol import HttpProtocol, Json, Speller
+from launcher.router.api.protocol import HttpProtocol, Json, Speller, key_of
 from launcher.router.api.tgi import bodies
 from launcher.router.api.tgi.answers import TgiSpeller
 from launcher.router.api.tgi.errors import format_error
@@ -50,8 +50,8 @@ def _routes(service: InferenceService) -> APIRouter:
         return exchanges.answer(bodies.read_invocation, _speller_for_invocation)
 
     @router.get("/info")
-    async def info() -> Json:
-        return _info(service.describe(), service.config.server)
+    async def info(request: Request) -> Json:
+        return _info(service.describe(None, key_of(request.scope)), service.config.server)
 
     return router
 
