@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from pydantic_core import ErrorDetails
 
-from launcher.config.schema import KEYS, Config, SamplingConfig, WorkerConfig
+from launcher.config.schema import FILE_ONLY_SECTIONS, KEYS, Config, SamplingConfig, WorkerConfig
 
-_MAY_HOLD_SECRETS = ("api_key", "env", "command")
+_MAY_HOLD_SECRETS = ("api_key", "key", "env", "command")
 _INNER_TABLES = {("model", "sampling"): list(SamplingConfig.model_fields), ("model", "shards"): KEYS["shards"]}
 
 
@@ -129,7 +129,7 @@ def _is_plain_url(url: str) -> bool:
 def suggest_key(keys: tuple[str, ...]) -> str:
     """`keys` is an unknown key, after its section if it was given in one."""
     section = keys[0] if len(keys) > 1 else None
-    full_names = _full_names(["worker"] if section == "worker" else list(KEYS))
+    full_names = _full_names([section] if section in FILE_ONLY_SECTIONS else list(KEYS))
     key = _normalised(keys[-1])
     if key not in full_names:  # Otherwise the key is right, and its section is wrong.
         key = _nearest(key, KEYS[section] if section else list(full_names))
