@@ -62,7 +62,7 @@ _ONLY_VALUES = {
     "tokenizer-mode": ("auto", "hf"),
     "config-format": ("auto", "hf"),
     "generation-config": ("auto", "vllm"),
-    "scheduling-policy": ("fcfs",),
+    "scheduling-policy": ("fcfs", "priority"),
     "runner": ("auto", "generate"),
     "task": ("auto", "generate"),
 }

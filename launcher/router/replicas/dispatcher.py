@@ -184,7 +184,7 @@ class Dispatcher:
     # Jobs are placed.
 
     def _place_held_jobs(self) -> None:
-        for job in sorted(self._held.values(), key=self._suspects_first_then_by_arrival):
+        for job in sorted(self._held.values(), key=self._suspects_first_then_in_turn):
             if self._place(job):
                 self._place_held_jobs()  # from the start, since the displaced are held too and may have come earlier
                 return
@@ -208,8 +208,8 @@ class Dispatcher:
         replica.submit(job)
         return bool(displaced)
 
-    def _suspects_first_then_by_arrival(self, job: AnyJob) -> tuple[bool, int]:
-        return not self._is_suspect(job), job.number
+    def _suspects_first_then_in_turn(self, job: AnyJob) -> tuple[bool, int, int]:
+        return not self._is_suspect(job), job.priority, job.number
 
     def _is_suspect(self, job: AnyJob) -> bool:
         return self._quarantine.is_suspect(job.fingerprint)

@@ -12,6 +12,7 @@ class InputOwner(Protocol):
     """The call. The dispatcher is in the middle of its work when it calls these, so they must not call it back."""
 
     number: int
+    priority: int
 
     def on_vector(self, job: "InputJob", vector: bytes) -> None: ...
     def on_failure(self, job: "InputJob", error: RequestError) -> None: ...
@@ -25,6 +26,7 @@ class InputJob:
     def __init__(self, owner: InputOwner, index: int, submit: bytes, fingerprint: int, generation: int) -> None:
         self.number = next(job_numbers)
         self.owner = owner
+        self.priority = owner.priority
         self.index = index  # in the request
         self.fingerprint = fingerprint
         self.generation = generation
@@ -34,7 +36,7 @@ class InputJob:
 
     def next_attempt(self) -> Submit:
         self.attempt += 1
-        submit = Submit(request=self.number, call=self.owner.number, attempt=self.attempt)
+        submit = Submit(request=self.number, call=self.owner.number, attempt=self.attempt, priority=self.priority)
         submit.MergeFromString(self._submit)
         return submit
 
