@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 import structlog
 
 from launcher import wording
-from launcher.config.schema import ServerConfig
+from launcher.config import Config
 from launcher.supervisor.ports import Ports
 from shard_proto.v1.control_pb2 import Plan
 
 _EXAMPLE_TOKENS = 32
 
 
-def warn_if_exposed(ports: Ports, server: ServerConfig) -> None:
-    if ports.exposed and not server.api_key:
+def warn_if_exposed(ports: Ports, config: Config) -> None:
+    if ports.exposed and not config.has_keys:
         structlog.get_logger().warning(
             f"anyone who can reach {ports.host} can use this server and read its status; set server.api_key_file"
         )
@@ -50,9 +50,9 @@ def announce_plan(plan: Plan, log_fields: Mapping[str, str]) -> None:
     )
 
 
-def announce_ready(plans: Sequence[Plan], ports: Ports, server: ServerConfig, seconds: float) -> None:
+def announce_ready(plans: Sequence[Plan], ports: Ports, config: Config, seconds: float) -> None:
     log = structlog.get_logger()
-    scheme = "https" if server.tls_cert else "http"
+    scheme = "https" if config.server.tls_cert else "http"
     url = f"{scheme}://{ports.address(ports.http_port, for_clients=True)}"
     if not plans:
         log.info("ready", http=url, status_page=f"{url}/ui", seconds=round(seconds, 1))
@@ -64,7 +64,7 @@ def announce_ready(plans: Sequence[Plan], ports: Ports, server: ServerConfig, se
             status_page=f"{url}/ui",
             grpc=ports.address(ports.grpc_port, for_clients=True),
             seconds=round(seconds, 1),
-            example=_example_request(plan, url, needs_key=bool(server.api_key)),
+            example=_example_request(plan, url, needs_key=config.has_keys),
         )
 
 

@@ -37,7 +37,7 @@ def serve(config: Config, read_config: Callable[[], Config], sink: Sink) -> None
 def check(config: Config, hardware_json: str, sink: Sink) -> PreflightResult:
     with open_host(config, sink) as host:
         setup = Setup(
-            config_json=config.model_dump_json(),
+            config_json=config.without_keys().model_dump_json(),
             tokenizer_files=[MemoryFile.create("tokenizer").path for _ in config.models],
             hardware_json=hardware_json,
             check_only=True,

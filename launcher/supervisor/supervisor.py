@@ -101,7 +101,7 @@ class Supervisor:
         self._log.info(
             "starting", version=VERSION, pid=os.getpid(), http_port=ports.http_port, grpc_port=ports.grpc_port
         )
-        warn_if_exposed(ports, self._host.config.server)
+        warn_if_exposed(ports, self._host.config)
         self._workload.start_shards_early()
 
     def turn(self) -> None:
@@ -219,7 +219,7 @@ class Supervisor:
         self._host.config = config
         self._router.configure(config)
         logs.set_level(config.log)
-        warn_if_exposed(self._ports, config.server)
+        warn_if_exposed(self._ports, config)
 
     def _workload_error(self) -> StartError | None:
         if self._reload and self._reload.can_fail:
@@ -276,7 +276,7 @@ class Supervisor:
             self._has_announced = True
             failed = self._workload.model_errors
             plans = [plan for name, plan in self._workload.current.plans.items() if name not in failed]
-            announce_ready(plans, self._ports, self._host.config.server, time.monotonic() - self._began)
+            announce_ready(plans, self._ports, self._host.config, time.monotonic() - self._began)
 
     def _tell_systemd(self, view: View) -> None:
         stage: Stage

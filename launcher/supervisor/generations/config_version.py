@@ -32,10 +32,10 @@ class ConfigVersion:
             free_files.pop(0) if free_files else MemoryFile.create("tokenizer") for _ in config.models
         ]
         setup = Setup(
-            config_json=config.model_dump_json(),
+            config_json=config.without_keys().model_dump_json(),
             tokenizer_files=[file.path for file in self._tokenizer_files],
             running=running.preflight_result if running else None,
-            running_config_json=running.config.model_dump_json() if running else "",
+            running_config_json=running.config.without_keys().model_dump_json() if running else "",
             loaded_models=self.loaded_models,
             retired_gpus=host.devices.retired,
         )

@@ -93,7 +93,7 @@ class RemoteReplica(Replica):
         self.children.append(placer)
         placer.on_report = self._handle_node_report
         placer.more_tags = self.tags
-        config_json = self.generation.config.model_dump_json()
+        config_json = self.generation.config.without_keys().model_dump_json()
         placer.send(Order(setup=Setup(config_json=config_json, link_secret=self.host.link_secret, replica=self.id)))
         placer.send(Order(plan=self.generation.plan))
 
