@@ -13,6 +13,7 @@ from shard_proto.v1.control_pb2 import View
 _ROLES_OF_THE_HOST = ("router", "helper", "worker")
 _ROLES_OF_A_MODEL = ("shard", "placer")
 _MODEL_STATES = ("starting", "ready", "degraded", "recovering", "draining", "unloaded", "failed")
+_REPLICA_STATES = ("starting", "ready", "recovering", "draining", "drained", "failed")
 # The field of a GpuSample, the metric's name, and its meaning.
 _GPU_GAUGES = (
     ("memory_used", "launcher_gpu_memory_used_bytes", "GPU memory in use, by any process"),
@@ -87,10 +88,18 @@ def _models(view: View) -> Metric:
 def _replicas(view: View) -> Iterator[Metric]:
     ready = GaugeMetricFamily("launcher_replica_ready", "1 while a replica serves", labels=["model", "replica"])
     restarts = CounterMetricFamily("launcher_replica_restarts", "Restarts of a replica", labels=["model", "replica"])
+    states = GaugeMetricFamily(
+        "launcher_replica_state", "1 for the state that a replica is in", labels=["model", "replica", "state"]
+    )
     for replica in view.status.replicas:
-        ready.add_metric([replica.model, str(replica.id)], replica.state == "ready")
-        restarts.add_metric([replica.model, str(replica.id)], replica.restarts)
+        labels = [replica.model, str(replica.id)]
+        if replica.state != "drained":  # it is not meant to run, which should raise no alert
+            ready.add_metric(labels, replica.state in ("ready", "draining"))
+        restarts.add_metric(labels, replica.restarts)
+        for state in _REPLICA_STATES:
+            states.add_metric([*labels, state], state == replica.state)
     yield ready
+    yield states
     yield restarts
 
 

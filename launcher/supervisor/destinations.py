@@ -27,6 +27,8 @@ def _model(workload: Workload, model: ModelConfig) -> Destination:
     if rollout := workload.models.rollouts.get(model.name):
         destination.generation = rollout.current.number
         destination.is_open = rollout.is_open
+        if not workload.incoming:
+            destination.error = rollout.current.why_stranded or ""
     # A reload may yet mend it, and its requests wait for that. If it is the only one, the server's end tells them.
     error = workload.models.error_of(workload.current, model.name)
     if error and workload.current.config.serves_several and not workload.incoming:

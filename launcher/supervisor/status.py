@@ -13,7 +13,7 @@ from launcher.supervisor.units.worker import Worker
 from shard_proto import VERSION
 from shard_proto.v1 import inference_pb2
 from shard_proto.v1.control_pb2 import IncidentCount, View
-from shard_proto.v1.inference_pb2 import ModelStatus, Remedy, Status, WorkerStatus
+from shard_proto.v1.inference_pb2 import ModelStatus, Remedy, ReplicaStatus, Status, WorkerStatus
 
 _SERVING = ("ready", "degraded")
 
@@ -21,7 +21,8 @@ _SERVING = ("ready", "degraded")
 def build_view(host: Host, workload: Workload, reload: Reload | None, *, has_served: bool, has_started: bool) -> View:
     models = [_model_status(workload, model) for model in workload.current.config.models]
     details = _what_is_not_ready(workload, models)
-    replicas = [replica.status for replica in workload.current_replicas]
+    ids_by_model = workload.models.ids_by_model(workload.current)
+    replicas = _replica_statuses(workload, ids_by_model)
     status = Status(
         state=_state(workload, models, all_is_ready=not details, has_served=has_served, has_started=has_started),
         detail="; ".join(details),
@@ -53,6 +54,7 @@ def build_view(host: Host, workload: Workload, reload: Reload | None, *, has_ser
         blames=host.blames.current,
         has_served=has_served,
         workers_remain=workload.workers.running,
+        replica_ids=sorted(number for ids in ids_by_model.values() for number in ids),
     )
 
 
@@ -98,6 +100,16 @@ def remedies_in_force(workload: Workload) -> list[Remedy]:
     ]
 
 
+def _replica_statuses(workload: Workload, ids_by_model: dict[str, list[int]]) -> list[ReplicaStatus]:
+    """A drained replica is listed even while its model is not loaded, or nobody would know to resume it."""
+    statuses = [replica.status for replica in workload.current_replicas]
+    for name, ids in ids_by_model.items():
+        if name not in workload.models.rollouts:
+            drained = workload.models.replica_ids.drained.intersection(ids)
+            statuses += [ReplicaStatus(id=number, state="drained", model=name) for number in drained]
+    return sorted(statuses, key=lambda status: status.id)
+
+
 def _model_status(workload: Workload, model: ModelConfig) -> ModelStatus:
     name = model.name
     plan = workload.current.plans.get(name)
@@ -110,9 +122,12 @@ def _model_status(workload: Workload, model: ModelConfig) -> ModelStatus:
     if error := workload.models.error_of(workload.current, name):
         status.state = "failed"
         status.detail = str(error)
+    elif rollout and rollout.current.why_stranded:
+        status.state = "failed"
+        status.detail = rollout.current.why_stranded
     elif rollout:
         generation = rollout.current
-        down = [replica for replica in generation.replicas if not replica.ready]
+        down = [replica for replica in generation.replicas if not replica.ready and not replica.is_drained]
         status.detail = "; ".join(detail for replica in down for detail in replica.details)
         if generation.serves:
             status.state = "degraded" if down else "ready"

@@ -13,6 +13,7 @@ from launcher.config import Config
 from launcher.errors import StartError
 from launcher.supervisor import status
 from launcher.supervisor.announce import announce_ready, warn_if_exposed
+from launcher.supervisor.commands.book import CommandBook
 from launcher.supervisor.destinations import destinations
 from launcher.supervisor.generations.changed_weights import ChangedWeights
 from launcher.supervisor.generations.reload import Reload
@@ -28,7 +29,7 @@ from launcher.supervisor.units.router import RouterUnit
 from launcher.supervisor.units.spares import Spare
 from shard_proto import VERSION
 from shard_proto.child import EXIT_TEMPORARY
-from shard_proto.v1.control_pb2 import View
+from shard_proto.v1.control_pb2 import Report, View
 
 _SAME_SIGNAL_WITHIN = 0.05  # Ctrl-C under make or a shell wrapper can arrive twice
 _TIME_TO_DIAGNOSE = 60.0  # beyond a stall's own timeout, and the longest back-off
@@ -45,7 +46,8 @@ class Supervisor:
         self._began = time.monotonic()
         self._workload = Workload(host)
         self._helper = HelperUnit(host)
-        self._router = RouterUnit(host, ports, self._helper.address, self._workload.handle_router_report)
+        self._router = RouterUnit(host, ports, self._helper.address, self._handle_router_report)
+        self._commands = CommandBook(host, self._workload)
         self._changed_weights = ChangedWeights(host, self._workload)
         self._installed_version = InstalledVersion(host.reactor)
 
@@ -128,6 +130,12 @@ class Supervisor:
             self._log.warning("stopping at once", signal=received.name)
             self._shutdown = Shutdown.at_once(now)
 
+    def _handle_router_report(self, report: Report) -> None:
+        if report.HasField("command"):
+            self._commands.add(report.command)
+        else:
+            self._workload.handle_router_report(report)
+
     def _handle_signals(self) -> None:
         signals = self._host.reactor.signals
         while signals:
@@ -138,7 +146,7 @@ class Supervisor:
                 self.handle_stop_signal(received)
 
     def _is_idle(self) -> bool:
-        if self._stopping or self._reloading or self._workload.residency.waiting:
+        if self._stopping or self._reloading or self._commands.running or self._workload.residency.waiting:
             return False
         return self._router.settled and all(unit.settled for unit in self._workload.units)
 
@@ -147,6 +155,7 @@ class Supervisor:
         self._workload.poll(self._router.use, stopping=self._stopping)
         self._poll_helper()
         self._poll_reload()
+        self._commands.poll(self._reload, stopping=self._stopping)
         self._installed_version.poll()
         if self._router.ready and self._workload.serves:
             self._has_served = True
@@ -190,10 +199,11 @@ class Supervisor:
     def _begin_reload_if_wanted(self) -> None:
         if not self._has_served or self._reloading or self._stopping:
             return
-        if self._reload_requested:
+        if self._reload_requested or self._commands.wants_a_reload:
             self._log.info("reloading")
             self._reload_requested = False
             self._reload = Reload(self._host, self._workload, self._router, self._read_config)
+            self._commands.note_new_reload(self._reload)
         elif self._changed_weights.need_a_reload:
             self._log.info("reloading, because the weights have changed")
             self._reload = Reload(self._host, self._workload, self._router, read_config=None)
@@ -255,6 +265,7 @@ class Supervisor:
             status.add_shutdown(view, self._shutdown, self._host.now)
         view.intake.CopyFrom(self._router.intake)
         view.reloads.update(self._reload_outcomes)
+        self._commands.describe_in(view)
         view.status.http_port = self._ports.http_port
         view.status.grpc_port = self._ports.grpc_port
         if pid := self._router.pid:

@@ -2,7 +2,7 @@
 
 A job is submitted again, as a new attempt that goes on from its tokens so far, in exactly three cases:
 
-- Its replica was lost, and the job is not blamed for that. It is held until a replica is free.
+- Its replica was lost or stopped, and the job is not blamed for that. It is held until a replica is free.
 - A suspect needs its replica to itself. It is held likewise.
 - One of its tokens went missing. It is sent at once to the same replica.
 
@@ -56,7 +56,7 @@ class Dispatcher:
         # here, or in the `jobs` of one replica.
         self._held: dict[int, AnyJob] = {}
         # By number, when to give up on a held job. The timers run only while its generation has no replica up, since
-        # a job that waits behind a suspect is sure to get its turn.
+        # a job that waits behind a suspect, or behind a closed replica's last jobs, is sure to get its turn.
         self._recovery_timers: dict[int, asyncio.TimerHandle] = {}
 
     @property
@@ -112,6 +112,8 @@ class Dispatcher:
             replica = self._linked.get(route.endpoint) or self._link_to(route)
             replica.generations.add(route.replica.generation)
             replica.metrics = self._metrics.of(route.model)  # a reload may rename the model of one that it keeps
+            replica.is_closed = route.is_closed
+            self._report_if_emptied(replica)
         self._lost_at = {key: at for key, at in self._lost_at.items() if key[0] in view.generations}
         self._place_held_jobs()
 
@@ -120,8 +122,15 @@ class Dispatcher:
         timeout = self._config().supervisor.stall_timeout + _SUPERVISOR_GOES_FIRST_BY
         for replica in self._up.values():
             replica.call_roll(seconds_since_last)
+            self._report_if_emptied(replica)  # its last job may have been withdrawn
             if replica.jobs and replica.silent_for > timeout:
                 self._report(Report(silent=replica.id))
+
+    def _report_if_emptied(self, replica: LinkedReplica) -> None:
+        is_emptied = replica.is_closed and not replica.jobs
+        if is_emptied and not replica.is_reported_emptied:
+            self._report(Report(emptied=replica.id))
+        replica.is_reported_emptied = is_emptied
 
     def _replicas_of(self, generation: int) -> list[LinkedReplica]:
         return [replica for replica in self._up.values() if generation in replica.generations]
@@ -158,7 +167,8 @@ class Dispatcher:
         if replica.endpoint not in self._up:
             return
         del self._up[replica.endpoint]
-        self._lost_at[replica.id.generation, replica.index] = time.monotonic()
+        if not (replica.is_closed or route.is_closed):
+            self._lost_at[replica.id.generation, replica.index] = time.monotonic()
         replica.metrics.forget_replica(replica.number, replica.endpoint)
 
         if route.requests_suspected:
@@ -219,7 +229,8 @@ class Dispatcher:
         is_any_isolated = len(free) < len(replicas)
         if is_any_isolated and self._is_suspect(job):
             return None  # suspects take turns on one replica, so that the others serve on
-        return min(free, key=lambda replica: replica.cost_of(job), default=None)
+        open_ones = [replica for replica in free if not replica.is_closed]
+        return min(open_ones, key=lambda replica: replica.cost_of(job), default=None)
 
     def _isolate(self, suspect: AnyJob, replica: LinkedReplica) -> list[AnyJob]:
         """Empties a replica for a suspect. Returns the jobs that this displaces, which are held."""
@@ -266,6 +277,7 @@ class Dispatcher:
         if replica.isolated_suspect is not None and (is_suspect_cleared or not replica.jobs):
             replica.isolated_suspect = None
             self._place_held_jobs()
+        self._report_if_emptied(replica)
 
     def _deliver_tokens(self, replica: LinkedReplica, tokens: Iterable[Token]) -> set[AnyJob]:
         """Returns the jobs that got a token or an error."""

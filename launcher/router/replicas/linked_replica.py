@@ -30,6 +30,8 @@ class LinkedReplica:
         # The fingerprint of the suspect that runs alone here. While it is set, no other job is placed here.
         self.isolated_suspect: int | None = None
         self.has_finished_a_job = False
+        self.is_closed = route.is_closed  # an operator drains or restarts it, so no job is placed here
+        self.is_reported_emptied = False
 
         # While a roll call is unanswered: the attempt of each job that must be in it, and the seconds since.
         self._called: dict[int, int] | None = None

@@ -63,6 +63,7 @@ class Generation:
             route.MergeFrom(replica.route)
             route.id = replica.id
             route.model = self.name
+            route.is_closed = replica.duty != "serving"
             routes.append(route)
         return routes
 
@@ -73,8 +74,23 @@ class Generation:
     @property
     def has_lost_its_weights(self) -> bool:
         """Whether they have changed, and no replica is left that has the old ones."""
-        changed = [replica.weights_changed for replica in self.replicas]
-        return any(changed) and all(replica.weights_changed or replica.error for replica in self.replicas)
+        on_duty = [replica for replica in self.replicas if not replica.is_drained]
+        changed = [replica.weights_changed for replica in on_duty]
+        return any(changed) and all(replica.weights_changed or replica.error for replica in on_duty)
+
+    @property
+    def why_stranded(self) -> str | None:
+        """Set while every replica that is not drained has given up.
+
+        That is no `error`, which would end the server: its next start would use the cards that are out for service.
+        """
+        drained = [replica for replica in self.replicas if replica.is_drained]
+        others = [replica for replica in self.replicas if not replica.is_drained]
+        if self.fatal_error or not drained or not others or not all(replica.error for replica in others):
+            return None
+        last = max(others, key=lambda replica: replica.state.since)
+        advice = f"run `launcher resume {drained[0].id}` or `launcher restart {last.id}`"
+        return f"only drained replicas are left, so {advice}. {last.error}"
 
     @property
     def serves(self) -> bool:
@@ -97,11 +113,14 @@ class Generation:
 
     def poll(self) -> None:
         """Replicas are restarted even while the server stops, since its streams must finish."""
+        was_stranded = self.why_stranded
         for replica in self.own_replicas:
             was_ready = replica.ready
             replica.poll()
             if replica.ready and not was_ready:
                 structlog.get_logger().info("replica ready", **replica.tags, restarts=replica.restarts)
+        if self.why_stranded and not was_stranded:
+            structlog.get_logger().error("no replica is left in service", model=self.name, reason=self.why_stranded)
         if self.serves:
             self.state.has_served = True
         elif self.state.has_served and not any(replica.occupies_devices for replica in self.replicas):
@@ -122,11 +141,13 @@ class Generation:
 
     @property
     def healthy_indexes(self) -> list[int]:
-        """Of the replicas that run just as they were planned."""
+        """Of the replicas that run just as they were planned, or would if they were not drained."""
         return [
             replica.index
             for replica, planned in zip(self.replicas, self.plan.replicas, strict=True)
-            if replica.ready and not replica.remedies and replica.placement.devices == list(planned.devices)
+            if (replica.ready or replica.is_drained)
+            and not replica.remedies
+            and replica.placement.devices == list(planned.devices)
         ]
 
     def unconcerned_by(self, version: ConfigVersion, name: str, indexes: Collection[int]) -> list[int]:

@@ -41,6 +41,14 @@ class Models:
     def changing(self) -> list[Rollout]:
         return [rollout for rollout in self.rollouts.values() if rollout.transitional]
 
+    @property
+    def has_a_draining_replica(self) -> bool:
+        return any(replica.duty == "draining" for each in self.current_generations for replica in each.replicas)
+
+    def ids_by_model(self, version: ConfigVersion) -> dict[str, list[int]]:
+        """Of the replicas, whether or not their models are loaded."""
+        return {name: self.replica_ids.of(name, plan) for name, plan in version.plans.items()}
+
     def error_of(self, version: ConfigVersion, name: str) -> StartError | None:
         """Why this model of the current config will never serve under it, if so."""
         rollout = self.rollouts.get(name)
@@ -71,6 +79,8 @@ class Models:
     def unload(self, name: str) -> None:
         generation = self.rollouts.pop(name).current
         self._last_loads[name] = generation.state
+        for replica in generation.replicas:
+            replica.cancel_draining()  # requests that are held for it would keep the generation from ending
         self.leaving.append(generation)
 
     def begin_reload(self, old: ConfigVersion, new: ConfigVersion, *, restarts_all: bool) -> None:
@@ -166,7 +176,11 @@ class Models:
     ) -> Generation:
         self.latest_number += 1
         ids = self.replica_ids.of(name, version.plans[name])
-        return Generation(self._host, version, name, self.latest_number, ids, previous, kept or ())
+        generation = Generation(self._host, version, name, self.latest_number, ids, previous, kept or ())
+        for replica in generation.own_replicas:
+            if replica.id in self.replica_ids.drained:
+                replica.take_out_of_service()
+        return generation
 
     def _end(self, generation: Generation) -> None:
         generation.end()
@@ -175,7 +189,8 @@ class Models:
 
 def is_finished(generation: Generation, use: RouterUse) -> bool:
     """Whether one that gets no new request has none left that it could finish."""
-    return bool(generation.error) or generation.has_lost_its_weights or use.is_done_with(generation.number)
+    cannot_serve = generation.error or generation.why_stranded or generation.has_lost_its_weights
+    return bool(cannot_serve) or use.is_done_with(generation.number)
 
 
 def claims_of(plan: Plan) -> Counter[str]:

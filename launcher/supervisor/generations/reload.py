@@ -72,6 +72,10 @@ class Reload:
         return self.has_outcome and not any(rollout.has_suspended_replicas for rollout in self._rollouts)
 
     @property
+    def is_changing_replicas(self) -> bool:
+        return self.state != "checking" and not self.over
+
+    @property
     def _rollouts(self) -> list[Rollout]:
         return list(self._workload.models.rollouts.values())
 
@@ -118,13 +122,28 @@ class Reload:
             self.fail(str(new.error))
         elif refusals := self._new_refusals(new):
             self.fail("; ".join(refusals))
-        elif new.preflight_result and not self._workload.models.dying:  # their room is free in a moment
+        elif new.preflight_result and self._may_start:
             self.state = "starting"
             self._workload.start_incoming(restarts_all=self._asks_for_a_rolling_restart(new))
             for rollout in self._rollouts:
                 rollout.restart_if_weights_are_back()
-            if self._is_only_for_weights and not self._workload.weights_changed:
+            if problem := self._why_nothing_would_serve(new):
+                self.fail(problem)
+            elif self._is_only_for_weights and not self._workload.weights_changed:
                 self._end_as_needless()
+
+    @property
+    def _may_start(self) -> bool:
+        """It waits for the room of what is dying, and until it is settled which replicas are in service."""
+        models = self._workload.models
+        return not models.dying and not models.has_a_draining_replica
+
+    def _why_nothing_would_serve(self, new: ConfigVersion) -> str | None:
+        models = self._workload.models
+        for name, ids in models.ids_by_model(new).items():
+            if models.replica_ids.drained.issuperset(ids):
+                return f"every replica that {name} would have is drained; run `launcher resume {ids[0]}` first"
+        return None
 
     def _new_refusals(self, new: ConfigVersion) -> list[str]:
         """A model that had failed already, and that this reload does not change, does not stand in its way."""

@@ -9,6 +9,7 @@ from shard_proto.v1.control_pb2 import Plan
 class ReplicaIds:
     def __init__(self) -> None:
         self._by_model: dict[str, list[int]] = {}
+        self.drained: set[int] = set()  # a replica that is made with one of these begins drained
 
     def of(self, name: str, plan: Plan) -> list[int]:
         """By index. New ones are the lowest that are free."""
@@ -24,3 +25,4 @@ class ReplicaIds:
 
     def keep_only(self, plans: Mapping[str, Plan]) -> None:
         self._by_model = {name: self.of(name, plan) for name, plan in plans.items()}
+        self.drained &= {number for ids in self._by_model.values() for number in ids}  # a free number is given again

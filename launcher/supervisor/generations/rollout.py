@@ -28,7 +28,7 @@ class Rollout:
     @property
     def is_open(self) -> bool:
         """Whether new requests may go to `current`."""
-        return not self.is_paused and not self.current.has_lost_its_weights
+        return not self.is_paused and not self.current.has_lost_its_weights and not self.current.why_stranded
 
     @property
     def has_suspended_replicas(self) -> bool:
@@ -70,25 +70,30 @@ class Rollout:
             return reload_policy.Fail(reason)
         return reload_policy.Switch() if router.has_loaded(number) or self.transitional.error else reload_policy.Wait()
 
+    @property
+    def _new_replicas(self) -> list[Replica]:
+        """Those that the reload must start, in the order in which the policy knows them."""
+        assert self.transitional
+        return [replica for replica in self.transitional.replicas if not replica.is_drained]
+
     def _snapshot(self, router: RouterUse, *, workers_settled: bool) -> reload_policy.Snapshot:
         assert self.transitional
         return reload_policy.Snapshot(
             old=[reload_policy.OldReplica(replica.ready, replica.waits_for_room) for replica in self.current.replicas],
-            new=[self._describe_new(replica) for replica in self.transitional.replicas],
+            new=[self._describe_new(replica) for replica in self._new_replicas],
             workers_settled=workers_settled,
             router_error=router.why_unloadable(self.transitional.number),
             router_has_new_plan=router.has_loaded(self.transitional.number),
             has_stopped_old=self._has_stopped_old,
             intake_paused=not self.is_open,
-            old_has_requests=not router.is_done_with(self.current.number),
+            old_has_requests=not router.is_done_with(self.current.number) and not self.current.why_stranded,
         )
 
     def start_or_stop_replicas(self, decision: reload_policy.Decision) -> None:
-        assert self.transitional
         match decision:
             case reload_policy.StartNew(indexes):
                 for index in indexes:
-                    self.transitional.replicas[index].resume()
+                    self._new_replicas[index].resume()
             case reload_policy.StopUnplaced(indexes):
                 for index in indexes:
                     self.current.replicas[index].suspend()

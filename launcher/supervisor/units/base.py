@@ -27,7 +27,7 @@ class Unit(ABC):
         self.state = restart_policy.State()
         self.starts = 0
         self.last_incident: Incident | None = None
-        self.error: StartError | None = None  # set once it has given up, which is final
+        self.error: StartError | None = None  # set once it has given up, which only an operator can undo
         self.suspended = False  # stopped on purpose; a suspended unit has no children
         # The processes of the current start. There is a detector for as long as there are any.
         self.children: list[Child] = []

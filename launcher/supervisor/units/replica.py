@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from launcher.config import Config
 from launcher.config.schema import SupervisorConfig
@@ -14,6 +15,9 @@ from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.repack_files import RepackFiles
 from shard_proto.v1.control_pb2 import Plan, Report, Route
 from shard_proto.v1.inference_pb2 import Incident, Remedy, ReplicaStatus
+
+Duty = Literal["serving", "draining", "drained"]
+"""What operators' commands have left a replica to do: take requests, only finish those that it has, or nothing."""
 
 
 @dataclass
@@ -39,6 +43,9 @@ class Replica(Unit):
         self.placement = placement
         # Set once its weight files have other bytes. It does not start again unless they change back.
         self.weights_changed = False
+        self.duty: Duty = "serving"  # under any other, it does not start
+        self.is_emptied = False  # while it drains: whether the router has said that its last request is over
+        self._is_resuming = False  # then its next start is not counted as a restart
 
     @property
     @abstractmethod
@@ -57,7 +64,15 @@ class Replica(Unit):
 
     @property
     def _is_held_back(self) -> bool:
-        return self.suspended or self.weights_changed
+        return self.suspended or self.weights_changed or self.duty != "serving"
+
+    @property
+    def is_drained(self) -> bool:
+        return self.duty == "drained"
+
+    @property
+    def settled(self) -> bool:
+        return super().settled or self.is_drained
 
     @property
     def _has_worked(self) -> bool:
@@ -69,7 +84,10 @@ class Replica(Unit):
 
     @property
     def status(self) -> ReplicaStatus:
-        if self.ready:
+        state: str
+        if self.duty != "serving":
+            state = self.duty
+        elif self.ready:
             state = "ready"
         elif self.error:
             state = "failed"
@@ -82,7 +100,7 @@ class Replica(Unit):
     @property
     def occupies_devices(self) -> bool:
         """Whether it has processes on its devices, or may start some."""
-        return self.dying or not self._is_held_back
+        return bool(self.children) or self.dying or not self._is_held_back
 
     @property
     def waits_for_room(self) -> bool:
@@ -99,6 +117,38 @@ class Replica(Unit):
             details.append(f"replica {self.id} has made way for a reload")
         details += [child.activity for child in self.children]
         return details
+
+    def begin_draining(self) -> None:
+        if self.duty == "serving":
+            self.duty = "draining"
+            self.is_emptied = False
+
+    def cancel_draining(self) -> None:
+        if self.duty == "draining":
+            self.duty = "serving"
+
+    def take_out_of_service(self) -> None:
+        """Ends its processes. Any requests that it still has move to other replicas."""
+        self._stop_and_forget_failures()
+        self.duty = "drained"
+
+    def start_afresh(self) -> None:
+        """With a whole restart budget, also if it has given up."""
+        self._is_resuming = self.is_drained and self.starts > 0
+        self._stop_and_forget_failures()
+        self.duty = "serving"
+
+    def _stop_and_forget_failures(self) -> None:
+        self.error = None
+        self.last_incident = None
+        self.suspend()
+        self.resume()
+
+    def _start(self) -> None:
+        if self._is_resuming:
+            self._is_resuming = False
+            self.starts -= 1
+        super()._start()
 
     def follow_remedies(self) -> None:
         """Is called when a remedy may have ended. One on a cluster's node leaves that to the node."""
@@ -118,3 +168,5 @@ class Replica(Unit):
             self.tell_policy(restart_policy.FinishedRequest())
         elif report.HasField("blame"):
             self.tell_policy(restart_policy.RequestAtFault())
+        elif report.HasField("emptied"):
+            self.is_emptied = True

@@ -31,11 +31,9 @@ from shard_proto.v1.inference_pb2 import Incident
 class RouterUnit(Unit):
     role = "router"
 
-    def __init__(
-        self, host: Host, ports: Ports, helper_address: str, on_replica_report: Callable[[Report], None]
-    ) -> None:
+    def __init__(self, host: Host, ports: Ports, helper_address: str, on_report: Callable[[Report], None]) -> None:
         super().__init__(host)
-        self._on_replica_report = on_replica_report
+        self._on_report = on_report  # for those about replicas, and for commands
 
         # These outlive any one router.
         limits = open_files.connection_limits(host.config.server.max_connections, open_files.raise_limit().raised)
@@ -131,7 +129,7 @@ class RouterUnit(Unit):
         if report.HasField("router_generations"):
             self._reported = report.router_generations
             return
-        self._on_replica_report(report)
+        self._on_report(report)
         if report.HasField("request_finished"):
             self.tell_policy(restart_policy.FinishedRequest())
 

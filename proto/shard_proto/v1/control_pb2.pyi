@@ -1024,6 +1024,26 @@ class View(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ReloadAskersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATUS_FIELD_NUMBER: _builtins.int
     ROUTES_FIELD_NUMBER: _builtins.int
     INCIDENT_COUNTS_FIELD_NUMBER: _builtins.int
@@ -1037,6 +1057,8 @@ class View(_message.Message):
     LATEST_GENERATION_FIELD_NUMBER: _builtins.int
     WORKERS_REMAIN_FIELD_NUMBER: _builtins.int
     BLAMES_FIELD_NUMBER: _builtins.int
+    REPLICA_IDS_FIELD_NUMBER: _builtins.int
+    RELOAD_ASKERS_FIELD_NUMBER: _builtins.int
     has_served: _builtins.bool
     refuse_requests: _builtins.bool
     """finish the live ones, then exit"""
@@ -1068,6 +1090,14 @@ class View(_message.Message):
     def blames(self) -> _containers.RepeatedCompositeFieldContainer[Global___Blame]:
         """the requests that must be refused"""
 
+    @_builtins.property
+    def replica_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """all that a command may name, also those of models that are not loaded"""
+
+    @_builtins.property
+    def reload_askers(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """by the id of each reload command, its `CommandRequest.key_digest`"""
+
     def __init__(
         self,
         *,
@@ -1084,10 +1114,12 @@ class View(_message.Message):
         latest_generation: _builtins.int = ...,
         workers_remain: _builtins.bool = ...,
         blames: _abc.Iterable[Global___Blame] | None = ...,
+        replica_ids: _abc.Iterable[_builtins.int] | None = ...,
+        reload_askers: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["intake", b"intake", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "blames", b"blames", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "blames", b"blames", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reload_askers", b"reload_askers", "reloads", b"reloads", "replica_ids", b"replica_ids", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1460,6 +1492,7 @@ class Route(_message.Message):
     REMEDY_REMAINS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    IS_CLOSED_FIELD_NUMBER: _builtins.int
     endpoint: _builtins.str
     """new for each start; empty unless the replica serves"""
     requests_suspected: _builtins.bool
@@ -1475,6 +1508,8 @@ class Route(_message.Message):
     id: _builtins.int
     """the replica's number in the whole server, as operators see it"""
     model: _builtins.str
+    is_closed: _builtins.bool
+    """by an operator's command: it gets no new request, and its end is no loss"""
     @_builtins.property
     def replica(self) -> Global___ReplicaId: ...
     def __init__(
@@ -1489,10 +1524,11 @@ class Route(_message.Message):
         remedy_remains: _builtins.bool = ...,
         id: _builtins.int = ...,
         model: _builtins.str = ...,
+        is_closed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash", "endpoint", b"endpoint", "id", b"id", "key", b"key", "model", b"model", "prefix_tokens", b"prefix_tokens", "remedy_remains", b"remedy_remains", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash", "endpoint", b"endpoint", "id", b"id", "is_closed", b"is_closed", "key", b"key", "model", b"model", "prefix_tokens", b"prefix_tokens", "remedy_remains", b"remedy_remains", "replica", b"replica", "requests_suspected", b"requests_suspected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1592,6 +1628,8 @@ class Report(_message.Message):
     SILENT_FIELD_NUMBER: _builtins.int
     STEP_MEMORY_FIELD_NUMBER: _builtins.int
     INSPECTING_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    EMPTIED_FIELD_NUMBER: _builtins.int
     hello: _builtins.str
     """the child's version"""
     ready: _builtins.bool
@@ -1637,6 +1675,14 @@ class Report(_message.Message):
     def step_memory(self) -> Global___StepMemory:
         """from a shard on a GPU"""
 
+    @_builtins.property
+    def command(self) -> Global___CommandRequest:
+        """from the router"""
+
+    @_builtins.property
+    def emptied(self) -> Global___ReplicaId:
+        """from the router: this closed replica has no request left"""
+
     def __init__(
         self,
         *,
@@ -1657,16 +1703,59 @@ class Report(_message.Message):
         silent: Global___ReplicaId | None = ...,
         step_memory: Global___StepMemory | None = ...,
         inspecting: _builtins.str = ...,
+        command: Global___CommandRequest | None = ...,
+        emptied: Global___ReplicaId | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "inspecting", b"inspecting", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "command", b"command", "emptied", b"emptied", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "inspecting", b"inspecting", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "inspecting", b"inspecting", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "command", b"command", "emptied", b"emptied", "failure", b"failure", "gpu", b"gpu", "hello", b"hello", "inspecting", b"inspecting", "kind", b"kind", "listening", b"listening", "log", b"log", "node", b"node", "preflight_result", b"preflight_result", "ready", b"ready", "request_finished", b"request_finished", "router_generations", b"router_generations", "silent", b"silent", "step_memory", b"step_memory", "unattended", b"unattended", "unreachable", b"unreachable", "xid", b"xid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable", "unattended", "silent", "step_memory", "inspecting"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "log", "ready", "failure", "preflight_result", "request_finished", "blame", "gpu", "xid", "router_generations", "listening", "node", "unreachable", "unattended", "silent", "step_memory", "inspecting", "command", "emptied"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class CommandRequest(_message.Message):
+    """What an operator asks for. The answer is the AdminCommand with this id in the next view."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    KEY_NAME_FIELD_NUMBER: _builtins.int
+    KEY_DIGEST_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """the same if the next router replays the HTTP request"""
+    action: _builtins.str
+    replica: _builtins.int
+    key_name: _builtins.str
+    """empty if the server has no key"""
+    key_digest: _builtins.bytes
+    client: _builtins.str
+    """its address"""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        action: _builtins.str = ...,
+        replica: _builtins.int | None = ...,
+        key_name: _builtins.str = ...,
+        key_digest: _builtins.bytes = ...,
+        client: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "replica", b"replica"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "action", b"action", "client", b"client", "id", b"id", "key_digest", b"key_digest", "key_name", b"key_name", "replica", b"replica"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
+    _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
+
+Global___CommandRequest: _TypeAlias = CommandRequest  # noqa: Y015
 
 @_typing.final
 class Log(_message.Message):

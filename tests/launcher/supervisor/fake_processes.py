@@ -226,6 +226,7 @@ class FakeRouter(_OwnProcess):
         self.requests = set()  # the generations that have any
         self.awaited = set()  # these two name destinations
         self.busy = set()
+        self.busy_replicas = set()  # the ids of those that have requests
         self._let_in_to = {}
         self._view = None
         self._reported = None
@@ -237,6 +238,7 @@ class FakeRouter(_OwnProcess):
             return
         if self.loaded or not self.config.model.id or not self.config.is_plain:
             self._become_ready()
+        self._report_emptied(view)
         open_ones = [destination for destination in view.intake.destinations if destination.is_open]
         for destination in open_ones:
             if destination.name in self.awaited:
@@ -259,6 +261,11 @@ class FakeRouter(_OwnProcess):
         is_drained = view.abort_reason or (view.refuse_requests and not (self.requests or self.busy or self.awaited))
         if is_drained and not view.workers_remain:
             self.exit_with(0)
+
+    def _report_emptied(self, view):
+        for route in view.routes:
+            if route.is_closed and route.endpoint and route.id not in self.busy_replicas:
+                self.report(emptied=route.replica)
 
     def _obey(self, order):
         if order.HasField("setup"):

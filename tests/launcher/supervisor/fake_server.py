@@ -1,6 +1,7 @@
 """The real supervisor, on a fake clock and with fake children."""
 
 import errno
+import itertools
 import signal
 from collections import deque
 from types import SimpleNamespace
@@ -121,6 +122,7 @@ class FakeServer:
 
         self._config = config  # what a reload reads; an exception is raised
         self._log = log
+        self._command_ids = map(str, itertools.count())
         self._host = Host(config, folder, self.reactor, self._spawn, OomWatch(self.cgroups))
         startup_log = StartupLog(SimpleNamespace(animated=False))
         self._supervisor = Supervisor(self._host, Ports(config.server), self._read_config, startup_log)
@@ -185,9 +187,31 @@ class FakeServer:
     def signal(self, number):
         self.reactor.signals.append(number)
 
-    def reload(self, config):
+    def write_config(self, config):
         self._config = config
+
+    def reload(self, config):
+        self.write_config(config)
         self.signal(signal.SIGHUP)
+
+    def replica_states(self):
+        return [replica.state for replica in self.status.replicas]
+
+    def give(self, action, replica=None, **fields):
+        """Has the router pass on an operator's command. Returns its id."""
+        request = {"id": next(self._command_ids), "action": action, "replica": replica, **fields}
+        self.router.report(command=request)
+        return request["id"]
+
+    def command(self, command_id):
+        return next((each for each in self.status.commands if each.id == command_id), None)
+
+    def run_until_ended(self, command_id):
+        self.run_until(lambda: self.command(command_id) and self.command(command_id).state != "running")
+        return self.command(command_id)
+
+    def run_command(self, action, replica=None):
+        return self.run_until_ended(self.give(action, replica))
 
     def finish_a_request(self, replica=0):
         self.router.report(request_finished=ReplicaId(generation=self.status.generation, index=replica))
