@@ -41,6 +41,10 @@ class Histogram:
         return list(zip(bounds, accumulate(self._memory[:-1]), strict=True))
 
     @property
+    def count(self) -> float:
+        return sum(self._memory[:-1])
+
+    @property
     def total(self) -> float:
         return self._memory[-1]
 

@@ -32,6 +32,7 @@ from launcher.router.requests.preparation import ReadRequest, Work, prepare_call
 from launcher.router.requests.prepared import PreparedCall
 from launcher.router.requests.request import Caller
 from launcher.router.requests.served_model import ServedModel
+from launcher.router.samples import Samples
 from launcher.router.tracing import Tracing
 from shard_proto.progress import Progress
 from shard_proto.v1.control_pb2 import Destination, Report, RouterResources, View
@@ -71,6 +72,7 @@ class InferenceService:
         self._machine_bytes = Cgroups().memory_limit() or psutil.virtual_memory().total
         self.memory = RequestMemory(memory_bound(config.server, self._machine_bytes))
         self.metrics = Metrics(lambda: self.view, resources.counters_file, local=config.has_local_shards)
+        self.samples = Samples(self.metrics)
         self.tracing = Tracing()
         self.gate = Gate(report)
         self.dispatcher = Dispatcher(lambda: self.config, new_link, self.metrics, report)
@@ -137,6 +139,7 @@ class InferenceService:
         """The chores that are too costly to do for each token. Call it about once a second."""
         self.dispatcher.call_rolls(seconds_since_last)
         self._answers.sweep()
+        self.samples.take(self.view.status.models, time.monotonic())
 
     async def name_in(self, incoming: Incoming, find: FindName = name_in_json) -> str | None:
         """Where one model gets all requests, that model checks the name itself, and the body is not read twice."""

@@ -20,7 +20,7 @@ from launcher.router.requests.key import NOBODY
 from launcher.router.service import InferenceService
 
 _MAX_QUOTED_PATH = 200
-_OPERATORS_PATHS = ("/", "/livez", "/health", "/ping", "/status", "/metrics", "/access", "/incidents")
+_OPERATORS_PATHS = ("/", "/livez", "/health", "/ping", "/status", "/status/live", "/metrics", "/access", "/incidents")
 _ADMIN_FOLDER = "/admin"
 _PAGE_FOLDER = "/ui"
 
