@@ -73,3 +73,5 @@ class HttpProtocol:
     format_error: ErrorFormat | None = None  # with None, that of `registry.DEFAULT_ERROR_FORMAT`
     paths_without_key: tuple[str, ...] = ()
     needs_admin: bool = False  # for all of its routes
+    # Whether a request for one of its routes may enter although its key is unknown, or lacks the right.
+    is_excepted: Callable[[InferenceService, Scope], bool] | None = None

@@ -93,11 +93,18 @@ class HttpApp:
         return _is_in(_ADMIN_FOLDER, path) or any(pattern.match(path) for pattern in self._admin_routes)
 
     def _check_may_enter(self, scope: Scope) -> None:
+        try:
+            self._check_key(scope)
+        except RequestError:
+            if not any(each.is_excepted and each.is_excepted(self._service, scope) for each in HTTP_PROTOCOLS):
+                raise
+        if limit := scope["state"]["exceeded_connection_limit"]:
+            raise overloaded(Limit.CONNECTIONS, limit)
+
+    def _check_key(self, scope: Scope) -> None:
         scope["state"]["key"] = self._service.keys.identify(Headers(scope=scope))
         if self._needs_admin(_own_path(scope)) and (reason := why_not_admin(scope)):
             raise RequestError(ErrorKind.FORBIDDEN, reason)
-        if limit := scope["state"]["exceeded_connection_limit"]:
-            raise overloaded(Limit.CONNECTIONS, limit)
 
     async def _on_request_error(self, request: Request, error: RequestError) -> Response:
         error.is_counted = error.kind is ErrorKind.UNAVAILABLE  # a question about a model that loads is only a probe
