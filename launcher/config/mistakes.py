@@ -1,6 +1,5 @@
 """Puts a mistake in the config into words, and suggests what was meant."""
 
-import difflib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,9 +9,39 @@ from urllib.parse import urlsplit
 from pydantic_core import ErrorDetails
 
 from launcher.config.schema import FILE_ONLY_SECTIONS, KEYS, Config, SamplingConfig, WorkerConfig
+from launcher.wording import listed, nearest
 
 _MAY_HOLD_SECRETS = ("api_key", "key", "env", "command")
 _INNER_TABLES = {("model", "sampling"): list(SamplingConfig.model_fields), ("model", "shards"): KEYS["shards"]}
+# What other servers call our settings, where the spelling would not lead to them.
+_PEERS_NAMES = {
+    "model": "model.id",
+    "model_id": "model.id",
+    "model_name": "model.id",
+    "path": "model.id",
+    "max_model_len": "model.max_context",
+    "max_total_tokens": "model.max_context",
+    "context_length": "model.max_context",
+    "ctx_size": "model.max_context",
+    "quantization": "model.quantize",
+    "temperature": "model.sampling.temperature",
+    "top_k": "model.sampling.top_k",
+    "top_p": "model.sampling.top_p",
+    "num_shard": "shards.tensor_parallel",
+    "tp": "shards.tensor_parallel",
+    "data_parallel_size": "shards.replicas",
+    "max_num_seqs": "shards.max_batch_size",
+    "max_num_batched_tokens": "shards.max_step_tokens",
+    "gpu_memory_utilization": "shards.gpu_memory_fraction",
+    "address": "server.host",
+    "bind": "server.host",
+    "listen": "server.host",
+    "hostname": "server.host",
+    "port": "server.http_port",
+    "ssl_certfile": "server.tls_cert",
+    "ssl_keyfile": "server.tls_key",
+    "max_concurrent_requests": "server.max_queue",
+}
 
 
 def located(where: str, problem: str) -> str:
@@ -37,13 +66,12 @@ def describe(keys: tuple[str, ...], error: ErrorDetails) -> str:
     if keys in _INNER_TABLES and len(path := _names_in(error)) > len(keys):
         name = ".".join(path[: len(keys) + 1])
         if error["type"] == "extra_forbidden":
-            meant = _nearest(_normalised(path[-1]), _INNER_TABLES[keys])
-            return f"unknown key {name}; did you mean {'.'.join(keys)}.{meant}?"
+            return f"unknown key {name}; {_suggest_in_table(path[-1], '.'.join(keys), _INNER_TABLES[keys])}"
     if error["type"] == "missing":
         return f"{name} is required"
     if error["type"] == "extra_forbidden":
         if len(keys) == 1 and isinstance(error["input"], dict | list):
-            return f"unknown section {name}; did you mean [{_nearest(_normalised(name), list(KEYS))}]?"
+            return f"unknown section {name}; {_suggest_section(name, error['input'])}"
         return f"unknown key {name}; {suggest_key(keys)}"
     if keys == ("worker",):
         return "worker should be a list of tables: write [[worker]] above the keys of each"
@@ -129,28 +157,44 @@ def _is_plain_url(url: str) -> bool:
 def suggest_key(keys: tuple[str, ...]) -> str:
     """`keys` is an unknown key, after its section if it was given in one."""
     section = keys[0] if len(keys) > 1 else None
-    full_names = _full_names([section] if section in FILE_ONLY_SECTIONS else list(KEYS))
-    key = _normalised(keys[-1])
-    if key not in full_names:  # Otherwise the key is right, and its section is wrong.
-        key = _nearest(key, KEYS[section] if section else list(full_names))
-    return f"did you mean {full_names[key]}?"
+    key = keys[-1].lower().replace("-", "_")
+    own = {each: f"{section}.{each}" for each in KEYS[section]} if section else {}
+    # A key may be in the wrong section, or have another server's name, unless its table is a thing of its own.
+    others = {} if section in FILE_ONLY_SECTIONS else _full_names() | _PEERS_NAMES
+    meant = key if key in others else nearest(key, own) or nearest(key, others, only_a_slip=bool(own))
+    if meant:
+        return f"did you mean {(others | own)[meant]}?"
+    return f"the keys of {section} are {listed(list(own))}" if section else "docs/configuration.md lists the keys"
 
 
-def _full_names(sections: Sequence[str]) -> dict[str, str]:
+def _suggest_in_table(key: str, table: str, known: Sequence[str]) -> str:
+    meant = nearest(key, known)
+    return f"did you mean {table}.{meant}?" if meant else f"the keys of {table} are {listed(known)}"
+
+
+def _suggest_section(name: str, content: object) -> str:
+    """If the name gives no clue, a key in the section may."""
+    meant = nearest(name, KEYS) or next((section for section in KEYS if name.lower().startswith(section)), None)
+    if meant:
+        return f"did you mean {_header(meant)}?"
+    homes = _full_names() | _PEERS_NAMES
+    for key in content if isinstance(content, dict) else ():
+        if key in homes:
+            return f"did you mean {homes[key]}?"
+    return f"the sections are {listed([_header(section) for section in KEYS])}"
+
+
+def _header(section: str) -> str:
+    return f"[[{section}]]" if section in FILE_ONLY_SECTIONS else f"[{section}]"
+
+
+def _full_names() -> dict[str, str]:
     """Maps each key to section.key. Of several sections that have a key, the first counts."""
     full_names: dict[str, str] = {}
-    for section in sections:
-        for key in KEYS[section]:
+    for section, keys in KEYS.items():
+        for key in () if section in FILE_ONLY_SECTIONS else keys:
             full_names.setdefault(key, f"{section}.{key}")
     return full_names
-
-
-def _normalised(word: str) -> str:
-    return word.lower().replace("-", "_")
-
-
-def _nearest(word: str, candidates: Sequence[str]) -> str:
-    return difflib.get_close_matches(word, candidates, n=1, cutoff=0)[0]
 
 
 def _assignment(name: str, value: Any) -> str:
