@@ -15,7 +15,10 @@ def main() -> None:
     _allow_any_text()
     from launcher.cli import app
 
-    app(prog_name="launcher")
+    try:
+        app(prog_name="launcher")
+    finally:
+        _flush_output()
 
 
 def _hold_signals_for_the_supervisor() -> None:
@@ -38,6 +41,15 @@ def _allow_any_text() -> None:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _flush_output() -> None:
+    """If its reader has left, as `head` does, Python would complain of that as it exits."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 if __name__ == "__main__":

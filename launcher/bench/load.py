@@ -14,10 +14,11 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from ssl import SSLContext
 from typing import Any
 
 from launcher.bench.figures import Figures, Timing
-from launcher.proxies import open_url
+from launcher.proxies import open_url, why_unreachable
 
 # Every vocabulary has these ids, and in the usual ones they are whole words, so any server can decode them.
 _TOKEN_IDS = range(300, 1000)
@@ -56,9 +57,10 @@ class Workload:
 class Target:
     """A server to measure."""
 
-    def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
+    def __init__(self, url: str, model: str | None, api_key: str | None, tls_context: SSLContext | None = None) -> None:
         self.url = url.removesuffix("/v1")
         self._api_key = api_key
+        self._tls_context = tls_context
         self._model = model or self._first_listed_model()
 
     def run(self, workload: Workload, prompts: list[str | list[int]]) -> Figures:
@@ -123,13 +125,14 @@ class Target:
         data = json.dumps(body).encode() if body else None
         try:
             request = urllib.request.Request(f"{self.url}/v1/{route}", data, headers)
-            return open_url(request, _TIMEOUT_SECONDS)
+            return open_url(request, _TIMEOUT_SECONDS, self._tls_context)
         except urllib.error.HTTPError as error:
+            if error.code == http.HTTPStatus.UNAUTHORIZED:
+                raise BenchError(f"{self.url} needs another API key; set LAUNCHER_API_KEY") from None
             answer = error.read(_ERROR_BYTES_SHOWN).decode(errors="replace")
             raise BenchError(f"{self.url} answered {error.code}: {answer}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise BenchError(f"cannot reach {self.url}: {reason}") from None
+            raise BenchError(why_unreachable(self.url, error)) from None
 
 
 def _has_token(choice: dict[str, Any], *, is_first: bool) -> bool:

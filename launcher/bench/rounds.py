@@ -1,7 +1,7 @@
 """Runs a workload on one server, or on two in turns."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from launcher.bench.figures import Figures
@@ -11,7 +11,9 @@ _WARM_UP_INPUT_TOKENS = 32
 _WARM_UP_OUTPUT_TOKENS = 8
 
 
-def run_rounds(targets: Sequence[Target], workload: Workload, rounds: int) -> dict[Target, list[Figures]]:
+def run_rounds(
+    targets: Sequence[Target], workload: Workload, rounds: int, on_round: Callable[[int], None] = lambda _: None
+) -> dict[Target, list[Figures]]:
     """Gives each target's figures, round by round. Within a round, all targets get the same prompts."""
     rng = random.Random()  # It has no seed, so that a second run cannot hit the first one's prefix cache.
     warm_up = replace(
@@ -25,7 +27,8 @@ def run_rounds(targets: Sequence[Target], workload: Workload, rounds: int) -> di
 
     results: dict[Target, list[Figures]] = {target: [] for target in targets}
     order = list(targets)
-    for _ in range(rounds):
+    for number in range(1, rounds + 1):
+        on_round(number)
         prompts = workload.prompts(rng)
         for target in order:
             results[target].append(target.run(workload, prompts))

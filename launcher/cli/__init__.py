@@ -1,26 +1,45 @@
 """The `launcher` command. Each subcommand imports what it needs when it runs, so that `run` stays small."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from launcher.cli import bench, check, fleet, generate, incidents, options, report, run, status, tgi, vllm
+from launcher.cli import bench, check, fleet, incidents, options, report, run, status, tgi, usage, vllm
+from launcher.cli.talk import chat, generate
 from shard_proto import VERSION
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=tgi.HELP)(run.run)
-app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=vllm.HELP)(run.serve)
-app.command(context_settings=options.TAKES_PEERS_FLAGS, epilog=tgi.HELP)(check.check)
-app.command()(status.status)
-app.command()(incidents.incidents)
-app.command()(report.report)
-app.command()(fleet.drain)
-app.command()(fleet.resume)
-app.command()(fleet.restart)
-app.command()(fleet.reload)
-app.command()(generate.generate)
-app.command()(generate.chat)
-app.command()(bench.bench)
+app = typer.Typer(
+    cls=usage.Group,
+    epilog="`launcher COMMAND --help` tells more about each command.",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_command = partial(app.command, cls=usage.Command)
+
+_start = partial(_command, rich_help_panel="Start a server", context_settings=options.TAKES_PEERS_FLAGS)
+_start(epilog=tgi.HELP)(run.run)
+_start(epilog=vllm.HELP)(run.serve)
+_start(epilog=tgi.HELP)(check.check)
+
+_use = partial(_command, rich_help_panel="Use it")
+_use()(chat.chat)
+_use()(generate.generate)
+_use()(bench.bench)
+
+_watch = partial(_command, rich_help_panel="See how it is doing")
+_watch()(status.status)
+_watch()(incidents.incidents)
+_watch()(report.report)
+
+_change = partial(_command, rich_help_panel="Change it without failing a request")
+_change()(fleet.reload)
+_change()(fleet.drain)
+_change()(fleet.resume)
+_change()(fleet.restart)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import ApiKey, AsJson, fail, http_url
+from launcher.cli.options import DEFAULT_URL, ApiKey, AsJson, CaCert, Url, fail, print_note
+from launcher.cli.server_http import ServerHttp
 
 _LABEL_WIDTH = 26
 _COLUMN_GAP = 3
@@ -23,29 +24,42 @@ _LABELS = {
 
 
 def bench(
-    url: Annotated[str, typer.Option(help="The server to measure.")] = "http://127.0.0.1:8000",
+    url: Url = DEFAULT_URL,
     against: Annotated[
-        str | None, typer.Option(metavar="URL", help="A second server, run in turns with the first.")
+        str | None, typer.Option(metavar="URL", help="A second server, measured in turns with the first.")
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Streams at once.")] = 1,
-    input_tokens: Annotated[int, typer.Option(min=1)] = 128,
-    output_tokens: Annotated[int, typer.Option(min=1)] = 128,
-    requests: Annotated[int | None, typer.Option(min=1, help="Per round; by default the concurrency.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Figures are medians over these.")] = 5,
-    model: Annotated[str | None, typer.Option(help="By default the first that each server lists.")] = None,
-    text_prompts: Annotated[bool, typer.Option("--text-prompts", help="Send words, not token ids.")] = False,
+    concurrency: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="Streams at once.")] = 1,
+    input_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The length of each prompt.")] = 128,
+    output_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The length of each answer.")] = 128,
+    requests: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Requests in each round; by default one for each stream.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Each figure is the median of so many rounds.")] = 5,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model to ask; by default the first that each server lists.")
+    ] = None,
+    text_prompts: Annotated[
+        bool, typer.Option("--text-prompts", help="Send words, for a server that takes no token ids.")
+    ] = False,
     api_key: ApiKey = None,
+    ca_cert: CaCert = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load-test any OpenAI-compatible server."""
+    """Measure any OpenAI-compatible server, or compare two.
+
+    Examples:
+      launcher bench --concurrency 16
+      launcher bench --url 127.0.0.1:8000 --against 127.0.0.1:8080
+    """
     from launcher.bench.figures import medians, ratios
     from launcher.bench.load import BenchError, Target, Workload
     from launcher.bench.rounds import run_rounds
 
+    servers = [ServerHttp.at(each, api_key, ca_cert) for each in (url, against) if each is not None]
     workload = Workload(concurrency, requests or concurrency, input_tokens, output_tokens, text_prompts)
     try:
-        targets = [Target(http_url(address), model, api_key) for address in (url, against) if address]
-        results = run_rounds(targets, workload, rounds)
+        targets = [Target(server.url, model, server.api_key, server.tls_context) for server in servers]
+        results = run_rounds(targets, workload, rounds, lambda number: print_note(f"round {number} of {rounds}"))
     except BenchError as error:
         fail(error, os.EX_TEMPFAIL)
     report = {

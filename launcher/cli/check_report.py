@@ -1,17 +1,21 @@
 """What `launcher check` prints: preflight's result as plain data, and that data as text."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from launcher.cli.check_placement import describe_placement, device_rows, use_rows
-from launcher.wording import cache_costs, size
+from launcher.wording import cache_costs, listed, size
 
 if TYPE_CHECKING:
     from launcher.config import Config
     from shard_proto.v1.control_pb2 import Plan, PreflightResult, ReplicaPlan
 
 _LABEL_WIDTH = 12
+_NARROWEST_TEXT = 30
+_ROUTES = {"native": "native: shardkeeper's own code runs it", "transformers": "through transformers, which is slower"}
+_FOR_ANOTHER_DEVICE = "needs device"  # how `shard_kernels.selection` begins that reason
 _Row = tuple[str, str]
 """A label, and the text beside it."""
 
@@ -28,6 +32,8 @@ def as_dict(result: "PreflightResult", config: "Config") -> dict[str, Any]:
         "plan": plans[0] if plans else None,
         "worker_gpus": {name: list(gpus.devices) for name, gpus in sorted(result.worker_gpus.items())},
     }
+    if not (config.models or config.worker or problems):
+        report["only_hardware"] = True
     if not _has_one_plain_model(result, config):
         report |= describe_placement(result, config, plans)
     return report
@@ -103,15 +109,25 @@ def _describe_choices(replica: "ReplicaPlan") -> dict[str, Any]:
     }
 
 
-def as_text(report: dict[str, Any]) -> str:
-    """`report` is what `as_dict` returned."""
-    lines = [f"{label:{_LABEL_WIDTH}} {text}".rstrip() for label, text in _rows(report)]
-    while lines and not lines[-1] and "models" in report:
-        lines.pop()
-    return "\n".join([*lines, "", _verdict(report)])
+def as_text(report: dict[str, Any], width: int | None = None) -> str:
+    """`report` is what `as_dict` returned. `width` is the terminal's, and None for a file or a pipe."""
+    rows = "\n".join(_line(label, text, width) for label, text in _rows(report))
+    return f"{rows.rstrip()}\n\n{_verdict(report)}"
+
+
+def _line(label: str, text: str, width: int | None) -> str:
+    lines = text.splitlines()
+    if width:
+        room = max(width - _LABEL_WIDTH - 1, _NARROWEST_TEXT)
+        wrapper = textwrap.TextWrapper(room, break_long_words=False, break_on_hyphens=False)
+        lines = [part for line in lines for part in wrapper.wrap(line)]
+    margin = "\n" + " " * (_LABEL_WIDTH + 1)
+    return f"{label:{_LABEL_WIDTH}} {margin.join(lines)}".rstrip()
 
 
 def _verdict(report: dict[str, Any]) -> str:
+    if report.get("only_hardware"):
+        return "To see the plan for a model too, run `launcher check owner/model` or `launcher check config.toml`."
     if report["ok"]:
         return "OK"
     if not report.get("would_start"):
@@ -152,6 +168,11 @@ def _hardware_rows(hardware: dict[str, Any]) -> Iterator[_Row]:
     yield "CPU", f"{hardware['cpu_model']}, {hardware['cpu_cores']} usable cores"
     yield "memory", _memory_text(hardware)
     yield "torch", _torch_text(hardware)
+    if hardware["driver_error"]:
+        yield "GPU", f"a card is there, but its driver does not answer: {hardware['driver_error']}"
+    elif not hardware["gpus"]:
+        is_hidden = hardware["cuda_visible_devices"] == ""
+        yield "GPU", "none is visible, since CUDA_VISIBLE_DEVICES is empty" if is_hidden else "no NVIDIA GPU was found"
     for index, gpu in enumerate(hardware["gpus"]):
         yield f"GPU {index}", _gpu_text(gpu)
 
@@ -183,7 +204,7 @@ def _gpu_text(gpu: dict[str, Any]) -> str:
 
 def _plan_rows(plan: dict[str, Any]) -> Iterator[_Row]:
     yield "model", f"{plan['model']} ({plan['family']}), context of {plan['max_context']:,} tokens"
-    yield "route", "native" if plan["route"] == "native" else "through transformers"
+    yield "route", _ROUTES[plan["route"]]
     if "bundles" in plan:
         yield from _cluster_rows(plan)
     else:
@@ -204,12 +225,12 @@ def _machine_rows(plan: dict[str, Any]) -> Iterator[_Row]:
     """A replica's choices are left out where they are those of the replica above it."""
     previous_choices = None
     for index, replica in enumerate(plan["groups"]):
-        yield f"replica {index}", ", ".join(replica["devices"])
+        yield f"replica {index}", f"runs on {listed(replica['devices'])}"
         choices = list(_choice_rows(replica))
         if choices != previous_choices:
             yield from choices
         previous_choices = choices
-    yield "threads", f"{plan['threads']} per shard, {plan['cpu_isa']}"
+    yield "threads", f"each shard has {plan['threads']}, and uses the CPU's {plan['cpu_isa']} instructions"
 
 
 def _choice_rows(replica: dict[str, Any]) -> Iterator[_Row]:
@@ -219,9 +240,18 @@ def _choice_rows(replica: dict[str, Any]) -> Iterator[_Row]:
     if len(replica["devices"]) > 1:
         yield "  weights", f"{size(replica['total_weight_bytes'])} on {len(replica['devices'])} shards"
     yield from _memory_rows(replica)
-    yield "  back end", ", then ".join([replica["attention"], *replica["fallbacks"]])
+    yield from _backend_rows(replica)
+
+
+def _backend_rows(replica: dict[str, Any]) -> Iterator[_Row]:
+    """It goes without saying that a GPU's back ends do not run on a CPU, and the other way round."""
+    text = f"the {replica['attention']} kernels do the arithmetic"
+    if replica["fallbacks"]:
+        text += f"; if they fail, the server falls back to {', and then to '.join(replica['fallbacks'])}"
+    yield "  back end", text
     for backend, reason in replica["rejected"].items():
-        yield "  not", f"{backend}: {reason}"
+        if not reason.startswith(_FOR_ANOTHER_DEVICE):
+            yield "", f"{backend} is not used, because it {reason}"
 
 
 def _memory_rows(replica: dict[str, Any]) -> Iterator[_Row]:
@@ -231,4 +261,4 @@ def _memory_rows(replica: dict[str, Any]) -> Iterator[_Row]:
         return
     yield "  per shard", f"{weights}, up to {size(replica['cache_bytes'])} of cache"
     costs = cache_costs(replica["bytes_per_token"], replica["bytes_per_old_token"], replica["bytes_per_state"])
-    yield "  cache", f"{replica['cache_tokens']:,} tokens; a shard takes {costs}"
+    yield "  cache", f"it holds {replica['cache_tokens']:,} tokens; a shard takes {costs}"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, NoReturn
 import typer
 
 from launcher.cli import tgi
+from launcher.cli.usage import UsageError
 from launcher.wording import printable
 
 if TYPE_CHECKING:
@@ -21,21 +22,25 @@ if TYPE_CHECKING:
 # A model that is named by itself gets what the shipped config has.
 WITHOUT_A_CONFIG: list["Override"] = [("model.reasoning", "separate", ""), ("model.sampling", "model", "")]
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w./-]+)?")
+_HUB_PAGE = re.compile(rf"(https?://)?(huggingface|hf)\.co/(?P<id>{_HUB_ID.pattern})")
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin")
 
 # With this, TGI's and vLLM's flags arrive among the arguments.
 TAKES_PEERS_FLAGS = {"ignore_unknown_options": True}
 Arguments = Annotated[
-    list[str] | None, typer.Argument(metavar="[CONFIG]", help="A TOML file, or else a model.", show_default=False)
+    list[str] | None,
+    typer.Argument(metavar="CONFIG_OR_MODEL", help="A TOML file, or a model: a Hugging Face id, folder or .gguf file."),
 ]
-Model = Annotated[str | None, typer.Option("--model", metavar="ID_OR_DIR", help="A hub id, folder or .gguf file.")]
+Model = Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Use this model in place of the config's.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a setting; may be repeated.")
 ]
 DEFAULT_URL = "http://127.0.0.1:8000"
-Url = Annotated[str, typer.Option("--url", metavar="URL", help="The server's HTTP address.")]
+Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="LAUNCHER_URL", help="The server's HTTP address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ApiKey = Annotated[
-    str | None, typer.Option(envvar="LAUNCHER_API_KEY", help="Prefer the variable: other users can see arguments.")
+    str | None,
+    typer.Option(metavar="KEY", envvar="LAUNCHER_API_KEY", help="The server's API key. Other users can see arguments."),
 ]
 CaCert = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, metavar="FILE", help="Use TLS, and trust this certificate.")
@@ -51,7 +56,7 @@ class ConfigSource(NamedTuple):
 def config_source(arguments: list[str] | None, model: str | None, settings: list[str] | None) -> ConfigSource:
     flags = tgi.from_flags(arguments or [])
     if len(flags.positional) > 1:
-        raise typer.BadParameter(f"give one config file, not {len(flags.positional)} arguments")
+        raise UsageError(f"give one config file or model, not {len(flags.positional)} arguments")
     path = Path(flags.positional[0]) if flags.positional else None
     overrides = [*flags.overrides, *map(parse_setting, settings or [])]
     if model is not None:
@@ -63,7 +68,9 @@ def config_source(arguments: list[str] | None, model: str | None, settings: list
         overrides.append(("model.id", flags.positional[0], "the argument"))
         fallbacks += WITHOUT_A_CONFIG
         path = None
-    return make_source(path, overrides, fallbacks, flags.notes)
+    source = make_source(path, overrides, fallbacks, flags.notes)
+    mistake = path and _neither_config_nor_model(flags.positional[0])
+    return source._replace(load=partial(_refuse, mistake)) if mistake else source
 
 
 def make_source(
@@ -89,11 +96,29 @@ def _names_a_model(argument: str) -> bool:
     return not os.path.lexists(path) and not argument.endswith(".toml") and bool(_HUB_ID.fullmatch(argument))
 
 
+def _neither_config_nor_model(argument: str) -> str | None:
+    """Says what to give in place of an argument that was meant as a model, but is none."""
+    path = Path(os.path.expanduser(argument))
+    if page := _HUB_PAGE.match(argument):
+        return f"{argument} is a web address; give the model's id, {page['id']}"
+    if path.name == "config.json" or path.suffix in _WEIGHTS_SUFFIXES:
+        return f"{argument} is only a part of a model; give its folder, {path.parent}"
+    if os.path.lexists(path) or path.suffix == ".toml":
+        return None
+    return f"there is no config file or model folder {argument}; a Hugging Face id has the form owner/model"
+
+
+def _refuse(problem: str) -> NoReturn:
+    from launcher.errors import StartError
+
+    raise StartError(problem)
+
+
 def parse_setting(setting: str) -> "Override":
     name, equals, value = setting.partition("=")
     name = name.strip()
     if not equals or "." not in name:
-        raise typer.BadParameter(f"{name!r} should look like section.key=value", param_hint="--set")
+        raise UsageError(f"--set takes section.key=value, as in server.http_port=9000, and not {name!r}")
     return name, _unquoted(value.strip()), "--set"
 
 
@@ -102,11 +127,10 @@ def _unquoted(value: str) -> str:
     return value[1:-1] if is_quoted else value
 
 
-def http_url(url: str, scheme: str = "http") -> str:
-    """Completes an address that may lack its scheme. The result does not end in a slash."""
-    if "://" not in url:
-        url = f"{scheme}://{url}"
-    return url.rstrip("/")
+def print_note(text: str) -> None:
+    """For a person only, so that a script gets nothing but results and errors."""
+    if sys.stderr.isatty():
+        typer.secho(printable(text), err=True, dim=True)
 
 
 def print_error(message: object) -> None:

@@ -23,17 +23,28 @@ _TERMINATION_LOG_BYTES = 4096  # Kubernetes keeps no more.
 
 
 def run(arguments: Arguments = None, model: Model = None, settings: Settings = None) -> None:
-    """Serve a model in the foreground."""
+    """Serve a model, or all that a config file names, until Ctrl-C.
+
+    It downloads the model if need be, and listens at http://127.0.0.1:8000 unless a setting says otherwise.
+
+    Examples:
+      launcher run HuggingFaceTB/SmolLM2-135M-Instruct
+      launcher run config.toml --set server.http_port=9000
+    """
     _run_server(config_source(arguments, model, settings))
 
 
 def serve(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")
+        list[str] | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, folder or .gguf file.")
     ] = None,
     settings: Settings = None,
 ) -> None:
-    """Serve a model with vLLM's flags."""
+    """Serve a model, with the flags of `vllm serve`.
+
+    Example:
+      launcher serve Qwen/Qwen3-8B --max-model-len 8192
+    """
     overrides, notes = vllm.from_flags(arguments or [])
     overrides += map(parse_setting, settings or [])
     _run_server(make_source(None, overrides, [*vllm.from_environment(os.environ), *WITHOUT_A_CONFIG], notes))

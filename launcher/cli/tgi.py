@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import typer
+from launcher.cli import vllm
+from launcher.cli.usage import UsageError
+from launcher.wording import nearest
 
 if TYPE_CHECKING:
     from launcher.config.sources import Override
@@ -35,6 +37,7 @@ _ALWAYS_READ = ("MODEL_ID", "NUM_SHARD", "PORT")
 _LONG_FLAG = re.compile(r"--(?P<name>[\w-]+)(?:=(?P<value>.*))?", re.DOTALL)
 _SHORT_PORT_FLAG = re.compile(r"-p=?(?P<value>.+)?", re.DOTALL)
 _FLAG_NAMES = (*_SETTINGS, "json-output", *_NOT_NEEDED)
+_OWN_FLAG_NAMES = ("model", "set", "help")
 
 HELP = "TGI's flags work too: " + ", ".join(f"--{name}" for name in _FLAG_NAMES) + "."
 
@@ -76,7 +79,7 @@ def _adapters(listed: str, origin: str) -> dict[str, str]:
         if not equals:
             name, source = entry.partition("@")[0], entry
         if name in adapters:
-            raise typer.BadParameter(f"{origin} has two adapters named {name!r}")
+            raise UsageError(f"{origin} has two adapters named {name!r}")
         adapters[name] = source
     return adapters
 
@@ -86,16 +89,25 @@ def _read_flag(argument: str, remaining: Iterator[str]) -> tuple[str, str | None
     name, value = _split_flag(argument)
     if name not in _FLAG_NAMES:
         written = argument.partition("=")[0]
-        raise typer.BadParameter(f"no such option: {written}")
+        raise UsageError(f"no such option: {written}; {_advice(name or written)}")
     if name in _SWITCHES:
         if value is not None:
-            raise typer.BadParameter(f"--{name} takes no value")
+            raise UsageError(f"--{name} takes no value")
         return name, None
     if value is None:
         value = next(remaining, None)
         if value is None or value.startswith("--"):
-            raise typer.BadParameter(f"{argument} needs a value")
+            raise UsageError(f"{argument} needs a value")
     return name, value
+
+
+def _advice(unknown: str) -> str:
+    if unknown in ("config", "-c"):
+        return "give the config file by itself, as in `launcher run config.toml`"
+    if setting := vllm.setting_for(unknown):
+        return f"use --set {setting}=VALUE, or `launcher serve`, which takes vLLM's flags"
+    meant = nearest(unknown, (*_OWN_FLAG_NAMES, *_FLAG_NAMES))
+    return f"did you mean --{meant}?" if meant else "--set section.key=value changes any setting"
 
 
 def _split_flag(argument: str) -> tuple[str, str | None]:

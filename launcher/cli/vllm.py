@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import typer
+from launcher.cli.usage import UsageError
+from launcher.wording import nearest
 
 if TYPE_CHECKING:
     from launcher.config.sources import Override
@@ -124,7 +125,7 @@ HELP = "vLLM's flags: " + ", ".join(f"--{name}" for name in _LISTED_FLAGS) + ". 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise typer.BadParameter(message)
+        raise UsageError(message)
 
 
 def from_flags(arguments: Sequence[str]) -> tuple[list["Override"], list[str]]:
@@ -132,21 +133,30 @@ def from_flags(arguments: Sequence[str]) -> tuple[list["Override"], list[str]]:
     parsed, unknown = _parser().parse_known_args(list(map(_with_dashes, arguments)))
     if unknown:
         flag = next((each.partition("=")[0] for each in unknown if each.startswith("-")), None)
-        problem = f"{flag} has no counterpart here; see docs/vllm.md" if flag else "give one model"
-        raise typer.BadParameter(problem)
+        if not flag:
+            raise UsageError("give one model")
+        meant = nearest(flag, _LISTED_FLAGS)
+        advice = f"did you mean --{meant}? If not, see" if meant else "see"
+        raise UsageError(f"{flag} has no counterpart here; {advice} docs/vllm.md")
     given = {name: value for name, value in vars(parsed).items() if value is not None}
     if "MODEL" in given:
         given["model"] = given["MODEL"]
     if "model" not in given:
-        raise typer.BadParameter("give a model, before any flag that takes a list")
+        raise UsageError("give a model, before any flag that takes a list")
+    if given["model"].endswith(".toml"):
+        raise UsageError(f"serve takes a model; for a config file, use `launcher run {given['model']}`")
     for name, allowed in _ONLY_VALUES.items():
         if given.get(name, allowed[0]) not in allowed:
-            raise typer.BadParameter(f"--{name} {given[name]} is not supported; only {' or '.join(allowed)} is")
+            raise UsageError(f"--{name} {given[name]} is not supported; only {' or '.join(allowed)} is")
     needless = _NEEDLESS_SWITCHES | _NEEDLESS_VALUES
     notes = [f"--{name} is not needed: {needless[name]}" for name in given if name in needless]
     if "quantization" in given:
         notes.append(_quantization_note(given["quantization"].lower()))
     return list(_overrides(given)), notes
+
+
+def setting_for(flag_name: str) -> str | None:
+    return _SETTINGS[flag_name][0] if flag_name in _SETTINGS else None
 
 
 def from_environment(environment: Mapping[str, str]) -> list["Override"]:
@@ -204,9 +214,9 @@ def _adapters(modules: Sequence[str]) -> dict[str, str]:
             except (ValueError, KeyError):
                 name = path = ""
         if not all(each and isinstance(each, str) for each in (name, path)):
-            raise typer.BadParameter(f"--lora-modules takes name=path, or JSON with a name and a path, not {module!r}")
+            raise UsageError(f"--lora-modules takes name=path, or JSON with a name and a path, not {module!r}")
         if name in adapters:
-            raise typer.BadParameter(f"--lora-modules has two adapters named {name!r}")
+            raise UsageError(f"--lora-modules has two adapters named {name!r}")
         adapters[name] = path
     return adapters
 
@@ -219,7 +229,7 @@ def _quantization_note(method: str) -> str:
         )
     if _STORED_METHODS.fullmatch(method):
         return "--quantization is not needed: the format is found from the checkpoint"
-    raise typer.BadParameter(f"--quantization {method} is not supported; see docs/formats/quantisation.md")
+    raise UsageError(f"--quantization {method} is not supported; see docs/formats/quantisation.md")
 
 
 def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -229,4 +239,4 @@ def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
             **json.loads(given.get(_SAMPLING_OVERRIDES, "{}")),
         }
     except (ValueError, TypeError):
-        raise typer.BadParameter(f"--{_SAMPLING_OVERRIDES} should be a JSON object") from None
+        raise UsageError(f"--{_SAMPLING_OVERRIDES} should be a JSON object") from None

@@ -131,8 +131,9 @@ def _incident(event: Mapping[str, Any], width: int) -> Text:
 def _ready_banner(event: Mapping[str, Any]) -> Text:
     return Text.assemble(
         (f"ready in {event['seconds']} s, serving {printable(event['model'])}\n\n", "bold"),
-        f"  HTTP  {event['http']}\n",
-        f"  gRPC  {event['grpc']}\n\n",
+        f"  Status page  {event['status_page']}\n",
+        f"  HTTP API     {event['http']}\n",
+        f"  gRPC API     {event['grpc']}\n\n",
         f"  {printable(event['example'])}\n",
     )
 

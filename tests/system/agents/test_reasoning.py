@@ -64,6 +64,7 @@ def test_by_default_it_stays_inline_on_the_released_routes_alone(launch, hermes_
     assert chat["choices"][0]["message"] == {"role": "assistant", "content": f"{THINKING}Yes.", "refusal": None}
     assert chat["usage"]["completion_tokens_details"]["reasoning_tokens"] > 0
     assert server.client.generate(HELLO).text == f"{THINKING}Yes."
+    assert command("chat", "--url", server.url, input="hello\n").stderr.strip() == "Hm, so."
     assert server.post("/v1/messages", messages=HELLO, max_tokens=50).json()["content"][0]["thinking"] == "Hm, so."
     assert server.post("/v1/responses", input="hello").json()["output"][0]["type"] == "reasoning"
 
@@ -149,7 +150,7 @@ def test_grpc_has_tools_and_reasoning_and_resumes_in_the_middle_of_a_call(server
 
 def test_the_chat_command_dims_it(server, script):
     script.say("<think>Hm</think>Yes.")
-    piped = command("chat", "--address", server.grpc, input="hello\n")
+    piped = command("chat", "--url", server.url, input="hello\n")
     assert (piped.stdout.strip(), piped.stderr.strip()) == ("Yes.", "Hm")
 
     reader, terminal = pty.openpty()
