@@ -1059,6 +1059,7 @@ class View(_message.Message):
     BLAMES_FIELD_NUMBER: _builtins.int
     REPLICA_IDS_FIELD_NUMBER: _builtins.int
     RELOAD_ASKERS_FIELD_NUMBER: _builtins.int
+    HISTORY_FILE_FIELD_NUMBER: _builtins.int
     has_served: _builtins.bool
     refuse_requests: _builtins.bool
     """finish the live ones, then exit"""
@@ -1068,6 +1069,8 @@ class View(_message.Message):
     """the greatest number that any has had"""
     workers_remain: _builtins.bool
     """so a drained router stays, to answer probes"""
+    history_file: _builtins.str
+    """in the launcher's memory: the answer to GET /incidents"""
     @_builtins.property
     def status(self) -> _inference_pb2.Status: ...
     @_builtins.property
@@ -1116,10 +1119,11 @@ class View(_message.Message):
         blames: _abc.Iterable[Global___Blame] | None = ...,
         replica_ids: _abc.Iterable[_builtins.int] | None = ...,
         reload_askers: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        history_file: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["intake", b"intake", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "blames", b"blames", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reload_askers", b"reload_askers", "reloads", b"reloads", "replica_ids", b"replica_ids", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "blames", b"blames", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "history_file", b"history_file", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reload_askers", b"reload_askers", "reloads", b"reloads", "replica_ids", b"replica_ids", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
