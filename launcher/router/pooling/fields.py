@@ -2,15 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from launcher.router.requests.request import Priority, TokenIds
-from launcher.router.requests.validation import AcceptWholeFloat, Body, at_most
+from launcher.router.requests.validation import AcceptWholeFloat, Body, DescribedAs, also_takes, at_most
 
 MAX_INPUTS = 2048  # of one call
 _MAX_NAME_LENGTH = 256
 
-_Count = Annotated[int, AcceptWholeFloat, Field(ge=1)]
+_Count = Annotated[int, Field(ge=1), AcceptWholeFloat]
+_Input = Annotated[Any, DescribedAs(str | TokenIds)]
 _Name = Annotated[str, Field(max_length=_MAX_NAME_LENGTH)]
 _Side = Annotated[Literal["left", "right"], BeforeValidator(lambda side: side.lower() if type(side) is str else side)]
 _COHERES_TRUNCATE = {"NONE": (False, None), "START": (True, "left"), "END": (True, "right")}
@@ -30,8 +31,8 @@ class InputFields(Body):
     prompt_name: _Name | None = None
     instruction: str | None = None
 
-    truncate: Annotated[bool | str, BeforeValidator(_check_truncate)] = False
-    truncate_prompt_tokens: Annotated[int, AcceptWholeFloat, Field(ge=-1)] | None = None  # -1 is the model's limit
+    truncate: Annotated[bool | Literal["NONE", "START", "END"], BeforeValidator(_check_truncate)] = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), AcceptWholeFloat] | None = None  # -1 is the model's limit
     truncation_direction: _Side | None = None
     truncation_side: _Side | None = None
 
@@ -57,7 +58,7 @@ def _as_list_of_inputs(value: Any) -> Any:
 
 class EmbedFields(InputFields):
     # The preparation checks each, since an error of a union would speak of all its members.
-    input: Annotated[list[Any], at_most(MAX_INPUTS), BeforeValidator(_as_list_of_inputs)]
+    input: Annotated[list[_Input], at_most(MAX_INPUTS), also_takes(_Input, _as_list_of_inputs)]
     input_type: _Name | None = None
     task: _Name | None = None  # Jina's name for it
     dimensions: _Count | None = None
@@ -69,6 +70,10 @@ class TokenInput(Body):
     input: TokenIds
 
 
+_WITH_TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+_Document = Annotated[Any, WithJsonSchema(_WITH_TEXT)]
+
+
 def _text_of_document(document: Any) -> Any:
     return document["text"] if isinstance(document, dict) and "text" in document else document
 
@@ -76,9 +81,9 @@ def _text_of_document(document: Any) -> Any:
 class RerankFields(InputFields):
     query: str
     documents: Annotated[
-        list[Annotated[str, BeforeValidator(_text_of_document)]], Field(fail_fast=True), at_most(MAX_INPUTS)
+        list[Annotated[str, also_takes(_Document, _text_of_document)]], Field(fail_fast=True), at_most(MAX_INPUTS)
     ]
-    top_n: Annotated[int, AcceptWholeFloat, Field(ge=0)] = 0  # 0 is all
+    top_n: Annotated[int, Field(ge=0), AcceptWholeFloat] = 0  # 0 is all
     raw_scores: bool = False
     max_tokens_per_doc: _Count | None = None
 

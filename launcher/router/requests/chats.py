@@ -9,13 +9,14 @@ from pydantic import Field
 
 from launcher.router.requests.errors import RequestError, invalid
 from launcher.router.requests.request import MAX_MESSAGE_PARTS, MAX_TOOLS, Chat
-from launcher.router.requests.validation import Body, at_most, parse_json
+from launcher.router.requests.validation import Body, DescribedAs, also_takes, at_most, parse_json
 from launcher.text.template import PromptOptions
 from launcher.text.tools import FUNCTION_NAME, Tools
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TemplateKwargs = Annotated[dict[str, Any], at_most(100)]
 FunctionName = Annotated[str, Field(pattern=f"^{FUNCTION_NAME}$")]
+ToolChoice = Annotated[Any, DescribedAs(str | dict[str, Any])]
 Part = dict[str, Any]
 IMAGE_PART: Part = {"type": "image"}
 
@@ -90,8 +91,11 @@ def check_parts(field: str, turns: Any, *keys: str) -> None:
         raise invalid(field, f"have {parts} parts and tool calls in all; the limit is {MAX_MESSAGE_PARTS}")
 
 
-def string_as_parts(content: Any) -> Any:
+def _string_as_parts(content: Any) -> Any:
     return [text_part(content)] if isinstance(content, str) else content
+
+
+AcceptStringAsParts = also_takes(str, _string_as_parts)
 
 
 def text_part(text: str) -> Part:

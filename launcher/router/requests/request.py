@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field, Strict
+from pydantic import Field, Strict
 
 from launcher.router.requests.key import ANYONE, Key
-from launcher.router.requests.validation import AcceptWholeFloat, Body, at_most
+from launcher.router.requests.validation import AcceptWholeFloat, Body, also_takes, at_most
 from launcher.text.grammar import Format
 from launcher.text.stream import StopText
 from launcher.text.template import USUAL_OPTIONS, PromptOptions
@@ -39,7 +39,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), AcceptWholeFloat]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63), AcceptWholeFloat]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[list[Stop], at_most(MAX_STOPS), BeforeValidator(_string_as_list)]
+Stops = Annotated[list[Stop], at_most(MAX_STOPS), also_takes(Stop, _string_as_list)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, le=MAX_INT32)]], Field(fail_fast=True)]
 _TokenIdKey = Annotated[int, Strict(False)]  # a key in JSON is always a string
 _Bias = Annotated[float, Field(ge=-100, le=100)]

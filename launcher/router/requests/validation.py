@@ -2,12 +2,24 @@
 
 import codecs
 import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetJsonSchemaHandler,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema, PydanticCustomError
 
 from launcher.router.requests.errors import ErrorKind, RequestError, invalid
 from launcher.router.requests.unknown_fields import UnknownFields
@@ -45,9 +57,45 @@ def _check_entries(value: Any, limit: int) -> Any:
     return value
 
 
+@dataclass(frozen=True)
+class _AtMost(BeforeValidator):
+    limit: int = 0
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        described = handler(schema)
+        return {**described, "maxProperties" if described["type"] == "object" else "maxItems": self.limit}
+
+
 def at_most(limit: int) -> BeforeValidator:
     """Counts the entries before they are validated, since validating a million takes seconds."""
-    return BeforeValidator(lambda value: _check_entries(value, limit))
+    return _AtMost(lambda value: _check_entries(value, limit), limit=limit)
+
+
+@dataclass(frozen=True)
+class _OtherForm(BeforeValidator):
+    form: Any = None
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        other = TypeAdapter(self.form).json_schema()
+        usual = handler(schema)
+        if "enum" in usual and "enum" in other:
+            return {**usual, "enum": usual["enum"] + other["enum"]}
+        return {"anyOf": [*other.get("anyOf", [other]), usual]}
+
+
+def also_takes(form: Any, convert: Callable[[Any], Any]) -> BeforeValidator:
+    """Lets a field take a value of the type `form` too, which is converted first. /openapi.json shows both forms."""
+    return _OtherForm(convert, form=form)
+
+
+@dataclass(frozen=True)
+class DescribedAs:
+    """The type that /openapi.json shows for a field that code of our own checks."""
+
+    form: Any
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        return TypeAdapter(self.form).json_schema()
 
 
 class Body(BaseModel):

@@ -44,11 +44,11 @@ class Style(NamedTuple):
 
 
 def read_messages(bench: Workbench, body: bytes) -> Request:
-    return bench.parse(_MessagesBody, body).request()
+    return bench.parse(MessagesBody, body).request()
 
 
 def count_tokens(bench: Workbench, body: bytes) -> bytes:
-    parsed = bench.parse(_CountBody, body)
+    parsed = bench.parse(CountBody, body)
     bench.model.check_name(parsed.model)
     return to_json({"input_tokens": len(bench.encode(parsed.chat()).tokens)})
 
@@ -70,7 +70,7 @@ class _ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(LooseBody):
+class _ThinkingOptions(LooseBody):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
@@ -84,7 +84,7 @@ class _OutputConfig(Body):
     format: _Format | None = None
 
 
-class _CountBody(Parameters):
+class CountBody(Parameters):
     """It has the parameters too, since clients count with the body that they are about to send."""
 
     model: str | None = None
@@ -92,7 +92,7 @@ class _CountBody(Parameters):
     system: Texts = []
     tools: Annotated[list[_Tool], at_most(MAX_TOOLS)] = []
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    thinking: _Thinking | None = None
+    thinking: _ThinkingOptions | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the older place of output_config.format
     chat_template_kwargs: TemplateKwargs = {}
@@ -139,7 +139,7 @@ class _CountBody(Parameters):
         )
 
 
-class _MessagesBody(_CountBody):
+class MessagesBody(CountBody):
     max_tokens: TokenCount
 
     def request(self) -> Request:

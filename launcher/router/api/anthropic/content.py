@@ -2,14 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from launcher.router.requests.chats import ChatBuilder, string_as_parts
+from launcher.router.requests.chats import AcceptStringAsParts, ChatBuilder
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.validation import LooseBody
 
 _BY_TYPE = Field(discriminator="type")
-_AS_BLOCKS = BeforeValidator(string_as_parts)
 _FAIL_FAST = Field(fail_fast=True)
 
 
@@ -18,7 +17,7 @@ class Text(LooseBody):
     text: str
 
 
-Texts = Annotated[list[Text], _FAIL_FAST, _AS_BLOCKS]
+Texts = Annotated[list[Text], _FAIL_FAST, AcceptStringAsParts]
 
 
 class _Base64Source(LooseBody):
@@ -100,7 +99,7 @@ _InResult = Annotated[Text | _Image | _Document | _SearchResult | _ToolReference
 class _ToolResult(LooseBody):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_InResult], _FAIL_FAST, _AS_BLOCKS] = []
+    content: Annotated[list[_InResult], _FAIL_FAST, AcceptStringAsParts] = []
     is_error: bool = False
 
     def add_to(self, builder: ChatBuilder) -> None:
@@ -115,7 +114,7 @@ _ROLE_OF_BLOCK = {_Image: "user", _ToolResult: "user", _Thinking: "assistant", _
 
 class Message(LooseBody):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], _FAIL_FAST, _AS_BLOCKS]
+    content: Annotated[list[_Block], _FAIL_FAST, AcceptStringAsParts]
 
     def add_to(self, builder: ChatBuilder) -> None:
         # Results come first, since templates want them right after their calls.

@@ -9,7 +9,15 @@ from pydantic import Field, model_validator
 from launcher.router.api.openai.formats import FormatFields
 from launcher.router.api.openai.messages import Message
 from launcher.router.api.openai.tools import Tool, read_tools
-from launcher.router.requests.chats import Effort, Function, TemplateKwargs, check_parts, template_variables, text_part
+from launcher.router.requests.chats import (
+    Effort,
+    Function,
+    TemplateKwargs,
+    ToolChoice,
+    check_parts,
+    template_variables,
+    text_part,
+)
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.preparation import Workbench
 from launcher.router.requests.request import (
@@ -28,7 +36,7 @@ from launcher.router.requests.request import (
     TokenIds,
     TopCount,
 )
-from launcher.router.requests.validation import AcceptWholeFloat, Body, LooseBody, at_most
+from launcher.router.requests.validation import AcceptWholeFloat, Body, DescribedAs, LooseBody, at_most
 from launcher.text.stream import StopText
 from launcher.text.template import PromptOptions
 
@@ -146,7 +154,7 @@ class _CommonBody(Parameters, FormatFields):
 
 
 class CompletionBody(_CommonBody):
-    prompt: Any
+    prompt: Annotated[Any, DescribedAs(str | TokenIds | list[str | TokenIds])]
     max_tokens: TokenCountOrZero | None = None
     logprobs: TopCount | None = None
     best_of: int | None = None
@@ -191,10 +199,10 @@ class ChatFields(Body):
     model: str | None = None
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), at_most(MAX_MESSAGES)]
     tools: Annotated[list[Tool], at_most(MAX_TOOLS)] = []
-    tool_choice: Any = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: Annotated[list[Function], at_most(MAX_TOOLS)] = []  # the older form of tools
-    function_call: Any = "auto"
+    function_call: ToolChoice = "auto"
     reasoning_effort: Effort | None = None
     reasoning: _Reasoning = _Reasoning()  # as clients of gateways send it
     enable_thinking: bool | None = None  # as those of Qwen's API do

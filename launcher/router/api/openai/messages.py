@@ -4,12 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
-from launcher.router.requests.chats import IMAGE_PART, Part, parse_arguments, string_as_parts, text_part
+from launcher.router.requests.chats import IMAGE_PART, AcceptStringAsParts, Part, parse_arguments, text_part
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.request import MAX_TOOLS
-from launcher.router.requests.validation import Body, LooseBody, at_most
+from launcher.router.requests.validation import Body, LooseBody, also_takes, at_most
 
 _MAX_PARTS = 256
+_OtherRole = Literal["developer", "function"]
 _OTHER_NAMES_OF_ROLES = {"developer": "system", "function": "tool"}
 
 
@@ -29,7 +30,7 @@ class _ImageUrl(LooseBody):
 class _Part(LooseBody):
     type: Literal["text", "image_url", "refusal", "thinking"]
     text: str | None = None
-    image_url: Annotated[_ImageUrl, BeforeValidator(_string_as_image_url)] | None = None
+    image_url: Annotated[_ImageUrl, also_takes(str, _string_as_image_url)] | None = None
     refusal: str | None = None
     thinking: str | None = None
 
@@ -58,8 +59,8 @@ class _Call(LooseBody):
 class Message(Body):
     model_config = ConfigDict(extra="allow")  # for the template: name, tool_call_id and the like
 
-    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_usual_role)]
-    content: Annotated[list[_Part], at_most(_MAX_PARTS), BeforeValidator(string_as_parts)] | None = None
+    role: Annotated[Literal["system", "user", "assistant", "tool"], also_takes(_OtherRole, _usual_role)]
+    content: Annotated[list[_Part], at_most(_MAX_PARTS), AcceptStringAsParts] | None = None
     tool_calls: Annotated[list[_Call], at_most(MAX_TOOLS)] = []
     function_call: _Called | None = None  # the older form of one call
     refusal: str | None = None

@@ -2,12 +2,19 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 from pydantic_core import to_json
 
 from launcher.router.api.responses.items import Item, string_as_items
 from launcher.router.api.responses.tools import Origin, Tool, hosted_types, origins, read_tools
-from launcher.router.requests.chats import ChatBuilder, Effort, TemplateKwargs, check_parts, template_variables
+from launcher.router.requests.chats import (
+    ChatBuilder,
+    Effort,
+    TemplateKwargs,
+    ToolChoice,
+    check_parts,
+    template_variables,
+)
 from launcher.router.requests.constraints import schema_format
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.preparation import Workbench
@@ -21,7 +28,7 @@ from launcher.router.requests.request import (
     TokenCount,
     TopCount,
 )
-from launcher.router.requests.validation import Body, LooseBody, at_most, parse_body
+from launcher.router.requests.validation import Body, LooseBody, also_takes, at_most, parse_body
 from launcher.text.grammar import Format
 from launcher.text.template import PromptOptions
 
@@ -58,7 +65,7 @@ class Style(NamedTuple):
 
 def read_response(bench: Workbench, body: bytes) -> Request:
     data = parse_body(body)
-    parsed = _ResponseBody.parse(data, bench.ignored)
+    parsed = ResponseBody.parse(data, bench.ignored)
     left_out = hosted_types(parsed.tools)
     if bench.ignored is not None:
         bench.ignored.extend(f"tools.{kind}" for kind in left_out)
@@ -67,7 +74,7 @@ def read_response(bench: Workbench, body: bytes) -> Request:
 
 
 def count_tokens(bench: Workbench, body: bytes) -> bytes:
-    parsed = bench.parse(_ResponseBody, body)
+    parsed = bench.parse(ResponseBody, body)
     bench.model.check_name(parsed.model)
     return to_json({"object": "response.input_tokens", "input_tokens": len(bench.encode(parsed.chat()).tokens)})
 
@@ -91,20 +98,20 @@ class _TextOptions(Body):
     verbosity: Any = None
 
 
-class _Reasoning(LooseBody):
+class _ReasoningOptions(LooseBody):
     effort: Effort | None = None
 
 
-class _ResponseBody(Parameters):
+class ResponseBody(Parameters):
     model: str | None = None
-    input: Annotated[list[Item], Field(fail_fast=True), at_most(MAX_MESSAGES), BeforeValidator(string_as_items)]
+    input: Annotated[list[Item], Field(fail_fast=True), at_most(MAX_MESSAGES), also_takes(str, string_as_items)]
     instructions: str = ""
     max_output_tokens: TokenCount | None = None
     stream: bool = False
     tools: Annotated[list[Tool], at_most(MAX_TOOLS)] = []
-    tool_choice: Any = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: _ReasoningOptions = _ReasoningOptions()
     text: _TextOptions = _TextOptions()
     include: Annotated[list[str], Field(fail_fast=True)] = []
     top_logprobs: TopCount = 0

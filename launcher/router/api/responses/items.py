@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from launcher.router.api.responses.tools import CUSTOM_INPUT, full_name
-from launcher.router.requests.chats import ChatBuilder, parse_arguments, string_as_parts
+from launcher.router.requests.chats import AcceptStringAsParts, ChatBuilder, parse_arguments
 from launcher.router.requests.errors import invalid
 from launcher.router.requests.validation import LooseBody
 
@@ -28,11 +28,11 @@ class _Image(LooseBody):
     image_url: str  # a file_id would need stored files
 
 
-_Content = Annotated[list[Annotated[_Text | _Refusal | _Image, _BY_TYPE]], _FAIL_FAST, BeforeValidator(string_as_parts)]
+_Content = Annotated[list[Annotated[_Text | _Refusal | _Image, _BY_TYPE]], _FAIL_FAST, AcceptStringAsParts]
 
 
 class _Message(LooseBody):
-    type: Literal["message"]
+    type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
     content: _Content
 

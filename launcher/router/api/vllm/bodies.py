@@ -16,15 +16,15 @@ class _TokenizeFields(Body):
     return_token_strs: bool = False
 
 
-class _Text(_TokenizeFields):
+class TokenizeTextBody(_TokenizeFields):
     prompt: str
 
 
-class _Chat(_TokenizeFields, ChatFields):
+class TokenizeChatBody(_TokenizeFields, ChatFields):
     pass
 
 
-class _Tokens(Body):
+class DetokenizeBody(Body):
     model: str | None = None
     tokens: TokenIds
 
@@ -35,10 +35,10 @@ def is_tokenize_body(data: Any) -> bool:
 
 
 def tokenize(bench: Workbench, data: dict[str, Any]) -> bytes:
-    body = _Chat.parse(data) if "messages" in data else _Text.parse(data)
+    body = TokenizeChatBody.parse(data) if "messages" in data else TokenizeTextBody.parse(data)
     model = bench.model
     model.check_name(body.model)
-    prompt: Prompt = body.chat() if isinstance(body, _Chat) else body.prompt
+    prompt: Prompt = body.chat() if isinstance(body, TokenizeChatBody) else body.prompt
     tokens = bench.encode(prompt, Encoding(body.add_special_tokens)).tokens
     names = list(map(model.codec.token_name, tokens)) if body.return_token_strs else None
     return to_json(
@@ -47,7 +47,7 @@ def tokenize(bench: Workbench, data: dict[str, Any]) -> bytes:
 
 
 def detokenize(bench: Workbench, body: bytes) -> bytes:
-    parsed = bench.parse(_Tokens, body)
+    parsed = bench.parse(DetokenizeBody, body)
     bench.model.check_name(parsed.model)
     bench.model.check_token_ids("tokens", parsed.tokens)
     return to_json({"prompt": bench.model.codec.decode(parsed.tokens, with_special=True)})
