@@ -20,7 +20,7 @@ from launcher.router.requests.key import NOBODY
 from launcher.router.service import InferenceService
 
 _MAX_QUOTED_PATH = 200
-_OPERATORS_PATHS = ("/", "/livez", "/health", "/ping", "/status", "/status/live", "/metrics", "/access", "/incidents")
+_OPERATORS_PATHS = ("/", "/status", "/status/live", "/access", "/incidents")  # beside those that need no key
 _ADMIN_FOLDER = "/admin"
 _PAGE_FOLDER = "/ui"
 
@@ -118,7 +118,7 @@ class HttpApp:
 
     def _forward_or(self, scope: Scope, refuse: Callable[[], Response]) -> Response:
         path = _own_path(scope)
-        is_for_operators = path in _OPERATORS_PATHS or _is_in(_PAGE_FOLDER, path) or self._needs_admin(path)
+        is_for_operators = path in _OPERATORS_PATHS or not self._needs_key(scope) or self._needs_admin(path)
         if is_for_operators or not self._service.config.routed_workers:
             return refuse()
         return Exchanges(self._service, self._error_format(scope)).forward_or(refuse)
