@@ -3,11 +3,14 @@
 import json
 import os
 import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from launcher.cli.options import ApiKey, Arguments, AsJson, CaCert, Settings, config_source, fail
+from launcher.cli.options import ApiKey, AsJson, CaCert, Settings, config_source, fail
 from launcher.cli.server_http import Refused, ServerHttp, Unreachable
 from launcher.wording import printable
 
@@ -28,7 +31,9 @@ class Found(NamedTuple):
 
 
 def incidents(
-    arguments: Arguments = None,
+    source: Annotated[
+        str | None, typer.Argument(metavar="CONFIG", help="The server's TOML file, or else its state folder.")
+    ] = None,
     as_json: AsJson = False,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Show only the newest N.")] = None,
     settings: Settings = None,
@@ -42,13 +47,16 @@ def incidents(
 
     It reads the folder that the config's supervisor.state_dir names, so no server has to run.
 
-    Example: launcher incidents config.toml --limit 5
+    Examples:
+      launcher incidents config.toml --limit 5
+      sudo launcher incidents /var/lib/shardkeeper --json
+      launcher incidents --url http://127.0.0.1:8000
     """
     try:
         if url:
             found = from_server(ServerHttp.at(url, api_key, ca_cert))
         else:
-            found = from_folder(_existing(config_source(arguments, None, settings).loosely()))
+            found = from_folder(_settings_in(source, settings or []))
     except (Unreachable, Refused) as error:
         fail(error, os.EX_TEMPFAIL)
     except Unreadable as error:
@@ -78,10 +86,12 @@ def from_server(server: ServerHttp) -> Found:
 
 def from_folder(settings: "LooseSettings") -> Found:
     from launcher.history.location import NoFolder
-    from launcher.history.reader import Reader, in_background
 
+    outcome: Future[Found] = Future()
+    # Not an executor: its thread would be waited for at exit, and a mount can hang.
+    threading.Thread(target=_read, args=[settings.state_dir, outcome], daemon=True).start()
     try:
-        location, entries, remarks = in_background(Reader(settings.state_dir).read).result(_WAIT_FOR_THE_DISK)
+        found = outcome.result(_WAIT_FOR_THE_DISK)
     except NoFolder as error:
         raise Unreadable(f"no history is kept: {error}") from None
     except TimeoutError:
@@ -91,12 +101,30 @@ def from_folder(settings: "LooseSettings") -> Found:
         advice = "; run this as the server's user, or use --url" if isinstance(error, PermissionError) else ""
         raise Unreadable(f"cannot read {error.filename}: {error.strerror}{advice}") from None
     if settings.file_error:
-        remarks.insert(0, f"{settings.file_error}; so any supervisor.state_dir in that file was not used")
-    return Found([json.loads(entry.json) for entry in entries], f"in {location.folder}", remarks)
+        found.remarks.insert(0, f"{settings.file_error}; so any supervisor.state_dir in that file was not used")
+    return found
 
 
-def _existing(settings: "LooseSettings") -> "LooseSettings":
+def _read(state_dir: str | None, outcome: Future[Found]) -> None:
+    from launcher.history.location import locate
+    from launcher.history.reader import read_history
+    from launcher.history.store import Store
+
+    try:
+        store = Store(locate(state_dir).folder)
+        stored = [json.loads(entry.json) for entry in read_history(store)]
+        outcome.set_result(Found(stored, f"in {store.folder}", store.remarks))
+    except Exception as error:
+        outcome.set_exception(error)
+
+
+def _settings_in(source: str | None, overrides: list[str]) -> "LooseSettings":
     """A file that does not parse still has a history: that of the starts that it has failed."""
+    if source and os.path.isdir(source) and not os.path.exists(Path(source, "config.json")):
+        folder = Path(source).absolute()
+        state_dir = folder.parent if folder.name == "history" and not (folder / "history").exists() else folder
+        overrides = [f"supervisor.state_dir={state_dir}", *overrides]
+    settings = config_source([source] if source else [], None, overrides).loosely()
     if settings.file_error and not os.access(settings.path or "", os.R_OK):
         fail(settings.file_error, os.EX_CONFIG)
     return settings
@@ -109,7 +137,7 @@ def _count(found: Found, shown: int, *, is_of_folder: bool) -> str:
         return f"{part}{total:,} incident{'s' if total > 1 else ''} {found.where}"
     text = f"no incidents {found.where}"
     if is_of_folder:
-        text += "\nFor a server that keeps them elsewhere, give its config, --set supervisor.state_dir=FOLDER or --url."
+        text += "\nFor a server that keeps them elsewhere, give its config, its state folder or --url."
     return text
 
 
@@ -129,7 +157,12 @@ def _show(shown: list[dict[str, Any]]) -> None:
         first_line, *more = printable(incident["summary"]).split("\n")
         summary = "\n  ".join([first_line, *more])  # no line of it can then pass for an incident of its own
         heading = Text.assemble((_one_line(incident["time"]), "dim"), "  ", (summary, "bold"))
-        console.print(heading + incident_block(incident, console.width), end="\n\n")
+        on_one_line = {
+            "cause": _one_line(incident["cause"]),
+            "phase": _one_line(incident["phase"]),
+            "log_tail": [_one_line(line) for line in incident["log_tail"]],
+        }
+        console.print(heading + incident_block(incident | on_one_line, console.width), end="\n\n")
 
 
 def _describe_run(run: dict[str, Any]) -> str:

@@ -36,7 +36,8 @@ def report(
     model: Model = None,
     settings: Settings = None,
     url: Annotated[
-        str | None, typer.Option("--url", metavar="URL", help="The server's HTTP address; by default the config's.")
+        str | None,
+        typer.Option(metavar="URL", envvar="LAUNCHER_URL", help="The server's HTTP address; by default the config's."),
     ] = None,
     api_key: ApiKey = None,
     ca_cert: CaCert = None,

@@ -11,8 +11,9 @@ from launcher.errors import StartError
 from launcher.history import files, runs
 from launcher.history.format import Json, Run
 from launcher.history.location import NOWHERE, Location, LooseSettings, NoFolder, locate
+from launcher.history.reader import read_history
 from launcher.history.runs import Mark, UncleanExit
-from launcher.history.store import Store
+from launcher.history.store import Entry, Store
 
 _RENEW_EVERY = 10.0
 _RETRY_EVERY = 1.0
@@ -23,11 +24,8 @@ _MOST_MARKS_OF_OTHERS = 16
 
 
 @contextmanager
-def recording(state_dir: str | None, http_port: int | None, models: Sequence[str]) -> Iterator["Recorder | None"]:
+def recording(state_dir: str | None, http_port: int | None, models: Sequence[str]) -> Iterator["Recorder"]:
     """The block is one run. An exception that ends it is the run's last incident."""
-    if state_dir == NOWHERE:
-        yield None
-        return
     recorder = Recorder(state_dir, runs.this_run(http_port, models))
     try:
         yield recorder
@@ -48,8 +46,9 @@ class Recorder:
     """`add` and `observe` never wait, and `close` only briefly."""
 
     def __init__(self, state_dir: str | None, run: Run) -> None:
+        self.run = run
+        self.stored: list[Entry] = []  # this server's history; the thread replaces the list, and never changes it
         self._state_dir = state_dir
-        self._run = run
         self._log = structlog.get_logger()
         self._folder = state_dir or "the state folder"  # for messages; the thread finds out more
         self._waiting: deque[Json] = deque()  # only the thread removes one, and only once it is stored
@@ -112,7 +111,8 @@ class Recorder:
         try:
             location = locate(self._state_dir)
         except NoFolder as error:
-            self._warn(str(error))
+            if self._state_dir != NOWHERE:
+                self._warn(str(error))
         else:
             self._folder = str(location.folder)
             self._keep(location)
@@ -121,7 +121,7 @@ class Recorder:
 
     def _keep(self, location: Location) -> None:
         store = Store(location.folder)
-        mark = Mark(location.folder, self._run)
+        mark = Mark(location.folder, self.run)
         has_looked_back = False
         while True:
             self._wake.clear()
@@ -137,6 +137,7 @@ class Recorder:
                 with suppress(OSError):
                     mark.remove()
                 return
+            self._read_back(location, store)
             self._step = None
             self._wake.wait(_RETRY_EVERY if self._is_failing else _RENEW_EVERY)
             self._advance()
@@ -145,13 +146,21 @@ class Recorder:
         if not is_last_round and mark.renew() and not self._is_failing:
             self._log.warning("the history of incidents was removed; it begins again", folder=self._folder)
         while self._waiting:
-            store.add(self._run.id, self._run, self._waiting[0])
+            store.add(self.run.id, self.run, self._waiting[0])
             self._waiting.popleft()
             self._advance()
         if self._is_failing and not is_last_round:
             self._is_failing = False
             self._log.info("incidents are being stored again", folder=self._folder, lost=self._dropped)
             self._dropped = 0
+
+    def _read_back(self, location: Location, store: Store) -> None:
+        with suppress(OSError):  # writing has then failed too
+            entries = read_history(store)
+            if location.is_shared:
+                entries = [entry for entry in entries if entry.http_port == self.run.http_port]
+            if entries != self.stored:
+                self.stored = entries
 
     def _look_back(self, location: Location, store: Store) -> None:
         """Tells of what earlier runs have left, and clears it away."""
@@ -162,7 +171,7 @@ class Recorder:
             for each in exits:
                 self._advance()
                 if not any(entry.is_unclean_exit_of(each.run) for entry in store.entries):
-                    store.add(self._run.id, each.run, each.incident)
+                    store.add(self.run.id, each.run, each.incident)
                 with suppress(FileNotFoundError):  # of launchers that start together, the one that removes it tells
                     each.mark.unlink()
                     self._tell(each)
@@ -183,7 +192,7 @@ class Recorder:
         return [each for each in exits if each not in left]
 
     def _may_be_this_server(self, run: Run) -> bool:
-        return run.http_port == self._run.http_port or run.models == self._run.models
+        return run.http_port == self.run.http_port or run.models == self.run.models
 
     def _tell(self, ending: UncleanExit) -> None:
         if ending.run.id in self._told:

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from launcher.config import Config
+from launcher.config.redaction import HIDDEN
 from launcher.history.format import Json
 from shard_proto.progress import Phase
 from shard_proto.v1.inference_pb2 import Incident
-
-HIDDEN = "<hidden>"
 
 _NEVER_SEE_REQUESTS = ("preflight", "monitor", "spare")
 _KNOWN_FIELDS = (*Incident.DESCRIPTOR.fields_by_name, "run")

@@ -14,6 +14,7 @@ MAX_INCIDENTS = 1000
 MAX_BYTES = 8 << 20
 
 _NAME = re.compile(r"(\d+)-\w+\.json")  # its place in the order, and its writer
+_IDENTIFYING_FIELDS = ("time", "cause", "process", "pid", "replica", "rank", "worker")
 _BLOCK_BYTES = 4096
 _NAMES_SHOWN = 3
 _DAMAGED = "damaged"
@@ -25,27 +26,20 @@ class Entry(NamedTuple):
 
     time: str
     cause: str
-    identity: tuple[object, ...]
-    run: str | None
+    identity: tuple[object, ...]  # the same for a shortened copy
+    run: str
     http_port: int | None
     json: bytes
 
     @classmethod
     def of(cls, incident: Json) -> "Entry":
-        """`incident` is as `decode_incident` gives it, but its run may be None."""
-        run = incident["run"] or {}
-        text = format.to_json(incident)
-        return cls(
-            incident["time"], incident["cause"], identity_of(incident), run.get("id"), run.get("http_port"), text
-        )
+        """`incident` is as `decode_incident` gives it."""
+        run = incident["run"]
+        identity = (run["id"], *(incident[field] for field in _IDENTIFYING_FIELDS))
+        return cls(incident["time"], incident["cause"], identity, run["id"], run["http_port"], format.to_json(incident))
 
     def is_unclean_exit_of(self, run: Run) -> bool:
         return self.cause == UNCLEAN_EXIT and self.run == run.id
-
-
-def identity_of(incident: Json) -> tuple[object, ...]:
-    """It is the same for a shortened copy."""
-    return tuple(incident[field] for field in ("time", "cause", "process", "pid", "replica", "rank", "worker"))
 
 
 class _File(NamedTuple):
@@ -96,7 +90,7 @@ class Store:
 
     def _read(self, name: str, number: int) -> _File | None:
         known = self._files.get(name)
-        if known and known.entry:
+        if known and (known.entry or known.problem == _TOO_NEW):
             return known
         try:
             data = files.read(self.folder / name)
