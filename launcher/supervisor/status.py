@@ -49,6 +49,7 @@ def build_view(host: Host, workload: Workload, reload: Reload | None, *, has_ser
         routes=[route for generation in workload.generations for route in generation.routes],
         generations=[generation.number for generation in workload.generations if not generation.error],
         incident_counts=incident_counts,
+        history_file=host.incidents.path,
         latest_generation=workload.models.latest_number,
         gpus=workload.current.gpu_health.samples.values(),
         blames=host.blames.current,
