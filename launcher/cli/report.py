@@ -82,7 +82,7 @@ class _Report:
         """A server that runs knows best where its history is. Without one, the folder is read."""
         try:
             server = self._server(url, api_key, ca_cert)
-            self._parts["status"] = self._redactor.status(server.status())
+            self._parts["status"] = self._redactor.status(server.status(with_memory=True))
             self._notes.append("A server was running, so the plan is for the memory that it left free.")
             found = incidents.from_server(server)
         except (Unreachable, Refused) as error:

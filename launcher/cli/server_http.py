@@ -63,8 +63,8 @@ class ServerHttp:
         with self._open("POST", path, body, timeout) as response:
             return self._json(response.read())
 
-    def status(self) -> dict[str, Any]:
-        report = self.get("/status")
+    def status(self, *, with_memory: bool = False) -> dict[str, Any]:
+        report = self.get("/status?memory=true" if with_memory else "/status")
         if not isinstance(report, dict) or "launcher_pid" not in report:
             raise self._not_ours("its /status is another program's")
         return report

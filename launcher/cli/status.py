@@ -35,7 +35,7 @@ def status(
         _watch(server, as_json=as_json)
         return
     try:
-        report = server.status()
+        report = server.status(with_memory=not as_json)
     except (Unreachable, Refused) as error:
         fail(error, os.EX_TEMPFAIL)
     if as_json:
@@ -63,7 +63,7 @@ def _watch(server: ServerHttp, *, as_json: bool) -> None:
     with suppress(KeyboardInterrupt), Live(auto_refresh=False, redirect_stdout=False) as live:
         while True:
             try:
-                report = server.status()
+                report = server.status(with_memory=not as_json)
             except (Unreachable, Refused) as error:
                 report = {"error": str(error)}
             if as_json:

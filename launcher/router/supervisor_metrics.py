@@ -1,12 +1,11 @@
 """The metrics that are read from the supervisor's latest view, and so survive a restart of the router."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
-import psutil
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from launcher.router.memory_figures import with_memory_figures
 from shard_proto.causes import Cause
 from shard_proto.v1.control_pb2 import View
 
@@ -44,13 +43,10 @@ class SupervisorMetrics(Collector):
     def _shard_memory(self, view: View) -> Metric:
         labels = ["model", "replica", "rank"]
         memory = GaugeMetricFamily("launcher_shard_memory_bytes", "Resident host memory", labels=labels)
-        if not self._has_local_shards:
-            return memory  # their pids are those of other machines
-        for replica in view.status.replicas:
+        for replica in with_memory_figures(view.status, has_local_shards=self._has_local_shards).replicas:
             for shard in replica.shards:
-                with suppress(psutil.Error):
-                    resident = psutil.Process(shard.pid).memory_info().rss
-                    memory.add_metric([replica.model, str(replica.id), str(shard.rank)], resident)
+                if shard.HasField("memory_bytes"):
+                    memory.add_metric([replica.model, str(replica.id), str(shard.rank)], shard.memory_bytes)
         return memory
 
 

@@ -29,8 +29,10 @@ def _routes(service: InferenceService) -> APIRouter:
         return JSONResponse({"state": status.state, "detail": status.detail}, status_code)
 
     @router.get("/status")
-    async def status() -> Response:
-        return JSONResponse(as_dict(service.health.measured_status))
+    async def status(memory: str = "false") -> Response:
+        """Without the figures of memory, two answers differ only if something has happened."""
+        health = service.health
+        return JSONResponse(as_dict(health.measured_status if memory == "true" else health.status))
 
     @router.get("/metrics")
     async def metrics() -> Response:

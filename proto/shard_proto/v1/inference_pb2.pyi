@@ -965,7 +965,7 @@ class DeviceStatus(_message.Message):
     detail: _builtins.str
     """why it is retired"""
     memory_used: _builtins.int
-    """in bytes, by all processes"""
+    """in bytes, by all processes; for the CPU, only in /status?memory=true"""
     memory_total: _builtins.int
     utilization: _builtins.float
     """from 0 to 1"""
@@ -1169,7 +1169,7 @@ class ShardStatus(_message.Message):
     progress: _builtins.float
     """from 0 to 1, in phases whose size is known"""
     memory_bytes: _builtins.int
-    """what it has resident in the machine's memory, with the weights that it shares"""
+    """resident in RAM, shared weights included; only in /status?memory=true"""
     def __init__(
         self,
         *,

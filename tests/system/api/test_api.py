@@ -6,6 +6,7 @@ import socket
 
 import grpc
 import openai
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -253,6 +254,15 @@ def test_the_status_is_the_same_over_both_protocols(server):
     assert status["launcher_pid"] == server.process.pid
     assert status["workers"] == []
     assert [replica["shards"][0]["phase"] for replica in status["replicas"]] == ["serving"] * 2
+
+
+def test_the_status_has_the_memory_in_use_when_asked(server):
+    status = server.get("/status?memory=true").json()
+    (cpu,) = status["devices"]
+    assert (cpu["id"], cpu["state"]) == ("cpu", "in_use")
+    assert 0 < cpu["memory_used"] < cpu["memory_total"] <= psutil.virtual_memory().total
+    shard = status["replicas"][0]["shards"][0]
+    assert shard["memory_bytes"] == pytest.approx(psutil.Process(shard["pid"]).memory_info().rss, rel=0.1)
 
 
 def test_the_model_has_one_name_everywhere(server, client):

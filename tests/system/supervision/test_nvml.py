@@ -116,6 +116,10 @@ def test_xids_restart_or_retire_and_a_free_gpu_takes_over(launch, driver):
     status = server.status()
     assert [each["cause"] for each in status["incidents"]] == ["gpu_fault"] * 2
     assert [(each["setting"], each["value"]) for each in status["remedies"]] == [("retired_gpu", "GPU-1")]
+    devices = {each["id"]: each for each in status["devices"]}
+    assert {name: each["state"] for name, each in devices.items()} == {"GPU-1": "retired", "GPU-2": "in_use"}
+    assert devices["GPU-1"]["detail"] == "Xid 48 (an uncorrectable ECC error)"
+    assert devices["GPU-1"]["temperature"] == 61
 
     driver.install({"tenant": 99}, {}, {"error": 15})
     assert server.wait_exit() == 75

@@ -107,7 +107,7 @@ class InferenceMethods:
         return model.info
 
     async def _get_status(self, _body: bytes, _context: CallContext) -> api.Status:
-        return self._service.health.measured_status
+        return self._service.health.status
 
     async def _write(self, context: CallContext, response: api.GenerateResponse) -> None:
         timeout = self._service.config.server.client_timeout
