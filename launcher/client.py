@@ -21,6 +21,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text to continue, token ids, or chat messages with the fields of ChatMessage, such as `role` and `content`."""
 
 _Response = TypeVar("_Response")
+NO_SERVER = "no gRPC server answers"
 _NO_LIMIT = -1
 # gRPC's own messages start like this when no server was reached.
 _CONNECTION_FAILURES = ("failed to connect", "DNS resolution failed", "errors resolving")
@@ -166,7 +167,7 @@ class Client(AbstractContextManager["Client"]):
         code = error.code().name
         message = error.details() or code
         if message.startswith(_CONNECTION_FAILURES):
-            message = f"no gRPC server answers at {self._address} (by default it is on the HTTP port + 1): {message}"
+            message = f"{NO_SERVER} at {self._address} (by default it is on the HTTP port + 1): {message}"
         return ClientError(code, message)
 
 

@@ -11,9 +11,9 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from ssl import SSLContext
 from typing import Any
 
@@ -65,12 +65,9 @@ class Target:
 
     def run(self, workload: Workload, prompts: list[str | list[int]]) -> Figures:
         complete = partial(self._complete, output_tokens=workload.output_tokens)
-        pool = ThreadPoolExecutor(workload.concurrency)
-        try:
-            timings = list(pool.map(complete, prompts))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # An error or an interrupt must not wait for the rest.
-        return Figures.of(timings)
+        # After an error or an interrupt, an executor's threads would hold up the exit until their streams had ended.
+        with ThreadPool(workload.concurrency) as pool:
+            return Figures.of(list(pool.imap_unordered(complete, prompts)))
 
     def _first_listed_model(self) -> Any:
         try:
@@ -129,10 +126,16 @@ class Target:
         except urllib.error.HTTPError as error:
             if error.code == http.HTTPStatus.UNAUTHORIZED:
                 raise BenchError(f"{self.url} needs another API key; set LAUNCHER_API_KEY") from None
-            answer = error.read(_ERROR_BYTES_SHOWN).decode(errors="replace")
-            raise BenchError(f"{self.url} answered {error.code}: {answer}") from None
+            raise BenchError(f"{self.url} answered {error.code}: {_message(error.read(_ERROR_BYTES_SHOWN))}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise BenchError(why_unreachable(self.url, error)) from None
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace")
 
 
 def _has_token(choice: dict[str, Any], *, is_first: bool) -> bool:

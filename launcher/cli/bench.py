@@ -55,7 +55,9 @@ def bench(
     from launcher.bench.load import BenchError, Target, Workload
     from launcher.bench.rounds import run_rounds
 
-    servers = [ServerHttp.at(each, api_key, ca_cert) for each in (url, against) if each is not None]
+    urls = [url, against] if against else [url]
+    # Of two servers, one may be without TLS.
+    servers = [ServerHttp.at(each, api_key, None if against and "http://" in each else ca_cert) for each in urls]
     workload = Workload(concurrency, requests or concurrency, input_tokens, output_tokens, text_prompts)
     try:
         targets = [Target(server.url, model, server.api_key, server.tls_context) for server in servers]

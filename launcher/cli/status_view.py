@@ -53,10 +53,8 @@ def _heading_lines(report: dict[str, Any]) -> Iterator[Text]:
     if report.get("installed_version", report["version"]) != report["version"]:
         installed = report["installed_version"] or "none"
         yield _text(f"version {report['version']} runs, and {installed} is installed; restart to change", "yellow")
-    if report["detail"]:
+    if report["detail"]:  # It has the progress of a download too.
         yield _text(report["detail"])
-    if report.get("preflight"):
-        yield _text(f"preparing the model: {_phase(report['preflight'])}")
 
 
 def _models_to_list(report: dict[str, Any]) -> list[dict[str, Any]]:
@@ -89,6 +87,9 @@ def _shard_rows(report: dict[str, Any]) -> Iterator[_Row]:
 
 
 def _shard_cells(shard: dict[str, Any]) -> _Row:
+    phase = shard.get("phase", "")
+    if shard.get("progress"):
+        phase += f" {shard['progress']:.0%}"
     backend = shard.get("attention")
     if backend == "cpu":
         backend = f"cpu ({shard['cpu_isa']})"
@@ -96,15 +97,10 @@ def _shard_cells(shard: dict[str, Any]) -> _Row:
         "rank": shard.get("rank"),
         "pid": shard.get("pid"),
         "device": _short(shard.get("device") or ""),
-        "phase": _phase(shard),
+        "phase": phase,
         "RAM": size(shard["memory_bytes"]) if shard.get("memory_bytes") else None,
         "back end": backend,
     }
-
-
-def _phase(process: dict[str, Any]) -> str:
-    phase: str = process.get("phase", "")
-    return f"{phase} {process['progress']:.0%}" if process.get("progress") else phase
 
 
 def _short(device: str) -> str:

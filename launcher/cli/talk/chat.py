@@ -20,7 +20,7 @@ _HELP = f"""\
   /system TEXT   Set the system message, or remove it if there is no TEXT.
   /help          Show this list.
   /exit          Leave. So do exit, quit and Ctrl-D.
-  {_FENCE}            Begin and end a message of several lines, or one that looks like a command.
+  {_FENCE}            Begin and end a message of several lines.
   Ctrl-C         Stop an answer."""
 # Each command, with the spellings that people bring from other programs.
 _SPELLINGS = {
@@ -56,13 +56,15 @@ def chat(
       launcher chat --url gpu-host:8000 --system "Answer in one sentence."
     """
     remote = connect(context, url, address, model, api_key, ca_cert, tls=tls)
-    if remote.only_continues_text:
+    if remote.task != "generate":
+        fail(f"{remote.name} cannot talk: its task is to {remote.task}; --model names another", EXIT_USAGE)
+    if not remote.has_chat_template:
         advice = "`launcher generate` has it continue a text, and model.chat_template gives it one"
         fail(f"{remote.name} has no chat template; {advice}", EXIT_USAGE)
     if sys.stdin.isatty():
         import readline  # noqa: F401 - gives input() line editing
 
-        print(f"Talking with {printable(remote.name)}. /help lists the commands, and Ctrl-D leaves.")
+        print(f"Talking with {printable(remote.name)}.\n/help lists the commands, and Ctrl-D leaves.")
     Conversation(remote, Sampling(max_tokens, temperature, seed), without_surrogates(system or "")).hold()
 
 

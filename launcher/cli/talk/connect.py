@@ -1,7 +1,6 @@
 """The options that `generate` and `chat` share, and the model to which they lead."""
 
-import os
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -43,24 +42,31 @@ def connect(
     if has_address and address.startswith(("http://", "https://")):
         raise UsageError("--address takes a gRPC address, as HOST:PORT; give a URL to --url")
 
+    def over_http() -> RemoteModel:
+        from launcher.cli.talk.over_http import HttpModel
+
+        return HttpModel(ServerHttp.at(url, api_key, ca_cert, tls=tls), model)
+
     def over_grpc() -> RemoteModel:
         from launcher.cli.talk.over_grpc import GrpcModel
 
         return GrpcModel(address, model, clean_key(api_key), ca_cert or tls)
 
+    ways = [over_http, over_grpc] if url_source == "DEFAULT" else [over_http]
     try:
-        if has_address:
-            return over_grpc()
-        from launcher.cli.talk.over_http import HttpModel
-
-        return HttpModel(ServerHttp.at(url, api_key, ca_cert, tls=tls), model)
+        return _first_that_answers([over_grpc] if has_address else ways)
     except AnswerError as error:
         fail(error, error.exit_code)
-    except Unreachable as error:
-        if url_source == "DEFAULT":
-            with suppress(AnswerError):
-                return over_grpc()
-        fail(error, os.EX_TEMPFAIL)
+
+
+def _first_that_answers(ways: Sequence[Callable[[], RemoteModel]]) -> RemoteModel:
+    failures = []
+    for way in ways:
+        try:
+            return way()
+        except Unreachable as error:
+            failures.append(error)
+    raise AnswerError(failures[0])
 
 
 def _source(context: typer.Context, option: str) -> str:

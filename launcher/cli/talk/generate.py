@@ -40,7 +40,7 @@ def generate(
         raise UsageError("the prompt is empty")
     remote = connect(context, url, address, model, api_key, ca_cert, tls=tls)
     text = without_surrogates(prompt)
-    question: Prompt = text if raw or remote.only_continues_text else [{"role": "user", "content": text}]
+    question: Prompt = [{"role": "user", "content": text}] if remote.has_chat_template and not raw else text
     try:
         print_answer(remote.stream(question, Sampling(max_tokens, temperature, seed)))
     except AnswerError as error:

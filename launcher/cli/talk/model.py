@@ -31,7 +31,8 @@ class AnswerError(Exception):
 
 class RemoteModel(Protocol):
     name: str
-    only_continues_text: bool  # It generates, but has no chat template.
+    task: str
+    has_chat_template: bool
 
     def stream(self, prompt: Prompt, sampling: Sampling, *, separate_reasoning: bool = False) -> Iterator[Piece]:
         """Goes on where it was if the connection breaks. Without `separate_reasoning`, model.reasoning decides."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
+from launcher.cli.options import print_note
 from launcher.cli.server_http import Refused, ServerHttp, Unreachable
 from launcher.cli.talk.model import AnswerError, Piece, Prompt, Sampling
 
@@ -24,10 +25,9 @@ class HttpModel:
             listed = self._find(asked_for, models)
         self.name: str = listed["id"]
         own_name = listed.get("root")  # of the model behind an alias or an adapter
-        self.only_continues_text = any(
-            each["name"] == own_name and each["task"] == "generate" and each.get("has_chat_template") is False
-            for each in models
-        )
+        facts = next((each for each in models if each["name"] == own_name), {})  # A routed worker has none.
+        self.task: str = facts.get("task") or "generate"
+        self.has_chat_template: bool = facts.get("has_chat_template", True)
 
     def _find(self, asked_for: str, models: list[dict[str, Any]]) -> Any:
         """With no name, the server takes the first model that generates."""
@@ -73,6 +73,8 @@ class HttpModel:
                     yield piece
                 return
             except Unreachable:
+                if not give_up_at and not received:  # Later on, a note would stand in the middle of the answer.
+                    print_note(f"(the server does not answer; trying again for {_RECONNECT_SECONDS:g} s)")
                 give_up_at = give_up_at or time.monotonic() + _RECONNECT_SECONDS
                 if not can_resume or time.monotonic() > give_up_at:
                     raise

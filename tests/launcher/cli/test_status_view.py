@@ -44,10 +44,6 @@ def test_a_narrow_terminal_cuts_no_value():
     assert "replica 0: state draining, restarts 0, rank 0, pid 4194301, device GPU-1a2b3c4d" in text
 
 
-def test_a_download_shows_its_progress():
-    assert "downloading 42%" in shown({"state": "starting", "preflight": {"phase": "downloading", "progress": 0.42}})
-
-
 def test_text_from_the_server_cannot_steer_the_terminal():
     text = shown({"state": "ready", "devices": [{"id": "cpu", "name": "[red]a\x1b[2J", "state": "in_use"}]})
     assert "[red]a\\x1b[2J" in text

@@ -10,6 +10,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from launcher.cli import app
@@ -114,6 +115,28 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(plain):
         finally:
             chat.kill()
             os.close(our_end)
+
+
+def test_ctrl_c_ends_a_benchmark_without_waiting_for_its_streams(plain):
+    plain.trigger("closed")
+    with subprocess.Popen([*LAUNCHER, "bench", "--url", plain.url, "--input-tokens", "4"]) as bench:
+        try:
+            plain.wait(lambda: plain.metric("launcher_requests_live"))
+            bench.send_signal(signal.SIGINT)
+            assert bench.wait(60) == 130
+        finally:
+            bench.kill()
+
+
+def test_with_no_option_the_default_grpc_address_is_tried_after_the_default_url(plain, capsys):
+    """The defaults are moved to the test's own ports."""
+    generate = typer.main.get_command(app).commands["generate"]
+    defaults = {"url": f"127.0.0.1:{free_port()}", "address": plain.grpc}
+    for parameter in generate.params:
+        parameter.default = defaults.get(parameter.name, parameter.default)
+    assert generate.main(["Once", *SAMPLED], standalone_mode=False) is None
+    assert capsys.readouterr().out == launcher("generate", "Once", "--url", plain.url, *SAMPLED).stdout
+    assert generate.main(["Once", "--model", "big"], standalone_mode=False) == 2
 
 
 def test_a_wrong_port_path_or_model_is_named(plain):
