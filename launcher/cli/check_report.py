@@ -247,7 +247,7 @@ def _backend_rows(replica: dict[str, Any]) -> Iterator[_Row]:
     """It goes without saying that a GPU's back ends do not run on a CPU, and the other way round."""
     text = f"the {replica['attention']} kernels do the arithmetic"
     if replica["fallbacks"]:
-        text += f"; if they fail, the server falls back to {', and then to '.join(replica['fallbacks'])}"
+        text += f"; if they fail, the server falls back to {listed(replica['fallbacks'], 'and then')}"
     yield "  back end", text
     for backend, reason in replica["rejected"].items():
         if not reason.startswith(_FOR_ANOTHER_DEVICE):

@@ -182,7 +182,7 @@ def test_check_shows_the_hardware_with_no_config_and_with_a_bad_one():
 
 def test_check_explains_the_back_ends_in_sentences(tiny, tmp_path):
     on_the_cpu = forked_command("check", tiny, "--set", "shards.device=cpu").stdout
-    assert "the cpu kernels do the arithmetic; if they fail, the server falls back to sdpa, and then to" in on_the_cpu
+    assert "kernels do the arithmetic; if they fail, the server falls back to sdpa and then reference" in on_the_cpu
     assert "flash" not in on_the_cpu
 
     card = {"uuid": "GPU-0", "compute_capability": "7.5", "memory_total": 16 * 10**9}
