@@ -100,8 +100,7 @@ class CommandBook:
     def describe_in(self, view: View) -> None:
         for command in self._commands.values():
             view.status.commands.append(command.status)
-            if command.action == "reload":
-                view.reload_askers[command.request.id] = command.request.key_digest
+            view.askers[command.request.id] = command.request.key_digest
 
     def _advance(self, command: _Command, latest_reload: Reload | None, *, stopping: bool) -> None:
         """Takes it as far as it can go now."""

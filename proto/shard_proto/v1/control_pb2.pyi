@@ -1025,7 +1025,7 @@ class View(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
-    class ReloadAskersEntry(_message.Message):
+    class AskersEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -1058,7 +1058,7 @@ class View(_message.Message):
     WORKERS_REMAIN_FIELD_NUMBER: _builtins.int
     BLAMES_FIELD_NUMBER: _builtins.int
     REPLICA_IDS_FIELD_NUMBER: _builtins.int
-    RELOAD_ASKERS_FIELD_NUMBER: _builtins.int
+    ASKERS_FIELD_NUMBER: _builtins.int
     HISTORY_FILE_FIELD_NUMBER: _builtins.int
     has_served: _builtins.bool
     refuse_requests: _builtins.bool
@@ -1098,8 +1098,8 @@ class View(_message.Message):
         """all that a command may name, also those of models that are not loaded"""
 
     @_builtins.property
-    def reload_askers(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
-        """by the id of each reload command, its `CommandRequest.key_digest`"""
+    def askers(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """by the id of each command, its `CommandRequest.key_digest`"""
 
     def __init__(
         self,
@@ -1118,12 +1118,12 @@ class View(_message.Message):
         workers_remain: _builtins.bool = ...,
         blames: _abc.Iterable[Global___Blame] | None = ...,
         replica_ids: _abc.Iterable[_builtins.int] | None = ...,
-        reload_askers: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        askers: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
         history_file: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["intake", b"intake", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "blames", b"blames", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "history_file", b"history_file", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reload_askers", b"reload_askers", "reloads", b"reloads", "replica_ids", b"replica_ids", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_reason", b"abort_reason", "askers", b"askers", "blames", b"blames", "generations", b"generations", "gpus", b"gpus", "has_served", b"has_served", "history_file", b"history_file", "incident_counts", b"incident_counts", "intake", b"intake", "latest_generation", b"latest_generation", "refuse_requests", b"refuse_requests", "reloads", b"reloads", "replica_ids", b"replica_ids", "routes", b"routes", "status", b"status", "workers_remain", b"workers_remain"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1739,6 +1739,7 @@ class CommandRequest(_message.Message):
     key_name: _builtins.str
     """empty if the server has no key"""
     key_digest: _builtins.bytes
+    """of the secret that came with it, which a reload may take out of the config"""
     client: _builtins.str
     """its address"""
     def __init__(

@@ -217,12 +217,37 @@ def test_when_only_a_drained_replica_is_left_a_resume_saves_the_streams(launch):
     assert stream.result() == expected
 
 
+def test_a_key_that_its_reload_revokes_learns_that_outcome_and_nothing_else(pair):
+    def table(secret):
+        return f'[[key]]\nname = "ops"\nkey = "{secret}"\nadmin = true\n'
+
+    def status_of(path, secret):
+        return pair.get(path, headers={"authorization": f"Bearer {secret}"}).status_code
+
+    old, new = "the-old-secret-0123456789", "the-new-secret-0123456789"
+    pair.config.write_text(table(old))
+    succeed(pair, "reload")
+    pair.config.write_text(table(new))
+    succeed(pair, "reload", "--api-key", old)
+    keyless, own = pair.events("command done")[-2:]
+    assert (keyless.get("key"), own["key"]) == (None, "ops")
+    paths = [f"/admin/commands/{own['command']}", f"/admin/commands/{keyless['command']}", "/status"]
+    assert [status_of(path, old) for path in paths] == [200, 401, 401]
+    assert (status_of(paths[0], "another"), pair.get(paths[0]).status_code) == (401, 401)
+    assert cli(pair, "reload", "--api-key", old).exit_code == os.EX_NOPERM
+
+    pair.config.write_text("")
+    succeed(pair, "reload", "--api-key", new)
+    assert pair.get(paths[1], headers={"x-forwarded-for": "192.0.2.1"}).status_code == 403
+    assert "secret-0123" not in pair.log_path.read_text()
+
+
 @contextmanager
-def waiting_reload(server, **variables):
+def waiting_reload(server):
     """The real command, once its reload waits for nothing but a held stream."""
     command = [*LAUNCHER, "reload", "--url", server.url]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | variables, text=True, **pipes) as process:
+    with subprocess.Popen(command, text=True, **pipes) as process:
         try:
             assert any("in force" in line for line in process.stdout), process.stderr.read()
             yield process

@@ -2,19 +2,23 @@
 
 import asyncio
 import hashlib
+import hmac
 from http import HTTPStatus
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from launcher.records import as_dict
-from launcher.router.api.protocol import HttpProtocol
+from launcher.router.api.protocol import HttpProtocol, key_of
 from launcher.router.requests.errors import ErrorKind, RequestError
 from launcher.router.service import InferenceService
 from shard_proto.v1.control_pb2 import CommandRequest, Report, View
 from shard_proto.v1.inference_pb2 import AdminCommand
 
+_COMMANDS_PATH = "/admin/commands/"
 _ID_BYTES = 8
 _SUPERVISOR_ANSWERS_WITHIN = 5.0  # seconds; it takes one turn of its loop
 _MAX_QUOTED = 40
@@ -46,7 +50,7 @@ def _routes(service: InferenceService) -> APIRouter:
     async def reload(request: Request) -> Response:
         return await _give(service, request, CommandRequest(action="reload"))
 
-    @router.get("/admin/commands/{id}")
+    @router.get(_COMMANDS_PATH + "{id}")
     async def command(request: Request) -> Response:
         command_id = request.path_params["id"]
         if found := _find(service.view, command_id):
@@ -69,6 +73,8 @@ async def _give(service: InferenceService, request: Request, asked: CommandReque
     """A router that replays the request gives it the same id, by which the supervisor knows not to run it again."""
     asked.id = hashlib.blake2b(request.state.identify(), digest_size=_ID_BYTES).hexdigest()
     asked.client = request.client.host if request.client else ""
+    asked.key_name = key_of(request.scope).name or ""
+    asked.key_digest = hashlib.sha256(_credentials(request.headers)).digest()
     service.report(Report(command=asked))
     try:
         async with asyncio.timeout(_SUPERVISOR_ANSWERS_WITHIN):
@@ -82,6 +88,22 @@ async def _give(service: InferenceService, request: Request, asked: CommandReque
     return JSONResponse(as_dict(command), HTTPStatus.ACCEPTED)
 
 
+def _asks_about_its_own_command(service: InferenceService, scope: Scope) -> bool:
+    """A reload may revoke the key with which a command was given. That key still learns the command's outcome."""
+    path = scope["path"].removeprefix(scope["root_path"])
+    if scope["method"] != "GET" or not path.startswith(_COMMANDS_PATH):
+        return False
+    credentials = _credentials(Headers(scope=scope))
+    if service.keys.is_open and not credentials:  # it was refused for where it comes from
+        return False
+    asker = service.view.askers.get(path.removeprefix(_COMMANDS_PATH), b"")
+    return hmac.compare_digest(asker, hashlib.sha256(credentials).digest())
+
+
+def _credentials(headers: Headers) -> bytes:
+    return "\n".join(headers.getlist("authorization") + headers.getlist("x-api-key")).encode()
+
+
 def _find(view: View, command_id: str) -> AdminCommand | None:
     return next((command for command in view.status.commands if command.id == command_id), None)
 
@@ -91,4 +113,4 @@ def _conflict(message: str) -> Response:
     return JSONResponse({"error": error}, HTTPStatus.CONFLICT)
 
 
-PROTOCOL = HttpProtocol(_routes, needs_admin=True)
+PROTOCOL = HttpProtocol(_routes, needs_admin=True, is_excepted=_asks_about_its_own_command)
