@@ -26,7 +26,8 @@ class _Target(NamedTuple):
 class Chaos:
     def __init__(self, server, rng, change_config, model, temporary_folder):
         self.hit_pids = set()
-        self.lasting = ExitStack()  # harmful clients and busy cores, which go on beside later faults until it is closed
+        # Harmful clients, busy cores and drained replicas, which go on beside later faults until it is closed.
+        self.lasting = ExitStack()
         self._server = server
         self._rng = rng
         self._change_config = change_config
@@ -35,10 +36,10 @@ class Chaos:
         self._kinds = []
 
     def inject(self):
-        """The kinds come in shuffled rounds, so that even a short run has each."""
+        """The kinds come in shuffled rounds, so that even a short run has nearly all."""
         if not self._kinds:
             self._kinds = [self._shard, self._shard, self._shard, self._router, self._router, self._helper]
-            self._kinds += [self._reload, self._chore, self._harmful_client, self._busy_cores]
+            self._kinds += [self._reload, self._chore, self._harmful_client, self._busy_cores, self._command]
             self._rng.shuffle(self._kinds)
         return self._kinds.pop()()
 
@@ -94,8 +95,26 @@ class Chaos:
         is_changed = self._rng.random() < 0.5
         if is_changed:
             self._change_config(f"[server]\nmax_queue = {self._rng.randrange(2000, 10**9)}\n")
-        self._server.process.send_signal(signal.SIGHUP)
+        if self._rng.random() < 0.5:
+            self._server.process.send_signal(signal.SIGHUP)
+        else:
+            self._give("/admin/reload")
         return "reload, changed" if is_changed else "reload, unchanged"
+
+    def _command(self):
+        """It does not wait for the outcome, so later faults hit in the middle of the command."""
+        replica = self._rng.choice(self._server.status()["replicas"])["id"]
+        action = self._rng.choice(("drain", "restart"))
+        is_taken = self._give(f"/admin/replicas/{replica}/{action}")
+        if is_taken and action == "drain":
+            self.lasting.callback(self._give, f"/admin/replicas/{replica}/resume")
+        return f"command: {action}" if is_taken else f"command: {action}, refused"
+
+    def _give(self, path):
+        """A drain of the last replica that serves is refused, and a reload may just have removed the replica."""
+        response = self._server.post(path)
+        assert response.status_code in (202, 404, 409), response.text
+        return response.status_code == 202
 
     def _chore(self):
         weights = self._model / "model.safetensors"

@@ -174,9 +174,10 @@ def settle(server):
         children = 3 + len(status["replicas"])  # the router, the helper, a spare and the shards
         has_reloaded = status["reload"] and status["reload"]["state"] == "done"
         is_unloading = any(model["name"] in ("a", "b") and model["state"] != "unloaded" for model in status["models"])
-        return (
-            has_reloaded and not is_unloading and len(server.processes()) == 1 + 2 * children and not server.zombies()
-        )  # with keepers
+        has_command = any(command["state"] == "running" for command in status["commands"])
+        if not has_reloaded or is_unloading or has_command:
+            return False
+        return len(server.processes()) == 1 + 2 * children and not server.zombies()  # with keepers
 
     server.wait_healthy()
     server.wait_spares()
@@ -256,6 +257,7 @@ def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig
     # With the instruction set forced, a SIGILL in a new generation's first start is meant to fail that reload.
     failed_reloads = [event["reason"] for event in server.events("reload failed; the old config stays")]
     assert [reason for reason in failed_reloads if "killed by SIGILL; gave up" not in reason] == []
+    assert {replica["state"] for replica in server.status()["replicas"]} == {"ready"}
     assert after.launcher_descriptors == before.launcher_descriptors
     assert after.router_descriptors == before.router_descriptors
     assert after.journal_bytes < 100_000
