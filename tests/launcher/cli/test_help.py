@@ -38,7 +38,9 @@ def test_each_command_has_examples_that_it_would_accept(name):
     assert f"$ {command.examples[0]}\n" in launcher("--help").stdout
     for example in command.examples:
         assert f"\n  {example}\n" in launcher("help", name).stdout
-        program, subcommand, *arguments = shlex.split(re.split(r" [<>|&]", example)[0], comments=True)
+        program, subcommand, *arguments = shlex.split(
+            re.split(r" [<>|&]", example.removeprefix("sudo "))[0], comments=True
+        )
         assert (program, subcommand) == ("launcher", name)
         command.make_context(name, arguments)  # It raises for an unknown option or a missing argument.
 
