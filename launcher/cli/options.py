@@ -40,7 +40,11 @@ Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="LAUNCHER_URL",
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ApiKey = Annotated[
     str | None,
-    typer.Option(metavar="KEY", envvar="LAUNCHER_API_KEY", help="The server's API key. Other users can see arguments."),
+    typer.Option(
+        metavar="KEY",
+        envvar="LAUNCHER_API_KEY",
+        help="The server's API key. Prefer the variable, since other users can see arguments.",
+    ),
 ]
 CaCert = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, metavar="FILE", help="Use TLS, and trust this certificate.")
