@@ -127,7 +127,9 @@ class _RawConfig:
         problems = list(self._problems)
         for table_index in self._models_without_id():
             missing = "model.id is required"
-            if not self._has_several_models():
+            if not self._file:
+                missing += ": name a model or a config file, as in `launcher run owner/model`"
+            elif not self._has_several_models():
                 missing += ": set it in the config file, or pass --model"
             problems.append(mistakes.located(self._where(("model",), table_index), missing))
         try:
