@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.support.hub import CHUNK, MODEL, WEIGHTS, MockHub, files_in
-from tests.support.server import command
+from tests.support.server import command, forked_command
 from tests.support.streams import Stream
 
 UNWANTED = (
@@ -46,6 +46,7 @@ def test_a_download_shows_its_bytes_fetches_only_what_is_needed_and_pins_the_rev
     event, *_ = server.wait(lambda: [event for event in server.events("downloading") if event.get("bytes") == HELD_AT])
     assert event["total_bytes"] == total
     assert event["bytes_per_second"] > 0
+    assert f"downloading {HELD_AT / total:.0%}" in forked_command("status", "--url", server.url).stdout
 
     hub.let_go.set()
     server.wait_ready()
