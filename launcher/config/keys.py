@@ -11,7 +11,7 @@ SERVER_KEY_NAME = "server.api_key"  # what logs and metrics call that key
 
 def model_grants(config: Config) -> dict[str, list[str]]:
     """For each name that `key.models` may list, the names that a request with that key may then give."""
-    grants = {}
+    grants: dict[str, list[str]] = {}
     for model in config.models:
         grants |= dict.fromkeys(model.names, model.names)
         grants |= {adapter: [adapter] for adapter in model.adapters}

@@ -63,10 +63,8 @@ class InferenceService:
         report: Callable[[Report], None],
         new_link: LinkFactory,
     ) -> None:
-        # These are replaced as the supervisor sends new ones, so read them anew after every await.
+        # Both are replaced as the supervisor sends new ones, so read them anew after every await.
         self.config = config
-        self.keys = Keyring(config)
-        self._helpers_config = config.without_keys()
         self.view = View(status=Status(state="starting"))
 
         self._machine_bytes = Cgroups().memory_limit() or psutil.virtual_memory().total
@@ -84,7 +82,7 @@ class InferenceService:
         self._preparer = Preparer(lambda: self._helpers_config, Helpers(resources.helper_address, self.memory))
         self._answers = LiveAnswers(self.dispatcher, self.memory, self.tracing)
 
-        self.metrics.key_names = self.keys.names
+        self._take_keys(config)
         self.metrics.live = self.gate.places
         self.metrics.count_held = self._count_held
         self.metrics.request_memory.set_function(lambda: self.memory.used)
@@ -102,9 +100,7 @@ class InferenceService:
 
     def configure(self, config: Config) -> None:
         self.config = config
-        self.keys = Keyring(config)
-        self._helpers_config = config.without_keys()
-        self.metrics.key_names = self.keys.names
+        self._take_keys(config)
         self.memory.bound = memory_bound(config.server, self._machine_bytes)
         self.tracing.send_to(config.log.otlp_endpoint)
 
@@ -256,6 +252,11 @@ class InferenceService:
         destination = self.gate.directory.called(visit.name)
         reason = f"{_MODEL_IS_GONE}: {destination.error}" if destination and destination.error else _MODEL_IS_GONE
         return RequestError(ErrorKind.UNAVAILABLE, self.view.abort_reason or reason)
+
+    def _take_keys(self, config: Config) -> None:
+        self.keys = Keyring(config)
+        self.metrics.key_names = self.keys.names
+        self._helpers_config = config.without_keys()  # it is sent along with a client's body
 
     def _new_visit(self, incoming: Incoming, task: str | None, name: str) -> Visit:
         key = incoming.caller.key

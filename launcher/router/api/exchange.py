@@ -221,7 +221,9 @@ class _Exchange(Response):
     def _is_for_a_worker(self, name: str | None) -> bool:
         try:
             destination = self._service.gate.directory.find(name, key_of(self._scope))
-        except RequestError:
+        except RequestError as error:
+            if name and error.kind is ErrorKind.FORBIDDEN:  # the handler would not see a name in the query
+                raise
             return False
         return bool(destination.url) and (name in destination.names or not self._needs_name)
 

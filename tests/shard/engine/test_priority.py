@@ -1,10 +1,14 @@
 """More urgent requests go first, and nobody's tokens change for it."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from shard.architecture.cache import CacheSize
+from shard.engine.adapter_slots import AdapterSlots
 from shard.engine.sequence import SequenceState
 from shard.pooling.turns import Turns
+from shard.runner.adapter_store import Outcome
 from shard_proto.v1.engine_pb2 import Submit
 from tests.shard.engine.simulation import Simulation, continuation
 
@@ -86,6 +90,14 @@ def test_a_call_with_many_choices_gives_no_place_to_a_less_urgent_one():
     server.add([2], priority=1)
     server.step()
     assert server.engine.scheduler.running == choices
+
+
+def test_the_most_urgent_request_has_its_adapter_loaded_first():
+    slots = AdapterSlots(SimpleNamespace(outcome=Outcome.LOADED), run=lambda *_: None)
+    for request, priority in enumerate((2, 2, 1)):
+        adapter = {"digest": bytes([request])}
+        slots.add(SequenceState(Submit(request=request, prompt=[1], priority=priority, sampling={"adapter": adapter})))
+    assert [sequence.request for _ in range(3) for sequence, _ in slots.take_settled()] == [2, 0, 1]
 
 
 def test_an_encoder_reads_urgent_inputs_first_and_shares_evenly_within_a_priority():

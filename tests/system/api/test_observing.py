@@ -35,7 +35,9 @@ def collector():
 
 
 def test_a_request_can_be_followed_from_its_client_to_the_log_and_the_collector(launch, collector):
-    server = launch({"log.otlp_endpoint": f"http://127.0.0.1:{collector.server_port}"}, forked=True)
+    settings = {"log.otlp_endpoint": f"http://127.0.0.1:{collector.server_port}", "server.api_key": "secret-key"}
+    server = launch(settings, forked=True)
+    server.http.headers["x-api-key"] = "secret-key"
     headers = {"x-request-id": "mine-1", "traceparent": f"00-{TRACE_ID}-b7ad6b7169203331-01"}
     body = {"prompt": "secret", "max_tokens": 1}
     response = server.http.post(f"{server.url}/v1/completions", json=body, headers=headers)
@@ -51,6 +53,7 @@ def test_a_request_can_be_followed_from_its_client_to_the_log_and_the_collector(
     (span,) = collector.spans
     assert span.trace_id.hex() == TRACE_ID
     assert [event.name for event in span.events] == ["submitted", "first token"]
+    assert {each.key: each.value.string_value for each in span.attributes}["launcher.key"] == "server.api_key"
     assert "secret" not in str(span)
 
 

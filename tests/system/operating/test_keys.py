@@ -48,6 +48,13 @@ name = "search"
 key = "sk-secret-search"
 models = ["embed", "sql", "speech-1"]
 """
+NOTE_PRIORITIES = """
+@around("shard.engine.sequence:SequenceState.__init__")
+def note(init, sequence, submit):
+    init(sequence, submit)
+    with open(folder / "priorities", "a") as notes:
+        print(sequence.priority, file=notes)
+"""
 
 
 class Team:
@@ -75,7 +82,7 @@ def keyed(tiny, tmp_path_factory):
     (folder / "batch.key").write_text(f"{SECRET}-batch\n")
     config = folder / "config.toml"
     config.write_text(CONFIG.format(tiny=tiny) + worker_table(serves=["speech-1", "speech-2"]))
-    with Server(None, folder, arguments=[config], fault=GATE, forked=True) as server:
+    with Server(None, folder, arguments=[config], fault=GATE + NOTE_PRIORITIES, forked=True) as server:
         server.http.headers["x-api-key"] = f"{SECRET}-ops"
         yield server.wait_ready()
 
@@ -138,7 +145,7 @@ def test_a_key_has_its_own_default_and_may_have_an_adapter_or_a_part_of_a_worker
     search = team("search")
     assert [model.id for model in search.openai.models.list()] == ["sql", "embed", "speech-1"]
     assert search.http.get("/info").json()["model_id"] == search.client.info()["model"] == "embed"
-    assert len(search.client.embed(["a", "b"], priority=3)) == 2
+    assert len(search.client.embed(["a", "b"])) == 2
     assert search.openai.completions.create(model="sql", prompt="a", max_tokens=2, temperature=0).model == "sql"
     for body in ({"prompt": "a"}, {"prompt": "a", "model": "chat"}, {"model": "speech-2"}):
         assert search.http.post("/v1/completions", json=body).status_code == 403
@@ -153,6 +160,22 @@ def test_a_key_has_its_own_default_and_may_have_an_adapter_or_a_part_of_a_worker
     for tokens, field in (("prompt", "prompt_tokens"), ("generated", "completion_tokens")):
         counted = keyed.metric(f"launcher_key_{tokens}_tokens_total", key="search")
         assert counted == sum(line.get(field, 0) for line in lines) > 0
+
+
+def test_every_protocols_priority_reaches_a_shard_but_never_below_the_keys(keyed, team):
+    batch = team("batch")
+    chat = {"model": "chat", "messages": HELLO, "max_tokens": 1}
+    (keyed.folder / "priorities").write_text("")
+    batch.openai.chat.completions.create(**chat)
+    batch.openai.chat.completions.create(**chat, extra_body={"priority": 0})
+    batch.openai.chat.completions.create(**chat, extra_body={"priority": 11})
+    batch.openai.responses.create(model="chat", input="a", max_output_tokens=1, extra_body={"priority": 12})
+    batch.anthropic.messages.create(**chat, extra_body={"priority": 13})
+    batch.client.generate("a", max_tokens=1, priority=2**40)
+    search = team("search")
+    search.openai.embeddings.create(model="embed", input="a", extra_body={"priority": -1})
+    search.client.embed("a", priority=14)
+    assert list(map(int, (keyed.folder / "priorities").read_text().split())) == [10, 10, 11, 12, 13, 2**40, 0, 14]
 
 
 def test_the_operators_paths_never_reach_a_worker(keyed):
