@@ -42,6 +42,7 @@ Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], at_most(MAX_STOPS), also_takes(Stop, _string_as_list)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, le=MAX_INT32)]], Field(fail_fast=True)]
 _TokenIdKey = Annotated[int, Strict(False)]  # a key in JSON is always a string
+_KEYS_ARE_TOKEN_IDS = Field(json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}})
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
@@ -58,7 +59,7 @@ class Parameters(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[_TokenIdKey, _Bias], at_most(MAX_BIASES)] = {}  # noqa: RUF012
+    logit_bias: Annotated[dict[_TokenIdKey, _Bias], at_most(MAX_BIASES), _KEYS_ARE_TOKEN_IDS] = {}  # noqa: RUF012
     stop: Stops = []  # noqa: RUF012
     stop_token_ids: Annotated[TokenIds, at_most(MAX_STOPS)] = []  # noqa: RUF012
     ignore_eos: bool = False
