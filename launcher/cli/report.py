@@ -15,7 +15,6 @@ import typer
 from launcher.cli import incidents
 from launcher.cli.options import ApiKey, Arguments, CaCert, ConfigSource, Model, Settings, config_source, fail
 from launcher.cli.server_http import Refused, ServerHttp, Unreachable
-from launcher.errors import StartError
 from launcher.wording import printable
 from shard_proto import VERSION
 
@@ -63,6 +62,7 @@ class _Report:
     """A part that cannot be had is None, and `missing` says why."""
 
     def __init__(self, source: ConfigSource, api_key: str | None) -> None:
+        from launcher.errors import StartError
         from launcher.history.redaction import Redactor
 
         self._loose_settings = source.loosely()
@@ -102,6 +102,7 @@ class _Report:
         from launcher.cli import check_report
         from launcher.config import Config
         from launcher.config.schema import LogConfig
+        from launcher.errors import StartError
         from launcher.supervisor import main
 
         config = self._config or Config()
