@@ -12,6 +12,7 @@ from launcher.supervisor import keeper
 from launcher.supervisor.processes.memory_file import MemoryFile
 
 _PACKAGES = ("launcher", "shard", "shard_kernels", "shard_proto")
+_DATA_SUFFIXES = (".so", ".cpp", ".h", ".html", ".css", ".js", ".svg")  # of the CPU kernels and the status page
 _PR_SET_DUMPABLE = 4
 
 
@@ -56,5 +57,5 @@ def _own_files() -> Iterator[tuple[Path, str | None]]:
                 stem, suffix = os.path.splitext(name)
                 if suffix == ".py":
                     yield Path(folder, name), ".".join(parts if stem == "__init__" else (*parts, stem))
-                elif suffix in (".so", ".cpp", ".h"):
+                elif suffix in _DATA_SUFFIXES:
                     yield Path(folder, name), None
