@@ -56,8 +56,9 @@ class Mark:
 
     def renew(self) -> bool:
         """Makes the mark, or says that the run still lives. Returns whether an earlier mark had disappeared."""
+        now = time.time()  # the file system's own clock may lag, and put the exit before the run's last incident
         with suppress(FileNotFoundError):
-            os.utime(self._path)
+            os.utime(self._path, (now, now))
             return False
         had_one = bool(self._lock)
         self._unlock()
