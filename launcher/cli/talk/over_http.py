@@ -85,10 +85,10 @@ class HttpModel:
         is_finished = False
         try:
             for event in self._server.events(route, body):
-                if "error" in event:
-                    raise AnswerError(event["error"]["message"])
-                for choice in event["choices"]:
-                    is_finished = bool(choice.get("finish_reason"))
+                if error := event.get("error"):  # A routed worker's may be plain text.
+                    raise AnswerError(error.get("message", error) if isinstance(error, dict) else error)
+                for choice in event.get("choices", []):
+                    is_finished |= bool(choice.get("finish_reason"))
                     yield choice
         except Unreachable:
             if not is_finished:

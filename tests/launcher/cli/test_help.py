@@ -101,6 +101,6 @@ def test_what_is_neither_config_nor_model_is_told_apart(argument, message):
 
 
 def test_a_command_loads_what_it_needs_only_when_it_runs():
-    heavy = "{'grpc', 'rich', 'ssl', 'urllib.request', 'pydantic', 'launcher.supervisor'}"
+    heavy = "{'grpc', 'google.protobuf', 'rich', 'ssl', 'urllib.request', 'pydantic', 'launcher.supervisor'}"
     script = f"import sys, launcher.cli; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
