@@ -97,7 +97,7 @@ class ServerHttp:
                 with open_url(request, timeout, self.tls_context) as response:
                     yield response
             except urllib.error.HTTPError as error:
-                raise self._refusal(path, error.code, error.read(_ERROR_BYTES_READ)) from None
+                raise self._refusal(urlsplit(path).path, error.code, error.read(_ERROR_BYTES_READ)) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise Unreachable(why_unreachable(self.url, error)) from None
 
@@ -116,9 +116,7 @@ class ServerHttp:
             message = str(json.loads(body)["error"]["message"])
         except (ValueError, LookupError, TypeError):
             if status in _FROM_A_PROXY:
-                return Unreachable(
-                    f"no answer from {self.url}: a proxy says {status}; is the server behind it running?"
-                )
+                return Unreachable(f"no answer from {self.url}: a proxy says {status}; is the server running?")
             return self._not_ours(f"it answers {path} with the status {status}")
         if status == 404 and message.endswith(f"{path}: Not Found"):
             advice = "any path in --url must be the server's root_path, and an older server lacks some routes"

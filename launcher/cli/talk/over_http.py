@@ -25,7 +25,7 @@ class HttpModel:
             listed = self._find(asked_for, models)
         self.name: str = listed["id"]
         own_name = listed.get("root")  # of the model behind an alias or an adapter
-        facts = next((each for each in models if each["name"] == own_name), {})  # A routed worker has none.
+        facts = {each["name"]: each for each in models}.get(own_name, {})  # A routed worker has none.
         self.task: str = facts.get("task") or "generate"
         self.has_chat_template: bool = facts.get("has_chat_template", True)
 

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import threading
@@ -161,6 +162,12 @@ def test_a_reader_that_leaves_causes_no_complaint(plain):
     arguments = [*LAUNCHER, "status", "--json", "--url", plain.url]
     assert subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE, env=environment).stderr == b""
     os.close(writer)
+
+
+def test_status_shows_the_memory_of_shards_and_devices(plain):
+    shown = launcher("status", "--url", plain.url).stdout
+    assert re.search(rf" {plain.shard()['pid']} +cpu +serving +[\d.]+ [MG]B", shown)
+    assert re.search(r"\ncpu +in use +[\d.]+ [MG]B of [\d.]+ GB", shown)
 
 
 def test_the_ready_line_names_the_status_page(plain):
