@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shard.architecture.catalog import read_catalog
 from shard.architecture.pooling import PoolingSpec
-from shard.architecture.sharding import RankShare
+from shard.architecture.sharding import ONLY_RANK
 from shard.engine.sequence import SequenceState
 from shard.load_model import run_self_test
 from shard.models.loader import Loader
@@ -86,7 +86,7 @@ def _load_native(
     check_products(product_dtype, settings.device)
 
     backend = create_backend(assignment.backend, settings)
-    loader = Loader(catalog, RankShare(rank=0, ranks=1), files, backend, RepackStore(), progress)
+    loader = Loader(catalog, ONLY_RANK, files, backend, RepackStore(), progress)
     progress.enter(Phase.LOADING, loader.total_bytes)
     weights = EncoderWeights(catalog.spec, loader, settings.device, product_dtype)
     for name, stored in catalog.tensors.items():
