@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from launcher.config import Config
     from shard_proto.v1.control_pb2 import PreflightResult
 
-_NO_MODEL = "model.id is required"
-
 HardwareFile = Annotated[
     Path | None,
     typer.Option("--hardware", metavar="FILE", help="Plan for the machine in this JSON file, as --json prints it."),
@@ -34,7 +32,7 @@ def check(
     """Show the hardware, and how a model would run on it.
 
     It lists every problem that a start would meet. It downloads the model, but neither loads it nor opens a port. With
-    no config and no model, it shows the hardware alone.
+    no config and no model, it still shows the hardware.
 
     Examples:
       launcher check config.toml
@@ -44,7 +42,7 @@ def check(
     from launcher.cli import check_report
 
     source = config_source(arguments, model, settings)
-    config, result = _preflight(source.load, hardware, may_lack_a_model=not (arguments or settings))
+    config, result = _preflight(source.load, hardware)
     report = check_report.as_dict(result, config)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -54,9 +52,7 @@ def check(
     raise typer.Exit(max([result.exit_code, *(each.exit_code for each in result.models)]))
 
 
-def _preflight(
-    load: Callable[[], "Config"], hardware_file: Path | None, *, may_lack_a_model: bool = False
-) -> tuple["Config", "PreflightResult"]:
+def _preflight(load: Callable[[], "Config"], hardware_file: Path | None) -> tuple["Config", "PreflightResult"]:
     """A mistake in the config is a result like any other problem, and the hardware is shown all the same."""
     from launcher.config import Config
     from launcher.errors import StartError
@@ -65,10 +61,8 @@ def _preflight(
         config = load()
     except StartError as error:
         result = _run_preflight(Config(), hardware_file)
-        problems = [each for each in error.problems if not (may_lack_a_model and each.startswith(_NO_MODEL))]
-        if problems:
-            result.problems.extend(problems)
-            result.exit_code = error.exit_code
+        result.problems.extend(error.problems)
+        result.exit_code = error.exit_code
         return Config(), result
     return config, _run_preflight(config, hardware_file)
 

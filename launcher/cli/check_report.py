@@ -32,8 +32,6 @@ def as_dict(result: "PreflightResult", config: "Config") -> dict[str, Any]:
         "plan": plans[0] if plans else None,
         "worker_gpus": {name: list(gpus.devices) for name, gpus in sorted(result.worker_gpus.items())},
     }
-    if not (config.models or config.worker or problems):
-        report["only_hardware"] = True
     if not _has_one_plain_model(result, config):
         report |= describe_placement(result, config, plans)
     return report
@@ -126,8 +124,6 @@ def _line(label: str, text: str, width: int | None) -> str:
 
 
 def _verdict(report: dict[str, Any]) -> str:
-    if report.get("only_hardware"):
-        return "To see the plan for a model too, run `launcher check owner/model` or `launcher check config.toml`."
     if report["ok"]:
         return "OK"
     if not report.get("would_start"):

@@ -12,9 +12,9 @@ import uvloop
 
 from launcher.config import Config
 from launcher.errors import StartError
+from launcher.router.api.certificate import Certificate
 from launcher.router.api.grpc.server import GrpcServer
 from launcher.router.api.http.server import HttpServer
-from launcher.router.api.security import Certificate
 from launcher.router.replicas.link import ZmqLink
 from launcher.router.requests.memory import give_back_memory
 from launcher.router.requests.served_model import ServedModel

@@ -104,7 +104,7 @@ def test_a_browser_and_a_proxy(launch):
 
     assert [server.get(path).status_code for path in ("/health", "/llm/health", "/llm/status")] == [200, 200, 401]
     server.http.headers["x-api-key"] = "secret"
-    assert server.get("/version/").headers["location"] == f"{server.url}/llm/version"
+    assert server.get("/version/?a=%2F").headers["location"] == "/llm/version?a=%2F", "a proxy may have ended TLS"
     assert server.post("/llm/generate").json()["error_type"] == "validation"
 
 

@@ -176,10 +176,9 @@ def test_the_ready_line_names_the_status_page(plain):
 
 def test_check_shows_the_hardware_with_no_config_and_with_a_bad_one():
     alone = forked_command("check")
-    assert alone.returncode == 0
+    assert alone.returncode == 78, "scripts rely on that where the model should come from the environment"
     assert [line.split()[0] for line in alone.stdout.splitlines()[:3]] == ["CPU", "memory", "torch"]
-    assert "problem" not in alone.stdout
-    assert "launcher check owner/model" in alone.stdout
+    assert "model.id is required" in alone.stdout
 
     mistaken = forked_command("check", "--set", "server.prot=1", "--json")
     report = json.loads(mistaken.stdout)

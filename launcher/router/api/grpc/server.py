@@ -10,9 +10,9 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListResponse  # type: ignore[attr-defined]
 from grpc_reflection.v1alpha import reflection
 
+from launcher.router.api.certificate import Certificate
 from launcher.router.api.grpc.errors import CallContext, abort
 from launcher.router.api.grpc.inference import SERVICE_NAME, InferenceMethods
-from launcher.router.api.security import Certificate
 from launcher.router.requests.errors import RequestError
 from launcher.router.requests.key import NOBODY
 from launcher.router.service import InferenceService

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import Headers
+from starlette.datastructures import URL, Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import RedirectResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -33,7 +34,7 @@ class HttpApp:
         self._paths_without_key: set[str] = set()
         self._admin_routes: list[re.Pattern[str]] = []
         self._error_formats: list[tuple[re.Pattern[str], ErrorFormat]] = []  # with the pattern of a route's path
-        self._app = FastAPI(openapi_url=None)
+        self._app = FastAPI(openapi_url=None, redirect_slashes=False)
         self._app.exception_handler(RequestError)(self._on_request_error)
         self._app.exception_handler(HTTPException)(self._on_no_route)
         for protocol in HTTP_PROTOCOLS:
@@ -77,10 +78,13 @@ class HttpApp:
         root = self._service.config.server.root_path
         if not root:
             return
-        if _is_in(root, path) and not any(pattern.match(path) for pattern, _ in self._error_formats):
+        if _is_in(root, path) and not self._has_route(path):
             path = path.removeprefix(root) or "/"
         scope["root_path"] = root
         scope["path"] = root + path
+
+    def _has_route(self, path: str) -> bool:
+        return any(pattern.match(path) for pattern, _ in self._error_formats)
 
     def _needs_key(self, scope: Scope) -> bool:
         """A browser cannot send one for a page, so the page asks for it."""
@@ -114,6 +118,10 @@ class HttpApp:
 
     async def _on_no_route(self, request: Request, error: HTTPException) -> Response:
         """For an unknown path, or a known one with the wrong method."""
+        path = _own_path(request.scope)
+        tidy_path = path.rstrip("/")
+        if tidy_path != path and self._has_route(tidy_path):
+            return _redirect(request.scope, tidy_path)
         return self._forward_or(request.scope, partial(self._no_route, request, error))
 
     def _forward_or(self, scope: Scope, refuse: Callable[[], Response]) -> Response:
@@ -143,6 +151,11 @@ class HttpApp:
 def _own_path(scope: Scope) -> str:
     path: str = scope["path"]
     return path.removeprefix(scope["root_path"])
+
+
+def _redirect(scope: Scope, path: str) -> Response:
+    """It names no scheme and no host, since a proxy may have others."""
+    return RedirectResponse(URL(path=scope["root_path"] + path, query=scope["query_string"].decode("latin-1")))
 
 
 def _is_in(folder: str, path: str) -> bool:

@@ -14,13 +14,13 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from launcher.handover import CONNECTIONS_OVER_THE_LIMIT, SLOT, Kind, Offer, receive_offer
+from launcher.router.api.certificate import Certificate
 from launcher.router.api.http import tcp
 from launcher.router.api.http.app import HttpApp
 from launcher.router.api.http.connection import IDLE_SECONDS, Connection, Shared
 from launcher.router.api.http.journal import Journal, Slot
 from launcher.router.api.http.recorder import Recorder
 from launcher.router.api.http.takeover import Loss, Resumption, take_over
-from launcher.router.api.security import Certificate
 from launcher.router.requests.errors import Limit
 from launcher.router.service import InferenceService
 from shard_proto.progress import IDLE_TICK, Progress
