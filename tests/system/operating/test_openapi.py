@@ -209,6 +209,13 @@ def test_a_key_is_needed_exactly_where_the_document_says(api):
     api.ask("GET /v1/models", 200, key=None, headers={"x-api-key": ADMIN})
 
 
+def test_a_wrong_method_is_told_all_that_its_path_has(api, server):
+    for path, methods in api.document["paths"].items():
+        response = server.http.put(api.url + path.format(**IN_PATH), headers={"x-api-key": ADMIN})
+        assert response.status_code == 405
+        assert set(response.headers["allow"].split(", ")) >= set(map(str.upper, methods)), path
+
+
 def test_refusals_are_as_described(api):
     for operation in with_bodies(api):
         in_body = {"parameters": {"adapter_id": "none"}} if "inputs" in operation.example else {"model": "none"}

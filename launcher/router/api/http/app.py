@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache, partial
+from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import URL, Headers
@@ -32,6 +33,7 @@ class HttpApp:
     def __init__(self, service: InferenceService) -> None:
         self._service = service
         self._paths_without_key: set[str] = set()
+        self._routes: list[Route] = []
         self._admin_routes: list[re.Pattern[str]] = []
         self._error_formats: list[tuple[re.Pattern[str], ErrorFormat]] = []  # with the pattern of a route's path
         self._app = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -46,6 +48,7 @@ class HttpApp:
         self._paths_without_key.update(protocol.paths_without_key)
         for route in router.routes:
             if isinstance(route, Route):
+                self._routes.append(route)
                 self._error_formats.append((route.path_regex, protocol.format_error or DEFAULT_ERROR_FORMAT))
                 if protocol.needs_admin:
                     self._admin_routes.append(route.path_regex)
@@ -136,8 +139,14 @@ class HttpApp:
         message = f"{request.method} {path[:_MAX_QUOTED_PATH]}: {error.detail}"
         response = self._refusal(request.scope, RequestError(ErrorKind.NOT_FOUND, message))
         response.status_code = error.status_code
-        response.headers.update(error.headers or {})
+        if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
+            response.headers["allow"] = ", ".join(self._methods_of(_own_path(request.scope)))
         return response
+
+    def _methods_of(self, path: str) -> list[str]:
+        """Starlette names only those of the first route that has the path."""
+        routes = [route for route in self._routes if route.path_regex.match(path)]
+        return sorted({method for route in routes for method in route.methods or ()})
 
     def _refusal(self, scope: Scope, error: RequestError) -> Response:
         self._service.metrics.note_error(error, scope["path"], key_of(scope))
