@@ -158,7 +158,8 @@ class Reload:
         """An unchanged config does, unless the reload has some of several models to mend."""
         if new.config != self._old.config:
             return False
-        has_one_to_mend = self._is_only_for_weights or bool(self._workload.model_errors)
+        is_any_stranded = any(generation.why_stranded for generation in self._workload.current_generations)
+        has_one_to_mend = self._is_only_for_weights or bool(self._workload.model_errors) or is_any_stranded
         return not (new.config.serves_several and has_one_to_mend)
 
     def _end_as_needless(self) -> None:

@@ -111,6 +111,18 @@ def test_it_stays_drained_through_a_reload_about_another_model(serve):
     assert server.run_until_ready().replica_states() == ["drained", "ready", "ready"]
 
 
+def test_a_reload_mends_a_model_that_has_only_a_drained_replica_left_and_spares_the_others(serve):
+    models = [model("a", shards={"replicas": 2, "tensor_parallel": 1}), model("b")]
+    server = serve({"supervisor.max_restarts": 0}, models=models)
+    server.run_command("drain", 0)
+    others = server.shards_of("b")
+    server.shards_of("a")[0].die(signal.SIGKILL)
+    server.run_until(lambda: server.states() == {"a": "failed", "b": "ready"})
+    assert server.run_command("reload").state == "done"
+    assert server.run_until_ready().replica_states() == ["drained", "ready", "ready"]
+    assert server.shards_of("b") == others
+
+
 def test_a_command_waits_for_a_reload_that_is_changing_replicas(serve):
     server = serve(TWO)
     server.router.requests.add(1)
