@@ -71,6 +71,16 @@ def test_streams_outlive_shards_nodes_and_partitions(tiny, tmp_path):
         assert [server.shard(replica)["pid"]] == list(before)
         wait_until_whole("node-a", "node-b")
 
+        # A drain frees a node, once the stream there has finished.
+        replica = nodes().index("node-b")
+        streams = hold_a_stream_on_each_node()
+        assert server.post(f"/admin/replicas/{replica}/drain").json()["state"] == "running"
+        assert_undisturbed(streams)
+        cluster.wait_for_no_shards("node-b")
+        assert server.post(f"/admin/replicas/{replica}/resume").status_code == 202
+        wait_until_whole("node-a", "node-b")
+        server.wait(lambda: [each["state"] for each in server.status()["commands"]] == ["done", "done"])
+
         # Behind a partition, node-b goes on generating until it gives up the head. Then the partition heals.
         streams = hold_a_stream_on_each_node()
         cluster.connect("node-b", "down")

@@ -12,6 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from launcher.cli import app
+from tests.support import checkpoints
 from tests.support.pooling import tiny as pooling
 from tests.support.server import LAUNCHER, Server, alive, free_port
 from tests.support.streams import GATE, Stream, held_stream, release
@@ -215,6 +216,26 @@ def test_when_only_a_drained_replica_is_left_a_resume_saves_the_streams(launch):
     assert "launcher resume 1" in refusal.json()["error"]["message"]
     succeed(server, "resume", 1)
     assert stream.result() == expected
+
+
+@pytest.mark.long
+def test_a_restart_of_the_only_replica_that_finds_other_weights_fails_no_request(launch, tiny, tmp_path):
+    model = checkpoints.copy(tiny, tmp_path / "model")
+    server = launch(model=model, fault=GATE, forked=True)
+    expected = Stream(server, "Once", **SAMPLED).result()
+    begun = held_stream(server, "Once", **SAMPLED)
+    weights = model / "model.safetensors"
+    other = weights.with_suffix(".new")
+    other.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    other.replace(weights)
+
+    command = server.post("/admin/replicas/0/restart").json()
+    waiting = [Stream(server, "Once", protocol) for protocol in ("http", "grpc")]
+    server.wait(lambda: server.metric("launcher_requests_held") == 2)
+    release(server)
+    assert (begun.result(), outcome(server, command)) == (expected, "done")
+    assert [stream.result().error for stream in waiting] == [None, None]
+    assert server.incidents("cause") == [("weights_changed",)]
 
 
 def test_a_key_that_its_reload_revokes_learns_that_outcome_and_nothing_else(pair):
