@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import defaultdict
 
 import jsonschema
 import pytest
@@ -271,12 +272,14 @@ def test_a_template_without_tools_is_taught_one_syntax():
 def events(model, functions, pieces, separates):
     """What the parser gives for these pieces of marked text, with neighbours of one kind joined."""
     parser = model.decoder(functions, separates=separates)._parser
-    found = []
+    found = defaultdict(str)
     for number, piece in enumerate(pieces, 1):
         reasoning, text, calls, _ = parser.push(piece, last=number == len(pieces))
-        found += [("reasoning", reasoning), ("text", text)]
-        found += [(call.number, f"{call.id or ''}{call.name or ''}{call.arguments}") for call in calls]
-    return {kind: text for kind, _ in found if (text := "".join(part for each, part in found if each == kind))}
+        found["reasoning"] += reasoning
+        found["text"] += text
+        for call in calls:
+            found[call.number] += f"{call.id or ''}{call.name or ''}{call.arguments}"
+    return {kind: text for kind, text in found.items() if text}
 
 
 @EVERY_SYNTAX

@@ -154,9 +154,14 @@ def assistant(content="", calls=(), reasoning=""):
     return message
 
 
+@functools.cache
+def _compiled(template):
+    return ChatTemplate(template, {})
+
+
 def answer_text(family, *parts, **named_parts):
     """What a model of the family writes for this message. Only its template has a say in that."""
-    prompt = ChatTemplate(family.template, {}).render([assistant(*parts, **named_parts)])
+    prompt = _compiled(family.template).render([assistant(*parts, **named_parts)])
     turn = prompt.removeprefix("<|im_start|>assistant:").partition("<|im_end|>")[0]
     opened = family.prompt.replace("¶", "\n")
     return turn.removeprefix(opened) if turn.startswith(opened) else f"</think>\n\n{turn}"
