@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.reading import button, conversation, message_box, say, visit
+from tests.browser.reading import button, conversation, message_box, say, verdict, visit
 from tests.support import checkpoints
 from tests.support.agents.scripted import Script
 from tests.support.forkserver import WITH_TRANSFORMERS
@@ -30,13 +30,15 @@ def several(browser, tiny, seeing, tmp_path_factory):
         "embed": {"id": pooling.embedder(tmp_path_factory.mktemp("embed")), "load": "demand"},
         "rerank": {"id": pooling.classifier(tmp_path_factory.mktemp("rerank"))},
     }
+    models["broken"] = {"id": folder / "missing"}
     config = ConfigFile(folder / "config.toml").write(models)
     with Server(None, folder, arguments=[config], forked=True, preload=WITH_TRANSFORMERS) as server:
-        yield server.wait_ready()
+        server.wait_event("ready")
+        yield server
 
 
 def choose(page, server, model):
-    visit(page, f"{server.url}/ui")
+    visit(page, f"{server.url}/ui", "Degraded")
     page.get_by_role("combobox", name="Model", exact=True).select_option(model)
 
 
@@ -85,6 +87,12 @@ def test_a_refused_message_comes_back_to_be_edited(page, pair):
     expect(page.get_by_role("alert").filter(has_text="tokens")).to_be_visible()
     expect(message_box(page)).to_have_value(too_long)
     expect(conversation(page)).not_to_contain_text("x y")
+
+
+def test_a_failed_model_is_explained_beside_those_that_serve(page, several):
+    visit(page, f"{several.url}/ui", "Degraded")
+    expect(verdict(page)).to_contain_text(re.compile("Model broken has failed: .*missing"))
+    expect(page.get_by_role("article", name="broken")).to_contain_text("Failed")
 
 
 def test_an_image_reaches_the_model_and_a_broken_one_is_named(page, several):

@@ -153,3 +153,21 @@ def test_it_fits_a_phone_and_follows_the_dark_mode(page, pair):
     assert brightness() > 200
     page.emulate_media(color_scheme="dark")
     assert brightness() < 50
+
+
+def test_a_gpu_host_shows_its_cards_and_remedies(page, pair):
+    """The machine has no GPU, so this changes the server's answers on their way."""
+    card = {"id": "GPU-0123abcd-ef", "name": "H100", "state": "in_use", "detail": "", "memory_total": 80e9}
+    card |= {"memory_used": 60e9, "utilization": 0.5, "temperature": 61}
+    lost = {**card, "id": "GPU-4567abcd-ef", "state": "retired", "detail": "Xid 79", "memory_used": None}
+    remedy = {"setting": "shards.cuda_graphs", "value": "false", "reason": "gpu_fault", "model": "tiny"}
+    answer = pair.get("/status/live").json()
+    answer["status"] |= {"devices": [card, lost], "remedies": [remedy]}
+    page.route("**/status/live?*", lambda route: route.fulfill(json=answer))
+
+    visit(page, f"{pair.url}/ui")
+    expect(page.get_by_role("meter", name="Memory of GPU-0123abcd")).to_have_attribute("aria-valuenow", "75")
+    expect(page.get_by_role("region", name="Devices")).to_contain_text("H100 · 50% busy · 61 °C")
+    expect(verdict(page)).to_contain_text("GPU-4567abcd is retired: Xid 79")
+    expect(verdict(page)).to_contain_text("shards.cuda_graphs = false, after gpu_fault")
+    page.unroute_all(behavior="ignoreErrors")

@@ -12,16 +12,29 @@ export class ApiError extends Error {
   }
 }
 
+let key = withStorage((storage) => storage.getItem(KEY_ITEM));
+
 export function storedKey() {
-  return sessionStorage.getItem(KEY_ITEM);
+  return key;
 }
 
-export function storeKey(key) {
-  sessionStorage.setItem(KEY_ITEM, key);
+export function storeKey(given) {
+  key = given;
+  withStorage((storage) => storage.setItem(KEY_ITEM, given));
 }
 
 export function forgetKey() {
-  sessionStorage.removeItem(KEY_ITEM);
+  key = null;
+  withStorage((storage) => storage.removeItem(KEY_ITEM));
+}
+
+/** A browser that blocks cookies blocks this too. The key then lasts until the page is reloaded. */
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
 }
 
 export async function get(path) {
@@ -54,7 +67,7 @@ export async function* stream(path, body, signal) {
 
 async function request(path, { method = "GET", body, signal }) {
   const headers = {};
-  if (storedKey()) headers["x-api-key"] = storedKey(); // `Authorization` may be taken by a proxy's own login
+  if (key) headers["x-api-key"] = key; // `Authorization` may be taken by a proxy's own login
   if (body) headers["content-type"] = "application/json";
   // A redirect could carry the key to another host.
   const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store", redirect: "error" };

@@ -44,8 +44,8 @@ function drawDashboard() {
 }
 
 function lostBanner() {
-  const since = server.heardAt ? ` The page shows how things stood at ${moment(server.heardAt)}.` : "";
-  return h("p", null, h("strong", null, "Lost the server. "), `${sentence(server.problem)}${since} Trying again…`);
+  const title = server.heardAt ? `Lost the server at ${moment(server.heardAt)}.` : "Cannot reach the server.";
+  return h("p", null, h("strong", null, title), ` ${sentence(server.problem)} Trying again…`);
 }
 
 for (;;) {

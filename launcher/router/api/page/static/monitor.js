@@ -6,11 +6,12 @@ export const PLOT_SECONDS = 300;
 const SAMPLE_SECONDS = 1;
 const INCIDENTS_KEPT = 200;
 const POLL_MS = 1000;
+const MOST_POLLS_A_SECOND = 8;
 const RETRY_MS = 2000;
 
 export const server = {
   link: "connecting", // then "live", "lost" or "needs key"
-  problem: "", // why it is lost
+  problem: "", // why it is lost, if there is more to say than that no answer came
   heardAt: 0, // by the browser's clock, in milliseconds
   time: 0, // by the server's clock at that moment, in seconds
   status: null, // the last one known, also while the link is lost
@@ -27,13 +28,17 @@ let knownSetup = "";
 
 /** Polls until the server asks for a key. Asking again without one would only fill its log. */
 export async function watch(onChange) {
+  let starts = []; // of the latest polls
   for (;;) {
     await whileHidden();
     const began = performance.now();
+    starts = [...starts, began].slice(-MOST_POLLS_A_SECOND);
     const pause = await poll();
     onChange();
     if (server.link === "needs key") return;
-    await sleep(pause - (performance.now() - began));
+    // Behind a load balancer, each answer may come from another server, and so at once.
+    const earliest = starts.length === MOST_POLLS_A_SECOND ? starts[0] + 1000 : 0;
+    await sleep(Math.max(earliest, began + pause) - performance.now());
   }
 }
 
@@ -57,7 +62,7 @@ async function poll() {
   } catch (error) {
     cursor = ""; // whatever answers next may be another run
     server.link = error.status === 401 ? "needs key" : "lost";
-    server.problem = error.message;
+    server.problem = error.status === 0 ? "" : error.message;
     return RETRY_MS;
   }
 }

@@ -10,13 +10,14 @@ import { deviceLabel } from "./devices.js";
 const TASKS = { generate: "Text generation", embed: "Embeddings", rerank: "Reranking" };
 
 export function modelsView() {
-  const { models, spares } = server.status;
+  const { models, spares, state } = server.status;
   if (!models.length) return null;
+  const hasSpares = spares.length > 0 && state !== "starting"; // at first they are the shards to come
   const warm = spares.filter((spare) => spare.phase === "waiting").length;
   return section(
     "models",
     models.length > 1 ? "Models" : "Model",
-    [spares.length > 0 && h("span", { class: "quiet" }, `${count(warm, "spare")} ready`), actionButton("reload")],
+    [hasSpares && h("span", { class: "quiet" }, `${count(warm, "spare")} ready`), actionButton("reload")],
     whyNoActions(),
     models.map(modelView),
   );
@@ -48,7 +49,9 @@ function modelView(model) {
       h("span", { class: "quiet" }, task),
       badge(model.state),
     ),
-    detail && !replicas.length && h("p", { class: "model-detail quiet" }, withCode(sentence(detail))),
+    detail &&
+      (!replicas.length || model.state === "failed") &&
+      h("p", { class: "model-detail quiet" }, withCode(sentence(detail))),
     replicas.length > 0 && h("ul", { class: "rows" }, replicas.map(replicaView)),
   );
 }

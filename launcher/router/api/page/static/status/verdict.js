@@ -67,7 +67,7 @@ function failed(status) {
   const incident = incidentsOfThisRun().findLast((each) => status.detail.includes(each.summary));
   const problem = incident ? problemFrom(incident) : { why: status.detail };
   problem.advice = `${problem.advice ?? ""} Once that is mended, start the server again.`.trim();
-  return verdict("bad", "Failed", "The launcher has given up, and exits.", [problem]);
+  return verdict("bad", "Failed", "The launcher has given up.", [problem]);
 }
 
 function lost(status) {
@@ -75,10 +75,10 @@ function lost(status) {
   const advice =
     "Check the network, and whether the launcher still runs. If it has exited, the last line of its log says why, " +
     "and `launcher incidents` shows what came before.";
-  const lastKnown = problemsOf(status).filter((problem) => problem.incident);
-  return verdict("idle", "No connection", `The server was ${status.state} when it last answered.`, [
-    ...lastKnown,
+  const lastKnown = problemsOf(status).map(({ why, incident }) => ({ why, incident }));
+  return verdict("bad", "No connection", "What follows is how things stood when the server last answered.", [
     { advice },
+    ...lastKnown,
   ]);
 }
 
@@ -122,7 +122,11 @@ function problemsOf(status) {
   for (const model of failedModels) {
     const incident = incidents.findLast((each) => each.model === model.name && model.detail.includes(each.summary));
     const advice = `${incident?.advice ?? ""} Once that is mended, reload the config to try the model again.`.trim();
-    problems.push({ why: `Model ${model.name} has failed: ${incident?.summary ?? model.detail}`, advice, incident });
+    problems.push({
+      why: `Model ${model.name} has failed: ${firstLine(incident?.summary ?? model.detail)}`,
+      advice,
+      incident,
+    });
   }
   for (const { id, state, model } of status.replicas) {
     if (failedModels.some((each) => each.name === model)) continue;
@@ -137,8 +141,18 @@ function problemsOf(status) {
   return problems.filter(Boolean);
 }
 
+/** The whole text is further down the page. */
+function firstLine(text) {
+  const [first, ...others] = text.trim().split("\n");
+  return others.length ? `${first} (and ${count(others.length, "more line")} below)` : first;
+}
+
 function problemFrom(incident) {
-  return { why: `${sentence(incident.summary)} ${sentence(incident.action)}`, advice: incident.advice, incident };
+  return {
+    why: `${sentence(firstLine(incident.summary))} ${sentence(incident.action)}`,
+    advice: incident.advice,
+    incident,
+  };
 }
 
 function outOfService(status, id, state) {

@@ -43,7 +43,10 @@ function problemView({ why, advice, incident }) {
 }
 
 function progressRows(status) {
-  const rows = status.preflight ? [progressRow("Preflight", status.preflight)] : [];
+  const { preflight } = status;
+  const rows = preflight
+    ? [progressRow(preflight.phase === "downloading" ? "Model files" : "Preflight", preflight)]
+    : [];
   const isComing = (replica) => ["starting", "recovering"].includes(replica.state);
   for (const replica of status.replicas.filter(isComing)) {
     rows.push(progressRow(`Replica ${replica.id}`, slowest(replica.shards)));
