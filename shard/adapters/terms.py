@@ -80,7 +80,8 @@ def chunks_of(weights: Path) -> Iterator[bytes]:
 def _flaw_of_pair(pair: Mapping[str, StoredTensor], rank: float) -> str:
     if len(pair) < 2:
         return "it has only one of lora_A and lora_B; save the adapter again"
-    a, b = pair["A"], pair["B"]
+    a = pair["A"]
+    b = pair["B"]
     if a.dtype not in FLOAT_TYPES or b.dtype not in FLOAT_TYPES:
         return f"its term has the types {a.dtype} and {b.dtype}, and only floats are supported"
     if len(a.shape) < 2 or len(b.shape) < 2 or 0 in (*a.shape, *b.shape):

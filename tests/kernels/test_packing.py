@@ -70,7 +70,8 @@ def test_rows_are_looked_up_across_slabs(name):
 
 
 def test_only_alike_matrices_of_whole_panels_are_stacked():
-    whole, ragged = pack_whole(draw("zeros", 64)), pack_whole(draw("zeros", 37))
+    whole = pack_whole(draw("zeros", 64))
+    ragged = pack_whole(draw("zeros", 37))
     torch.testing.assert_close(as_floats(stack([whole, ragged])), torch.cat([as_floats(whole), as_floats(ragged)]))
     assert stack([ragged, whole]) is None
     assert stack([whole, pack_whole(draw("int8"))]) is None

@@ -38,7 +38,8 @@ def self_test(backend: Backend) -> None:
         terms: list[LowRank | None] = [None, None]
         for part, rank in enumerate(ranks):
             if rank:
-                a, b = random(rank, _INPUTS), 4 * random(_OUTPUTS, rank)
+                a = random(rank, _INPUTS)
+                b = 4 * random(_OUTPUTS, rank)
                 merged[slot][part] = weights[part] + b @ a
                 terms[part] = LowRank(a.to(settings.adapter_dtype), b.to(settings.adapter_dtype))
         layer.attach(slot, terms)

@@ -23,7 +23,8 @@ def test_the_self_test_passes(create_backend, rounds):
 def test_a_row_has_the_same_bits_in_any_batch(create_backend, rounds, outputs, activation, gated):
     weights = [FloatWeight(torch.randn(count, INPUTS).bfloat16()) for count in outputs]
     spec = Linear(weights, [torch.randn(count) for count in outputs], activation, gated)
-    alone, together = create_backend(rounds=rounds), create_backend(rounds=rounds, threads=3)
+    alone = create_backend(rounds=rounds)
+    together = create_backend(rounds=rounds, threads=3)
     layers = [backend.adaptable_linear(spec) for backend in (alone, together)]
     dtype = alone.settings.adapter_dtype
     for slot, rank in ((1, 5), (2, 1), (ADAPTER_SLOTS, 16)):

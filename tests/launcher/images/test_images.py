@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from launcher.images import sources, tiling
 from launcher.images.decode import FORMATS, ImageError, decode
@@ -21,11 +21,13 @@ PHOTO = picture(60, 40)
 
 
 def sideways(kind):
-    (exif := Image.Exif())[0x0112] = 6
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # turn it clockwise to show it
     return file_of(PHOTO.rotate(90, expand=True), kind, exif=exif, quality=95)
 
 
-GREY, WHITE = PHOTO.convert("L"), Image.new("RGB", PHOTO.size, "white")
+GREY = PHOTO.convert("L")
+WHITE = Image.new("RGB", PHOTO.size, "white")
 CASES = {
     "rotated JPEG": (sideways("JPEG"), PHOTO),
     "rotated WebP": (sideways("WEBP"), PHOTO),
@@ -55,7 +57,8 @@ def test_pixels_are_counted_before_decoding(monkeypatch):
 
 
 def test_a_thin_or_oddly_transparent_image_is_refused():
-    (text := PngImagePlugin.PngInfo()).add_text("transparency", "yes")
+    text = PngImagePlugin.PngInfo()
+    text.add_text("transparency", "yes")
     for data, message in [
         (file_of(Image.new("1", (70_000, 1))), "has a side of 70000"),
         (file_of(PHOTO, pnginfo=text), "damaged"),
@@ -68,8 +71,9 @@ def test_a_thin_or_oddly_transparent_image_is_refused():
 @given(st.sampled_from(FORMATS), st.integers(0, 400), st.binary(max_size=4), st.booleans())
 def test_a_damaged_file_is_read_or_refused(kind, at, noise, cut_short):
     data = file_of(PHOTO, kind)
+    rest = b"" if cut_short else data[at + len(noise) :]
     with contextlib.suppress(ImageError):
-        assert decode(data[:at] + noise + data[at + len(noise) :] * (not cut_short), 10**6).mode == "RGB"
+        assert decode(data[:at] + noise + rest, 10**6).mode == "RGB"
 
 
 @pytest.mark.parametrize("name", ["idefics", "internvl", "xcomposer"])
@@ -131,7 +135,9 @@ def test_only_listed_hosts_are_asked(site, monkeypatch):
 
 
 def test_data_urls_are_read_and_paths_are_not(tmp_path):
-    (file := tmp_path / "a.png").write_bytes(data := bytes(range(190, 254)))
+    data = bytes(range(190, 254))
+    file = tmp_path / "a.png"
+    file.write_bytes(data)
     url = data_url(data)
     assert {read(each) for each in (url, url.rstrip("="), f"{url[:40]}\n{url[40:]}", url.replace("+", "%2B"))} == {data}
     refused = {str(file): "never read", file.as_uri(): "never read", "data:,a": "of the form", f"{url}é": "base64"}

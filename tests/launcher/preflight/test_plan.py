@@ -94,12 +94,10 @@ def test_a_card_that_only_lacks_a_compiler_for_triton_is_told_so_once():
 
 def test_on_a_p40_one_key_is_obeyed_and_an_impossible_choice_is_refused():
     p40s = machine(*["P40"] * 4)
-    assert [group.backends for group in plan(LLAMA_8B, p40s, {"shards.attention": "reference"}).replicas] == [
-        ["reference"]
-    ] * 4
-    assert "needs compute capability 8.0, found 6.1; these work: sdpa" in refusal(
-        LLAMA_8B, p40s, {"shards.attention": "flash"}
-    )
+    obeyed = plan(LLAMA_8B, p40s, {"shards.attention": "reference"})
+    assert [group.backends for group in obeyed.replicas] == [["reference"]] * 4
+    refused = refusal(LLAMA_8B, p40s, {"shards.attention": "flash"})
+    assert "needs compute capability 8.0, found 6.1; these work: sdpa" in refused
     assert "bfloat16, which needs compute capability 8.0" in refusal(LLAMA_8B, p40s, {"model.dtype": "bfloat16"})
 
 
@@ -136,9 +134,8 @@ def test_each_group_follows_its_own_weakest_card():
     [("2,0", "auto", [[2], [0]]), ("GPU-1", "auto", [[1]]), ("1,9,2", "auto", [[1]]), ("2,1", [1], [[1]])],
 )
 def test_cuda_visible_devices_is_honoured(visible, gpus, expected):
-    assert (
-        devices(plan(LLAMA_8B, machine(*["A100"] * 3, cuda_visible_devices=visible), {"shards.gpus": gpus})) == expected
-    )
+    hardware = machine(*["A100"] * 3, cuda_visible_devices=visible)
+    assert devices(plan(LLAMA_8B, hardware, {"shards.gpus": gpus})) == expected
 
 
 @pytest.mark.parametrize(

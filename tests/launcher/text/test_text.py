@@ -115,7 +115,10 @@ def test_stop_strings_see_the_tokens_that_come_out_as_something_else(pieces, sto
     for text, stand_in in pieces:
         kept = text[: max(0, length)]
         length -= len(text)
-        expected += kept if stand_in is None or stand_in == text else stand_in * (kept == text)
+        if stand_in is None or stand_in == text:
+            expected += kept
+        elif kept == text:
+            expected += stand_in
     aware = TokenAwareStopFilter(stops, stop_text)
     assert "".join(aware.push(*piece) for piece in pieces) + aware.flush() == expected
     assert aware.stopped_at == plain.stopped_at
@@ -124,7 +127,9 @@ def test_stop_strings_see_the_tokens_that_come_out_as_something_else(pieces, sto
 @settings(max_examples=500)
 @given(st.lists(st.text("abc", max_size=4), max_size=8), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stop_strings_cut_at_the_same_place_however_the_text_is_divided(pieces, stops):
-    text, stop_filter, released = "".join(pieces), StopFilter(stops), ""
+    text = "".join(pieces)
+    stop_filter = StopFilter(stops)
+    released = ""
     for piece in pieces:
         released += "" if stop_filter.stopped_at else stop_filter.push(piece)
     ends = (end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops)))
@@ -136,7 +141,8 @@ def test_stop_strings_cut_at_the_same_place_however_the_text_is_divided(pieces, 
 def test_prompts_get_the_ids_that_transformers_gives(smol):
     import transformers
 
-    codec, theirs = Codec.from_plan(preflight(smol).plan.model), transformers.AutoTokenizer.from_pretrained(smol)
+    codec = Codec.from_plan(preflight(smol).plan.model)
+    theirs = transformers.AutoTokenizer.from_pretrained(smol)
     messages = [
         {"role": role, "content": text}
         for role, text in (("user", "你好 🙂"), ("assistant", " Hi.\n"), ("user", "2+2?"))

@@ -91,7 +91,8 @@ def test_a_shard_that_shares_its_card_keeps_to_its_budget_whatever_is_free(start
         assert memory == StepMemory(kept=0, transient=GIB)
         return local.runner.size.pages
 
-    alone, while_another_loads = (37 * GIB, 37 * GIB), (30 * GIB, 4 * GIB)
+    alone = (37 * GIB, 37 * GIB)
+    while_another_loads = (30 * GIB, 4 * GIB)
     assert [pages(GIB // 2048, free) for free in (alone, while_another_loads)] == [17, 17]
     local.plan.model.requests.adapters.add(size=GIB)
     assert pages(GIB // 2048, alone) == 9

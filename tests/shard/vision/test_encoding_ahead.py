@@ -106,7 +106,8 @@ def test_a_stream_gets_half_of_the_time_and_neither_changes_a_bit(replica_of, na
 
     replica.add(1, TEXT, max_tokens=200)
     replica.add(2, prompt)
-    began, runs = replica.now, replica.runs
+    began = replica.now
+    runs = replica.runs
     replica.step_until(lambda: crop.key in replica.tower._recent)
     assert replica.blocks * BLOCK_SECONDS > 3 * SLICE_SECONDS
     assert 0.4 < (replica.runs - runs) * STEP_SECONDS / (replica.now - began) < 0.6
@@ -122,7 +123,8 @@ def test_the_slices_of_a_lone_image_follow_each_other_and_show_progress(replica_
     replica.step_until(lambda: replica.blocks)
     blocks_in_steps = []
     while not replica.answers:
-        blocks, work = replica.blocks, replica.local.progress.work
+        blocks = replica.blocks
+        work = replica.local.progress.work
         replica.step()
         blocks_in_steps.append(replica.blocks - blocks)
         assert replica.engine.is_busy
@@ -149,7 +151,8 @@ def test_an_image_is_abandoned_with_its_request(replica_of, leave):
 
 def test_requests_take_turns_and_share_an_image(replica_of):
     replica = replica_of()
-    album, single = replica.prompt(0, 1), replica.prompt(2)
+    album = replica.prompt(0, 1)
+    single = replica.prompt(2)
     for request, prompt in enumerate([album, single, single, single]):
         replica.add(request, prompt)
     replica.step_until(lambda: len(replica.begun) == 2)
@@ -231,7 +234,8 @@ def test_a_hang_in_the_tower_hangs_the_step_without_progress(replica_of):
     replica = replica_of()
     replica.add(1, replica.prompt(0))
     replica.step_until(lambda: replica.blocks)
-    hangs, freed = threading.Event(), threading.Event()
+    hangs = threading.Event()
+    freed = threading.Event()
     replica.in_block = lambda: (hangs.set(), freed.wait())
     stepping = threading.Thread(target=replica.step, daemon=True)
     stepping.start()

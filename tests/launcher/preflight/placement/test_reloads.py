@@ -14,7 +14,8 @@ CPU = {"gpus": [], "host_memory_available": 6 * GIB}
 
 def stays(name, before, after, old_name=None):
     """Whether the supervisor would keep all of the model's processes."""
-    old, new = before.plans[old_name or name], after.plans[name]
+    old = before.plans[old_name or name]
+    new = after.plans[name]
     old_config, new_config = (
         each.config.only(next(table for table in each.config.models if table.name == wanted))
         for each, wanted in ((before, old_name or name), (after, name))

@@ -209,7 +209,8 @@ def test_claims_never_exceed_capacity_at_a_start_or_after_a_reload(first, change
     after = before.reload(tables(second))
 
     for name in set(before.plans) & set(second) - set(changes):
-        old, new = before.plans[name], after.plans[name]
+        old = before.plans[name]
+        new = after.plans[name]
         assert [(each.devices, each.cache_tokens) for each in new.replicas] == [
             (each.devices, each.cache_tokens) for each in old.replicas
         ]
