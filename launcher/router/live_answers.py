@@ -1,6 +1,5 @@
 """The answers that are being generated or read: the memory that they hold, and the account of each one's end."""
 
-import logging
 import time
 from collections.abc import Iterator
 
@@ -15,7 +14,6 @@ from launcher.router.requests.request import Caller
 from launcher.router.requests.served_model import ServedModel
 from launcher.router.tracing import Tracing
 
-log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 2.0
 _LARGE_ANSWER = 1 / 64  # of the router's memory for requests
 
@@ -60,9 +58,6 @@ class LiveAnswers:
         outcome = visit.outcome(error)
         for job in answer.jobs:
             self._dispatcher.withdraw(job)
-            seconds = job.last_token_at - answer.arrived_at
-            if outcome == "finished":
-                visit.metrics.duration.observe(seconds)
             fields: dict[str, object] = {"request_id": answer.call.id, "model": answer.call.model_name}
             fields |= caller.log_fields
             if trace_id := self._tracing.record(answer, job, caller, outcome):
@@ -70,11 +65,7 @@ class LiveAnswers:
             fields["prompt_tokens"] = len(job.prompt.tokens)
             fields["completion_tokens"] = len(job.generated)
             fields["attempts"] = job.attempt + takeovers
-            fields["seconds"] = round(seconds, 3)
-            if error:
-                log.warning("request failed", extra={**fields, "error": str(error)})
-            else:
-                log.info(f"request {outcome}", extra=fields)
+            visit.note_end(error, job.last_token_at - answer.arrived_at, fields)
 
     def _fail_largest(self) -> None:
         """Only if it has much more than an even share, so that nobody loses an ordinary answer to a large neighbour."""

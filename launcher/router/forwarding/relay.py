@@ -170,15 +170,8 @@ class Relay:
         return fields | self._incoming.caller.log_fields
 
     def _note_end(self, visit: Visit, error: RequestError | None) -> None:
-        seconds = time.monotonic() - self._arrived_at
-        if visit.is_finished:
-            visit.metrics.duration.observe(seconds)
         fields = self._names(visit)
         fields["route"] = self._incoming.route[:_MAX_LOGGED_PATH]
         fields["status"] = self._status
         fields["attempts"] = 1 + self._breaks + self._takeovers
-        fields["seconds"] = round(seconds, 3)
-        if error:
-            log.warning("request failed", extra={**fields, "error": str(error)})
-        else:
-            log.info(f"request {visit.outcome(None)}", extra=fields)
+        visit.note_end(error, time.monotonic() - self._arrived_at, fields)

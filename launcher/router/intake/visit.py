@@ -1,10 +1,13 @@
 """One call's stay in the router, whatever it asks for."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 
 from launcher.router.metrics import KeyMetrics, ModelMetrics
 from launcher.router.requests.errors import ErrorKind, Limit, RequestError
 from launcher.router.requests.key import Key
+
+log = logging.getLogger(__name__)
 
 
 class Visit:
@@ -45,3 +48,14 @@ class Visit:
         if error:
             return error.kind.label
         return "finished" if self.is_finished else "cancelled"
+
+    def note_end(self, error: RequestError | None, seconds: float, fields: Mapping[str, object]) -> None:
+        """Gives a request its duration and its line in the log, which begins with these fields."""
+        outcome = self.outcome(error)
+        if outcome == "finished":
+            self.metrics.duration.observe(seconds)
+        fields = {**fields, "seconds": round(seconds, 3)}
+        if error:
+            log.warning("request failed", extra={**fields, "error": str(error)})
+        else:
+            log.info(f"request {outcome}", extra=fields)

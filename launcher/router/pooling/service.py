@@ -1,6 +1,5 @@
 """What every protocol calls to embed or rerank: such a call's life from its arrival to its end."""
 
-import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,7 +14,6 @@ from launcher.router.requests.preparation import Work
 from launcher.router.requests.request import Caller
 from launcher.router.service import Incoming, InferenceService
 
-log = logging.getLogger(__name__)
 _Style = TypeVar("_Style")
 
 
@@ -90,8 +88,6 @@ def _note_end(
     inputs = call.inputs
     outcome = visit.outcome(error)
     seconds = time.monotonic() - arrived_at
-    if outcome == "finished":
-        visit.metrics.duration.observe(seconds)
     fields: dict[str, object] = {"request_id": inputs.id}
     if service.config.serves_several:
         fields["model"] = inputs.model_name
@@ -106,8 +102,5 @@ def _note_end(
     if trace_id := service.tracing.record_span(str(visit.task), attributes, arrived_at, events, caller, outcome):
         fields["trace_id"] = trace_id
     fields |= {"inputs": len(inputs.submits), "prompt_tokens": inputs.tokens, "completion_tokens": 0}
-    fields |= {"attempts": call.attempts, "seconds": round(seconds, 3)}
-    if error:
-        log.warning("request failed", extra={**fields, "error": str(error)})
-    else:
-        log.info(f"request {outcome}", extra=fields)
+    fields["attempts"] = call.attempts
+    visit.note_end(error, seconds, fields)
