@@ -65,6 +65,8 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [/etc/shardkeeper/config.toml]
           env:
+            - name: LAUNCHER_URL  # for commands that are run in the pod
+              value: http://localhost:8000
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef:
@@ -137,7 +139,8 @@ spec:
             items:
               - key: api-key
                 path: api-key
-        # With a persistentVolumeClaim here, a new pod does not download the model again.
+        # Holds the model, and the history of incidents in /data/state. This one outlives a container, but not the pod.
+        # With a persistentVolumeClaim here, a new pod keeps both.
         - name: data
           emptyDir: {}
         - name: tmp

@@ -175,9 +175,9 @@ def load(arguments, environment):
         else:
             words.append(word)
     with mock.patch.dict(os.environ, environment, clear=True):
-        read, remarks = config_source(words, None, settings)
-        assert remarks == []
-        return read()
+        source = config_source(words, None, settings)
+        assert source.remarks == []
+        return source.load()
 
 
 def longest_stop(config):
@@ -226,7 +226,8 @@ def test_the_image_listens_like_that_of_tgi_and_takes_its_variables():
 
 def test_the_image_copies_just_what_the_build_context_holds():
     copied = {source for each in instructions("COPY") if "--from" not in each for source in each.split()[:-1]}
-    assert copied == set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+    outermost = {source for source in copied if not any(source.startswith(f"{other}/") for other in copied)}
+    assert outermost == set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert [source for source in copied if not (ROOT / source).exists()] == []
 
 
