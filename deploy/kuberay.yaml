@@ -1,4 +1,4 @@
-# Needs the KubeRay operator, the Secret of kubernetes.yaml, and your own image; see docs/cluster.md.
+# Needs the KubeRay operator, a Secret named shardkeeper, and your own image; see docs/deployment.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -37,12 +37,27 @@ spec:
           shardkeeper/role: launcher
       spec:
         shareProcessNamespace: true  # Ray knows a driver by its pid
+        # Longer than supervisor.drain_delay and supervisor.drain_timeout together.
+        terminationGracePeriodSeconds: 90
         securityContext: &user {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
         containers:
           # The operator's own probes need Ray's dashboard agent, which the image lacks.
           - name: ray
             image: shardkeeper
             imagePullPolicy: IfNotPresent
+            # Ray starts only with a token. The launcher needs it too, so it is given to each container by hand.
+            env: &env
+              - {name: RAY_AUTH_MODE, value: token}
+              - name: RAY_AUTH_TOKEN
+                valueFrom: {secretKeyRef: {name: shardkeeper, key: ray-token}}
+              - {name: LAUNCHER_URL, value: "http://localhost:8000"}  # for commands that are run in the head
+              - name: HF_TOKEN
+                valueFrom: {secretKeyRef: {name: shardkeeper, key: hf-token, optional: true}}
+            # The launcher needs Ray until it has drained.
+            lifecycle:
+              preStop:
+                exec:
+                  command: [sh, -c, "while grep -qsa '/[l]auncher.run' /proc/[0-9]*/cmdline; do sleep 1; done"]
             readinessProbe: {tcpSocket: {port: 6379}}
             livenessProbe: {tcpSocket: {port: 6379}, initialDelaySeconds: 60}
             resources:
@@ -54,11 +69,16 @@ spec:
             image: shardkeeper
             imagePullPolicy: IfNotPresent
             args: [/etc/shardkeeper/config.toml]
+            env: *env
             ports:
               - {name: http, containerPort: 8000}
               - {name: grpc, containerPort: 8001}
             # No readiness probe: nodes join through this pod before it can serve.
-            livenessProbe: {httpGet: {path: /livez, port: http}, initialDelaySeconds: 30, failureThreshold: 9}
+            livenessProbe:
+              httpGet: {path: /livez, port: http}
+              initialDelaySeconds: 30
+              timeoutSeconds: 5
+              failureThreshold: 9
             resources:
               limits: {cpu: "2", memory: 4Gi}
             volumeMounts:
@@ -66,11 +86,15 @@ spec:
               - {name: shm, mountPath: /dev/shm}
               - {name: config, mountPath: /etc/shardkeeper, readOnly: true}
               - {name: api-key, mountPath: /run/secrets/shardkeeper, readOnly: true}
+              - {name: data, mountPath: /data}
         volumes:
+          # The history of incidents is in /data/state. With a persistentVolumeClaim here, it outlives the pod.
+          - {name: data, emptyDir: {}}
           - {name: tmp, emptyDir: {}}
           - {name: shm, emptyDir: {medium: Memory}}
           - {name: config, configMap: {name: shardkeeper-cluster}}
-          - {name: api-key, secret: {secretName: shardkeeper, defaultMode: 0440}}
+          - name: api-key
+            secret: {secretName: shardkeeper, defaultMode: 0440, items: [{key: api-key, path: api-key}]}
   workerGroupSpecs:
     - groupName: gpus
       replicas: 2
@@ -88,10 +112,15 @@ spec:
             - name: ray
               image: shardkeeper
               imagePullPolicy: IfNotPresent
+              env: *env
               readinessProbe: {tcpSocket: {port: 6700}}
               livenessProbe: {tcpSocket: {port: 6700}, initialDelaySeconds: 60}
               resources:
                 limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: 1}
+              volumeMounts:
+                - {name: data, mountPath: /data}
+          volumes:
+            - {name: data, emptyDir: {}}  # for the model, which each node downloads
 ---
 apiVersion: v1
 kind: Service
