@@ -23,6 +23,18 @@ tests:
     promql_expr_test:
       - { expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m, exp_samples: [] }
 
+  - name: a replica is drained, and a key keeps meeting its own limit
+    interval: 1m
+    input_series:
+      - { series: 'up{job="shardkeeper", instance="a"}', values: 1x30 }
+      - { series: 'launcher_replica_ready{job="shardkeeper", instance="a", replica="0"}', values: 1x30 }
+      - { series: 'launcher_replica_ready{job="shardkeeper", instance="a", replica="1"}', values: 1x5 stale }
+      - { series: 'launcher_requests_total{instance="a", outcome="finished"}', values: 0+50x30 }
+      - { series: 'launcher_requests_total{instance="a", outcome="overloaded"}', values: 0+50x30 }
+      - { series: 'launcher_refusals_total{instance="a", limit="key.max_requests"}', values: 0+50x30 }
+    promql_expr_test:
+      - { expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m, exp_samples: [] }
+
   - name: no target
     interval: 1m
     input_series:
@@ -81,6 +93,7 @@ tests:
       - { series: 'launcher_requests_total{instance="a", outcome="unavailable"}', values: 0+5x20 }
       - { series: 'launcher_requests_total{instance="b", outcome="finished"}', values: 0+95x20 }
       - { series: 'launcher_requests_total{instance="b", outcome="overloaded"}', values: 0+5x20 }
+      - { series: 'launcher_refusals_total{instance="b", limit="key.max_requests"}', values: 0+1x20 }
       - { series: 'launcher_preemptions_total{instance="b"}', values: 0+1x20 }
       - { series: 'launcher_time_to_first_token_seconds_bucket{instance="b", le="10"}', values: 0+80x20 }
       - { series: 'launcher_time_to_first_token_seconds_bucket{instance="b", le="20"}', values: 0+100x20 }

@@ -40,6 +40,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of the requests for {{ $labels.model }}."
 
+      # A drained replica has no such series.
       - alert: ShardkeeperReplicaDown
         expr: launcher_replica_ready == 0 and on (job, instance) launcher_replica_ready == 1
         for: 10m
@@ -68,7 +69,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} keeps losing processes: {{ $labels.cause }}. See launcher status."
+          summary: "{{ $labels.instance }} keeps losing processes: {{ $labels.cause }}. See launcher incidents."
 
       - alert: ShardkeeperRemedyInForce
         expr: launcher_remedy == 1
@@ -91,10 +92,14 @@ groups:
         annotations:
           summary: "Requests to {{ $labels.instance }} were cut off when its router died. The log says why."
 
+      # A key that meets its own limit gets the same status, but the server is not full.
       - alert: ShardkeeperOverloaded
         expr: |
-          sum by (job, instance) (rate(launcher_requests_total{outcome="overloaded"}[5m]))
-            / sum by (job, instance) (rate(launcher_requests_total[5m])) > 0.01
+          (
+            sum by (job, instance) (rate(launcher_requests_total{outcome="overloaded"}[5m]))
+              - sum by (job, instance) (rate(launcher_refusals_total{limit="key.max_requests"}[5m]))
+            or sum by (job, instance) (rate(launcher_requests_total{outcome="overloaded"}[5m]))
+          ) / sum by (job, instance) (rate(launcher_requests_total[5m])) > 0.01
         for: 10m
         labels:
           severity: warning
