@@ -34,6 +34,7 @@ test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/browser $(ARGS)
 
 test-deploy: $(VENV)/.installed-dev
+	$(INSTALL) --quiet kubernetes-validate
 	$(BIN)/pytest tests/deploy $(ARGS)
 
 test-cluster: $(VENV)/.installed-dev
