@@ -1,16 +1,19 @@
 """Trying models of every kind."""
 
 import json
+import os
 import re
+import signal
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.reading import button, conversation, message_box, say, verdict, visit
+from tests.browser.reading import button, conversation, incidents, message_box, say, verdict, visit
 from tests.support import checkpoints
 from tests.support.agents.scripted import Script
 from tests.support.forkserver import WITH_TRANSFORMERS
 from tests.support.pooling import tiny as pooling
+from tests.support.routed.servers import signal_worker, worker_table
 from tests.support.server import Server
 from tests.support.streams import release
 from tests.support.vision import file_of, picture
@@ -78,6 +81,35 @@ def test_an_answer_streams_and_can_be_stopped(page, pair):
     release(pair)
     say(page, "Again.")
     expect(conversation(page).get_by_text("no end in sight")).to_have_count(1)
+
+
+def test_an_answer_outlives_the_router(page, pair):
+    story = "Once upon a time the router was killed, and nobody noticed."
+    Script(pair, "hermes").say(story)
+    pair.trigger("closed")
+    visit(page, f"{pair.url}/ui")
+    say(page, "Tell a story.")
+    expect(conversation(page)).to_contain_text("Once")
+    os.kill(pair.status()["router_pid"], signal.SIGKILL)
+
+    expect(incidents(page).first).to_contain_text("Router was killed by SIGKILL")
+    release(pair)
+    expect(conversation(page).get_by_text(story, exact=True)).to_be_visible()
+
+
+def test_a_routed_worker_answers_until_it_is_killed(page, tmp_path):
+    (tmp_path / "config.toml").write_text(worker_table())
+    with Server(None, tmp_path, arguments=[tmp_path / "config.toml"], forked=True) as server:
+        visit(page, f"{server.url}/ui")
+        expect(page.get_by_role("region", name="Workers")).to_contain_text("speechReady")
+        say(page, "stream")
+        expect(conversation(page)).to_contain_text("one")
+        signal_worker(server)
+        expect(conversation(page).locator(".problem")).to_be_visible()  # a cut answer does not pass for a whole one
+
+        server.trigger("go")
+        say(page, "stream")
+        expect(conversation(page)).to_contain_text("onetwo")
 
 
 def test_a_refused_message_comes_back_to_be_edited(page, pair):

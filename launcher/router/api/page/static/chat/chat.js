@@ -30,7 +30,6 @@ export function drawChat() {
   const mode = modeOf(model);
   const followsTheEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_THE_END_PIXELS;
   render(log, transcriptView(turnsOf(model), model ? mode.invitation : "There is no model to try.", whyWaiting(model)));
-  if (followsTheEnd) log.scrollTop = log.scrollHeight;
 
   input.placeholder = mode.placeholder;
   byId("chat-attach").hidden = !takesImages(model);
@@ -38,6 +37,7 @@ export function drawChat() {
   render(byId("chat-problem"), sentence(problem));
   render(byId("chat-keys"), mode.enterSends ? "Enter sends" : "Ctrl+Enter sends");
   render(byId("chat-send"), running ? "Stop" : "Send");
+  if (followsTheEnd) log.scrollTop = log.scrollHeight; // last, since the composer may have grown
 }
 
 /** Models, their adapters and routed workers' models, without aliases. */

@@ -75,7 +75,7 @@ function lost(status) {
   const advice =
     "Check the network, and whether the launcher still runs. If it has exited, the last line of its log says why, " +
     "and `launcher incidents` shows what came before.";
-  const lastKnown = problemsOf(status).map(({ why, incident }) => ({ why, incident }));
+  const lastKnown = problemsOf(status).map(({ why, incident }) => ({ why, incident, whyTitle: "Last known" }));
   return verdict("bad", "No connection", "What follows is how things stood when the server last answered.", [
     { advice },
     ...lastKnown,
@@ -97,7 +97,7 @@ function whatServes({ models, replicas, workers }) {
   const isAlone = loaded.length === 1 && SERVING.includes(loaded[0].state);
   const parts = [
     loaded.length > 0 && (isAlone ? loaded[0].name : howMany(loaded, "model")),
-    running.length > 0 && howMany(running, "worker"),
+    running.some((worker) => worker.state === "ready") && howMany(running, "worker"),
   ];
   if (loaded.length && replicas.length) parts[0] += ` on ${howMany(replicas, "replica")}`;
   const served = parts.filter(Boolean).join(", and ");

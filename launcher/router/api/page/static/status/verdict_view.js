@@ -33,11 +33,11 @@ export function verdictView(verdict) {
   );
 }
 
-function problemView({ why, advice, incident }) {
+function problemView({ why, whyTitle = "Why", advice, incident }) {
   return h(
     "dl",
     { class: "verdict-part facts" },
-    why && [h("dt", null, "Why"), h("dd", null, withCode(sentence(why)), " ", incident && incidentLink(incident))],
+    why && [h("dt", null, whyTitle), h("dd", null, withCode(sentence(why)), " ", incident && incidentLink(incident))],
     advice && [h("dt", null, "What to do"), h("dd", null, withCode(advice))],
   );
 }
