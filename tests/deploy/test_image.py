@@ -80,6 +80,7 @@ def test_a_stop_lets_a_request_finish(server):
 
 def test_a_start_that_fails_gives_the_cause_as_its_last_line_and_leaves_it_in_the_volume(sandbox, image):
     once = ["podman", "run", "--rm", "--network=none", "--volume=failed:/data", "--env=PORT=8000", *LOCKED_DOWN]
+    once.append("--no-healthcheck")  # podman would add its own complaint, that it finds no systemd to schedule one
     result = attempt(*once, image, "--model=/no/such/folder")
     assert result.returncode == 78
     assert "/no/such/folder" in result.stderr.splitlines()[-1]
