@@ -12,7 +12,8 @@ WORKDIR /source
 COPY setup.py ./
 COPY kernels/shard_kernels/cpu/isa.py kernels/shard_kernels/cpu/
 COPY kernels/shard_kernels/cpu/src kernels/shard_kernels/cpu/src
-RUN /opt/shardkeeper/bin/pip install --no-cache-dir --upgrade setuptools && /opt/shardkeeper/bin/python setup.py build_ext
+RUN /opt/shardkeeper/bin/pip install --no-cache-dir --upgrade setuptools \
+    && /opt/shardkeeper/bin/python setup.py build_ext
 
 COPY pyproject.toml README.md ./
 COPY kernels kernels
@@ -33,7 +34,7 @@ print(*project["dependencies"], *extras, sep="\n")' ray tracing transformers vis
     < pyproject.toml > requirements.txt
 
 FROM ${BASE}
-# "default" is the current CUDA; or cpu, cu126 or cu129. The CUDA libraries come with torch, and the driver from the host.
+# "default" is the current CUDA; or cpu, cu126 or cu129. CUDA's libraries come with torch, and the driver from the host.
 ARG TORCH_BUILD=default
 # Some builds of torch need the system's OpenMP. Triton compiles C at run time, against the base image's Python.h.
 # KubeRay starts Ray in a login shell, where /etc/profile sets PATH anew.
@@ -51,11 +52,13 @@ ENV PATH=/opt/shardkeeper/bin:$PATH
 # If this is empty, torch comes from wherever pip is configured to look.
 ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/${TORCH_BUILD}
 COPY constraints.txt /opt/shardkeeper/
-RUN if [ "$TORCH_BUILD" = default ]; then pip install --no-cache-dir --constraint /opt/shardkeeper/constraints.txt torch; \
+RUN if [ "$TORCH_BUILD" = default ]; \
+    then pip install --no-cache-dir --constraint /opt/shardkeeper/constraints.txt torch; \
     else pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} \
         "$(grep ^torch== /opt/shardkeeper/constraints.txt)"; fi
 COPY --from=build /source/requirements.txt /opt/shardkeeper/
-RUN pip install --no-cache-dir --constraint /opt/shardkeeper/constraints.txt --requirement /opt/shardkeeper/requirements.txt
+RUN pip install --no-cache-dir --constraint /opt/shardkeeper/constraints.txt \
+    --requirement /opt/shardkeeper/requirements.txt
 
 COPY --from=build /package/opt/shardkeeper /opt/shardkeeper
 COPY deploy/healthcheck.py /opt/shardkeeper/healthcheck.py
