@@ -10,7 +10,7 @@ from shard_proto.v1.inference_pb2 import DeviceStatus, ReplicaStatus
 _FIGURES = ("memory_used", "memory_total", "utilization", "temperature")
 
 
-def device_statuses(version: ConfigVersion, replicas: list[ReplicaStatus]) -> list[DeviceStatus]:
+def device_statuses(version: ConfigVersion, replicas: list[ReplicaStatus], drained: set[str]) -> list[DeviceStatus]:
     result = version.preflight_result
     if not result or not result.hardware_json:
         return []
@@ -19,11 +19,13 @@ def device_statuses(version: ConfigVersion, replicas: list[ReplicaStatus]) -> li
     in_use.update(gpu for worker in version.workers for gpu in worker.gpus or ())
     health = version.gpu_health
     statuses = []
-    for device in dict.fromkeys([*_planned(version), *health.samples, *health.retired]):
+    for device in dict.fromkeys([*_planned(version), *health.samples, *health.retired, *sorted(drained)]):
         status = DeviceStatus(id=device, name=names.get(device, ""), state="in_use" if device in in_use else "free")
         if device in health.retired:
             status.state = "retired"
             status.detail = health.retired[device]
+        elif device in drained:
+            status.state = "drained"
         _add_figures(status, health.samples.get(device, GpuSample()))
         statuses.append(status)
     return statuses

@@ -29,7 +29,7 @@ def build_view(host: Host, workload: Workload, reload: Reload | None, *, has_ser
         launcher_pid=os.getpid(),
         models=models,
         replicas=replicas,
-        devices=device_statuses(workload.current, replicas),
+        devices=device_statuses(workload.current, replicas, host.devices.drained),
         preflight=next((child.status for child in workload.current.preflight.children), None),
         spares=[child.status for child in host.spares.children if child.process.pid],
         workers=_worker_statuses(workload),
@@ -106,7 +106,7 @@ def _replica_statuses(workload: Workload, ids_by_model: dict[str, list[int]]) ->
     statuses = [replica.status for replica in workload.current_replicas]
     for name, ids in ids_by_model.items():
         if name not in workload.models.rollouts:
-            drained = workload.models.replica_ids.drained.intersection(ids)
+            drained = workload.models.drains.drained.keys() & ids
             statuses += [ReplicaStatus(id=number, state="drained", model=name) for number in drained]
     return sorted(statuses, key=lambda status: status.id)
 

@@ -23,7 +23,12 @@ class Fleet:
         name = self._model_of(number)
         if name is None:
             return Facts(number, exists=False)
-        facts = Facts(number, model=name, has_processes=self._has_processes(number))
+        facts = Facts(
+            number,
+            model=name,
+            has_processes=self._has_processes(number),
+            other_users=self._models.drains.other_users(number, self._workload.current),
+        )
         replica = self._replica(number)
         if replica is None:
             return self._without_a_replica(facts)
@@ -48,11 +53,11 @@ class Fleet:
             case Effect.CANCEL_DRAINING if replica:
                 replica.cancel_draining()
             case Effect.TAKE_OUT:
-                self._models.replica_ids.drained.add(number)
+                self._models.drains.add(number, self._workload.current)
                 if replica:
                     replica.take_out_of_service()
             case Effect.START_AFRESH:
-                self._models.replica_ids.drained.discard(number)
+                self._models.drains.remove(number, self._workload.current)
                 if replica:
                     self._start_afresh(replica)
 
@@ -64,7 +69,7 @@ class Fleet:
             replica.start_afresh()
 
     def _without_a_replica(self, facts: Facts) -> Facts:
-        drained = self._models.replica_ids.drained
+        drained = self._models.drains.drained.keys()
         is_on_demand = self._workload.current.models[facts.model].model.load == "demand"
         is_waiting = facts.model in self._workload.residency.waiting
         return facts._replace(
@@ -83,7 +88,9 @@ class Fleet:
         return next((replica for replica in self._workload.current_replicas if replica.id == number), None)
 
     def _has_processes(self, number: int) -> bool:
-        """Those of a model that is being unloaded count too."""
+        """Those of a model that is being unloaded count too, and so does a monitor that has its GPUs open."""
+        if any(version.monitor.holds_a_drained_gpu for version in self._workload.versions):
+            return True
         generations = [*self._models.generations, *self._models.dying]
         replicas = [replica for each in generations for replica in each.replicas if replica.id == number]
         return any(replica.children or replica.dying for replica in replicas)

@@ -7,6 +7,7 @@
 A command is refused only while it is queued, when it has changed nothing. It can fail at any later stage.
 """
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -24,6 +25,7 @@ class Facts(NamedTuple):
     ready: bool = True
     has_requests: bool = True  # or the router has yet to say
     has_processes: bool = True
+    other_users: Sequence[str] = ()  # of its GPUs, once it is drained
     error: str | None = None  # why it has given up, or its whole model has
     last_incident: str | None = None
     why_blocked: str | None = None  # what it waits for, if that may never come
@@ -70,7 +72,7 @@ def decide(action: str, stage: Stage, facts: Facts) -> Step:
         case "draining":
             return _while_draining(action, facts)
         case "stopping":
-            return Step("stopping", "waiting for its processes to end") if facts.has_processes else Step("done")
+            return _while_stopping(facts)
         case _:
             return _while_starting(facts)
 
@@ -123,7 +125,19 @@ def _while_draining(action: str, facts: Facts) -> Step:
     return Step("starting", effect=Effect.START_AFRESH)
 
 
+def _while_stopping(facts: Facts) -> Step:
+    if facts.duty != "drained":
+        return Step("done", f"a reload has since given id {facts.replica} to a replica on other cards")
+    if facts.has_processes:
+        return Step("stopping", "waiting for its processes to end")
+    if facts.other_users:
+        return Step("done", f"its cards stay in service for {', '.join(facts.other_users)}")
+    return Step("done")
+
+
 def _while_starting(facts: Facts) -> Step:
+    if facts.duty == "drained":
+        return Step("failed", f"a reload has given id {facts.replica} to a replica on drained cards")
     if facts.error:
         return Step("failed", facts.error)
     if facts.model_is_unloaded:

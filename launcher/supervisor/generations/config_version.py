@@ -10,7 +10,7 @@ from launcher.supervisor.units.gpu_monitor import GpuMonitor
 from launcher.supervisor.units.host import Host
 from launcher.supervisor.units.preflight import Preflight
 from launcher.supervisor.units.worker import WorkerSpec
-from shard_proto.v1.control_pb2 import Plan, PreflightResult, ReplicaPlan, Setup
+from shard_proto.v1.control_pb2 import Plan, PreflightResult, Setup
 
 
 class ConfigVersion:
@@ -43,6 +43,7 @@ class ConfigVersion:
         self.preflight = Preflight(host, config.supervisor, setup)
         host.devices.open(number)
         self.gpu_health = host.devices.health(number)
+        self.monitor = GpuMonitor(host, config.supervisor, self.gpu_health)
 
         self.may_start = False  # for an incoming one: whether its reload has accepted what preflight found
         self.crowded: set[str] = set()  # the devices that lack room for a model's old and new shards together
@@ -53,11 +54,11 @@ class ConfigVersion:
         self.refusals: dict[str, StartError] = {}  # for the models that have no plan
         self.capacity: dict[str, int] = {}  # by device; with 0, it is for one tenant at a time
         self.workers: list[WorkerSpec] = []
-        self._monitor: GpuMonitor | None = None
+        self.gpus: set[str] = set()  # of this machine, that its workers and replicas use or may move to
 
     @property
     def units(self) -> list[Unit]:
-        return [self.preflight, self._monitor] if self._monitor else [self.preflight]
+        return [self.preflight, self.monitor]
 
     @property
     def error(self) -> StartError | None:
@@ -69,8 +70,8 @@ class ConfigVersion:
         result = self.preflight.result
         if result and not (self.preflight_result or self.error or stopping):
             self._accept(result)
-        if self._monitor:
-            self._monitor.poll()
+        self.monitor.watch(self.gpus - self._host.devices.drained)
+        self.monitor.poll()
 
     def close(self) -> None:
         for unit in self.units:
@@ -93,12 +94,7 @@ class ConfigVersion:
         self.workers = [WorkerSpec(worker, pinned.get(worker.name)) for worker in self.config.worker]
         workers_gpus = [gpu for gpus in pinned.values() for gpu in gpus]
         self.capacity = dict.fromkeys([*result.crowded, *workers_gpus], 0) | dict(result.capacity)
-        if watched := self._local_gpus():
-            self._monitor = GpuMonitor(self._host, self.config.supervisor, watched, self.gpu_health)
-
-    def _local_gpus(self) -> list[ReplicaPlan]:
-        watched = [ReplicaPlan(devices=worker.gpus) for worker in self.workers if worker.gpus]
+        self.gpus.update(workers_gpus)
         for plan in self.plans.values():
             if plan.device == "cuda" and not plan.bundle:
-                watched += plan.replicas
-        return watched
+                self.gpus.update(gpu for replica in plan.replicas for gpu in (*replica.devices, *replica.standby))

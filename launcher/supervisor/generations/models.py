@@ -4,6 +4,7 @@ from collections import Counter
 
 from launcher.errors import StartError
 from launcher.supervisor.generations.config_version import ConfigVersion
+from launcher.supervisor.generations.drains import Drains
 from launcher.supervisor.generations.generation import Generation
 from launcher.supervisor.generations.replica_ids import ReplicaIds
 from launcher.supervisor.generations.residency_policy import lacking_room
@@ -25,6 +26,7 @@ class Models:
         self.dying: list[Generation] = []  # they have ended, but their processes may still hold memory
         self.latest_number = 0
         self.replica_ids = ReplicaIds()
+        self.drains = Drains(self.replica_ids, host.devices)
         self._last_loads: dict[str, GenerationState] = {}  # of the models that have been unloaded
         self._host = host
 
@@ -124,6 +126,7 @@ class Models:
             self._end(generation)
         self.arriving = []
         self.replica_ids.keep_only(current.plans)
+        self.drains.forget_unlisted_gpus(current)
         self._last_loads = {name: state for name, state in self._last_loads.items() if name in current.plans}
 
     def _allow_for_unforeseen(self, version: ConfigVersion) -> None:
@@ -177,8 +180,9 @@ class Models:
         self.latest_number += 1
         ids = self.replica_ids.of(name, version.plans[name])
         generation = Generation(self._host, version, name, self.latest_number, ids, previous, kept or ())
+        drained = self.drains.under(version)
         for replica in generation.own_replicas:
-            if replica.id in self.replica_ids.drained:
+            if replica.id in drained:
                 replica.take_out_of_service()
         return generation
 

@@ -122,28 +122,18 @@ class Reload:
             self.fail(str(new.error))
         elif refusals := self._new_refusals(new):
             self.fail("; ".join(refusals))
-        elif new.preflight_result and self._may_start:
+        elif new.preflight_result and self._workload.models.has_a_draining_replica:
+            self.detail = "waiting for a replica that is draining"  # until it is settled which are in service
+        elif new.preflight_result and not self._workload.models.dying:  # it needs their room
             self.state = "starting"
+            self.detail = ""
             self._workload.start_incoming(restarts_all=self._asks_for_a_rolling_restart(new))
             for rollout in self._rollouts:
                 rollout.restart_if_weights_are_back()
-            if problem := self._why_nothing_would_serve(new):
+            if problem := self._workload.models.drains.objection_to(new):
                 self.fail(problem)
             elif self._is_only_for_weights and not self._workload.weights_changed:
                 self._end_as_needless()
-
-    @property
-    def _may_start(self) -> bool:
-        """It waits for the room of what is dying, and until it is settled which replicas are in service."""
-        models = self._workload.models
-        return not models.dying and not models.has_a_draining_replica
-
-    def _why_nothing_would_serve(self, new: ConfigVersion) -> str | None:
-        models = self._workload.models
-        for name, ids in models.ids_by_model(new).items():
-            if models.replica_ids.drained.issuperset(ids):
-                return f"every replica that {name} would have is drained; run `launcher resume {ids[0]}` first"
-        return None
 
     def _new_refusals(self, new: ConfigVersion) -> list[str]:
         """A model that had failed already, and that this reload does not change, does not stand in its way."""

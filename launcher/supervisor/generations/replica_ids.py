@@ -9,7 +9,6 @@ from shard_proto.v1.control_pb2 import Plan
 class ReplicaIds:
     def __init__(self) -> None:
         self._by_model: dict[str, list[int]] = {}
-        self.drained: set[int] = set()  # a replica that is made with one of these begins drained
 
     def of(self, name: str, plan: Plan) -> list[int]:
         """By index. New ones are the lowest that are free."""
@@ -20,9 +19,12 @@ class ReplicaIds:
             ids.append(next(free))
         return ids[: len(plan.replicas)]
 
+    def all_of(self, name: str) -> list[int]:
+        """During a reload, under both configs."""
+        return self._by_model.get(name, [])
+
     def pass_on(self, old_name: str, new_name: str) -> None:
         self._by_model[new_name] = self._by_model.setdefault(old_name, [])
 
     def keep_only(self, plans: Mapping[str, Plan]) -> None:
         self._by_model = {name: self.of(name, plan) for name, plan in plans.items()}
-        self.drained &= {number for ids in self._by_model.values() for number in ids}  # a free number is given again

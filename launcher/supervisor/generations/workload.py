@@ -176,6 +176,7 @@ class Workload:
         self.current = self.incoming
         self.incoming = None
         self.models.switch()
+        self.models.drains.switch_to(self.current)
 
     def end_reload(self) -> None:
         """Ends whatever is not current: the new config if there has been no switch, and otherwise the old one."""

@@ -32,6 +32,7 @@ class DeviceAllocator:
 
     def __init__(self, clock: Clock) -> None:
         self.retired: dict[str, str] = {}  # by UUID, why
+        self.drained: set[str] = set()  # the GPUs that the operator has taken out of service; `Drains` keeps this
         self._successors: dict[str, str] = {}  # by retired GPU, the one that has taken its place
         self._clock = clock
         self._health: dict[int, GpuHealth] = {}
@@ -63,6 +64,14 @@ class DeviceAllocator:
         newer = max(one, other, key=lambda placement: placement.generation)
         return bool(newer.crowded & set(one.devices) & set(other.devices))
 
+    def with_successors(self, gpus: Iterable[str]) -> set[str]:
+        """These, and those that have taken their places."""
+        found = set(gpus)
+        for retired, successor in self._successors.items():  # oldest first, so a successor's own comes later
+            if retired in found:
+                found.add(successor)
+        return found
+
     def has_retired_gpu(self, placement: Placement) -> bool:
         return any(device in self.retired for device in placement.devices)
 
@@ -92,9 +101,9 @@ class DeviceAllocator:
     def _standby_for(self, retired: str, placement: Placement) -> str | None:
         """The models that shared a card move to the same one."""
         successor = self._successors.get(retired)
-        if successor in placement.standby and successor not in (*self.retired, *placement.devices):
+        unavailable = {*self.retired, *self.drained}
+        if successor in placement.standby and successor not in (*unavailable, *placement.devices):
             return successor
-        unavailable = set(self.retired)
         for other in self._placements:
             if other.generation >= placement.generation:  # those of an older config are about to go
                 unavailable.update(other.devices)

@@ -58,6 +58,11 @@ class GpuHealth:
         else:
             self._record_xid(report.xid)
 
+    def forget_figures(self, uuid: str) -> None:
+        """Of a card that is no longer watched. Its Xids stay counted."""
+        if sample := self.samples.get(uuid):
+            self.samples[uuid] = GpuSample(uuid=uuid, xids=sample.xids)
+
     def take_fault(self, uuid: str) -> str | None:
         """An application's fault that has just happened on this card, in words."""
         fault = self._pending_faults.pop(uuid, None)

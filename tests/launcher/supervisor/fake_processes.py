@@ -290,8 +290,10 @@ class FakeHelper(_OwnProcess):
 
 class FakeMonitor(_OwnProcess):
     role = "monitor"
+    gpus = ()
 
     def _obey(self, order):
+        self.gpus = [gpu for replica in order.plan.replicas for gpu in replica.devices]
         self._become_ready()
 
 

@@ -7,6 +7,7 @@ from collections import deque
 from types import SimpleNamespace
 
 from launcher.config import Config
+from launcher.host.hardware import Hardware
 from launcher.supervisor import keeper
 from launcher.supervisor.incidents.oom import OomWatch
 from launcher.supervisor.ports import Ports
@@ -16,11 +17,13 @@ from launcher.supervisor.supervisor import Supervisor
 from launcher.supervisor.units.host import Host
 from shard_proto.v1.control_pb2 import FileIdentity, ModelPlan, Plan, PreflightResult, ReplicaId, ReplicaPlan, View
 from tests.launcher.supervisor.fake_processes import BY_ENTRY, FakeWorker
+from tests.support.hardware import machine
 
 STALL_TIMEOUT = 2
 STARTUP_STALL_TIMEOUT = 4
 BACKENDS = ("cpu", "sdpa", "reference")
 ISAS = ("avx512", "avx2", "baseline")
+_HARDWARE_JSON = Hardware.model_validate(machine()).model_dump_json()
 _PATIENCE = 60  # seconds on the fake clock
 _DEFAULTS = {
     "model.id": "some/model",
@@ -268,6 +271,8 @@ class FakeServer:
         if self.problems:
             return PreflightResult(problems=self.problems, exit_code=78)
         result = PreflightResult(crowded=self.crowded, capacity=self.capacity)
+        if self.gpus:
+            result.hardware_json = _HARDWARE_JSON
         for model in config.models:
             if problem := self.model_problems.get(model.name):
                 result.models.add(name=model.name, problems=[problem], exit_code=78)
@@ -292,7 +297,8 @@ class FakeServer:
     def _plan_replicas(self, shards):
         ranks = shards.tensor_parallel
         needed = shards.replicas * ranks
-        devices = [f"GPU-{index}" for index in range(self.gpus)] or ["cpu"] * needed
+        indexes = range(self.gpus) if shards.gpus == "auto" or not self.gpus else shards.gpus
+        devices = [f"GPU-{index}" for index in indexes] or ["cpu"] * needed
         return [
             ReplicaPlan(
                 devices=devices[first : first + ranks],

@@ -1,6 +1,8 @@
 /* A stand-in for libnvidia-ml.so.1, steered by files in $FAKE_NVML:
    gpus: a line per card, "uuid name major minor total free compute_mode tenant_pid error mig_instances"
-   init_error: the code that nvmlInit returns;  hang: calls block while it exists;  xid: "card number", read once. */
+   init_error: the code that nvmlInit returns;  hang: calls block while it exists;  xid: "card number", read once.
+   Like the real one, it keeps a file open for each card that a process has asked for by UUID: opened-UUID. */
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,6 +50,9 @@ int nvmlSystemGetDriverVersion(char* out, unsigned size) { strcpy(out, "580.65.0
 int nvmlDeviceGetCount_v2(unsigned* out) { *out = count; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle* out) { *out = index + 1; return OK; }
 int nvmlDeviceGetHandleByUUID(const char* uuid, Handle* out) {
+  char name[128];
+  snprintf(name, sizeof name, "opened-%s", uuid);
+  open(path(name), O_CREAT | O_RDONLY, 0600);
   for (*out = 1; *out <= count; ++*out) if (!strcmp(cards[*out - 1].uuid, uuid)) return OK;
   return NOT_FOUND;
 }

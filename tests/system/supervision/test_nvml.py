@@ -2,7 +2,9 @@
 
 import json
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support.gpu.driver import CUDA_BUILD, Driver
@@ -124,6 +126,46 @@ def test_xids_restart_or_retire_and_a_free_gpu_takes_over(launch, driver):
     driver.install({"tenant": 99}, {}, {"error": 15})
     assert server.wait_exit() == 75
     assert "GPU-2 is retired after Xid 79 (it fell off the bus), and no other is free" in server.events()[-1]["event"]
+
+
+@pytest.mark.long
+def test_nothing_has_a_drained_card_open_or_starts_on_it_whatever_a_reload_does(launch, driver, tmp_path):
+    def reload(gpus):
+        config.write_text(f"[shards]\ngpus = {gpus}\n")
+        return forked_command("reload", "--url", server.url)
+
+    def opened():
+        files = []
+        for process in server.processes():
+            with suppress(psutil.Error):
+                files += process.open_files()
+        return {file.path.partition("opened-")[2] for file in files} - {""}
+
+    def devices():
+        return {each["id"]: (each["state"], each["temperature"]) for each in server.status()["devices"]}
+
+    driver.install({}, {}, {})
+    config = tmp_path / "config.toml"
+    config.write_text("[shards]\ngpus = [0, 1]\n")
+    server = launch({"shards.device": None}, arguments=[config], fault=AS_IF_ON_GPUS, env=driver.env)
+    wait_for_a_sample(server, "GPU-0")
+    assert opened() == {"GPU-0", "GPU-1"}
+    assert forked_command("drain", 0, "--url", server.url).returncode == 0
+    assert "GPU-0" not in opened()
+    assert devices() == {"GPU-0": ("drained", None), "GPU-1": ("in_use", 61)}
+
+    assert "put GPU-0 back into service with `launcher resume 0`" in reload([0]).stderr
+    assert reload([1, 0]).returncode == 0
+    assert [each["state"] for each in server.status()["replicas"]] == ["ready", "drained"]
+    server.wait(lambda: opened() == {"GPU-1"})
+
+    driver.install({"error": 15}, {}, {})  # as during a reset, which must not retire it
+    assert_answers(server)
+    driver.install({}, {}, {})
+    assert len(server.events("opened cuda:0 of GPU-0")) == 1
+    assert forked_command("resume", 1, "--url", server.url).returncode == 0
+    server.wait(lambda: devices() == {"GPU-0": ("in_use", 61), "GPU-1": ("in_use", 61)})
+    assert server.incidents() == []
 
 
 def test_on_a_shared_gpu_stalls_name_the_tenants_oom_shrinks_the_cache_and_a_hung_driver_stops_nothing(launch, driver):

@@ -142,6 +142,7 @@ def test_a_reload_waits_for_a_replica_that_is_draining(serve):
     commands = [server.give("reload"), server.give("drain", 1)]
     server.run_for(5)
     assert (server.status.reload.state, server.replica_states()) == ("checking", ["ready", "draining"])
+    assert server.command(commands[0]).detail.endswith("waiting for a replica that is draining")
     server.router.busy_replicas.clear()
     assert [server.run_until_ended(command).state for command in commands] == ["done", "done"]
     assert server.replica_states() == ["ready", "drained"]
