@@ -961,7 +961,7 @@ class DeviceStatus(_message.Message):
     name: _builtins.str
     """its make and model"""
     state: _builtins.str
-    """in_use, free or retired"""
+    """in_use, free, drained or retired"""
     detail: _builtins.str
     """why it is retired"""
     memory_used: _builtins.int
