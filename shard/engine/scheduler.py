@@ -120,10 +120,11 @@ class Scheduler:
         prefills = [chunk for chunk in self._chunks.values() if chunk.sequence.uncached > 1 or chunk.sequence.crops]
         for chunk in prefills:
             self._pace(chunk.sequence)
-        if prefills:
+        prompts = [chunk.sequence for chunk in prefills if chunk.sequence.uncached > 1]  # not the streams with images
+        if prompts:
             if not preemptions:
-                self._admit_waiting(more_urgent_than=prefills[0].sequence.priority)
-            self._serve_much_shorter_prompts(prefills, may_admit=not preemptions)
+                self._admit_waiting(more_urgent_than=prompts[0].priority)
+            self._serve_much_shorter_prompts(prompts, may_admit=not preemptions)
         for chunk in prefills:
             if not preemptions:
                 self._admit_waiting(more_urgent_than=chunk.sequence.priority)
@@ -206,10 +207,10 @@ class Scheduler:
         if self._pacer:
             self._tokens_left = self._pacer.limit(prompt.cached, self._tokens_left)
 
-    def _serve_much_shorter_prompts(self, prefills: list[Chunk], *, may_admit: bool) -> None:
+    def _serve_much_shorter_prompts(self, prompts: list[SequenceState], *, may_admit: bool) -> None:
         """Gives them up to half of the step, shortest first. They would otherwise wait for all of a long prompt."""
-        priority = prefills[0].sequence.priority  # a less urgent prompt gets only what is left, however short it is
-        candidates = [chunk.sequence for chunk in prefills if chunk.sequence.priority == priority]
+        priority = prompts[0].priority  # a less urgent prompt gets only what is left, however short it is
+        candidates = [each for each in prompts if each.priority == priority]
         longest = max(each.uncached for each in candidates)
         if longest <= self._tokens_left:
             return

@@ -9,7 +9,7 @@ from shard.engine.adapter_slots import AdapterSlots
 from shard.engine.sequence import SequenceState
 from shard.pooling.turns import Turns
 from shard.runner.adapter_store import Outcome
-from shard_proto.v1.engine_pb2 import Submit
+from shard_proto.v1.engine_pb2 import Crop, Submit
 from tests.shard.engine.simulation import Simulation, continuation
 
 
@@ -80,6 +80,15 @@ def test_an_urgent_prompt_is_read_before_one_that_has_begun_and_before_shorter_o
     short = server.add([3] * 8, priority=1)
     assert steps_until_answered(server, urgent) == 10  # of 32 tokens, of which the begun prompt keeps one
     assert not server.tokens[short.request]
+    finish_and_check(server)
+
+
+def test_a_short_prompt_passes_a_long_one_while_a_more_urgent_answer_about_an_image_streams():
+    server = simulation()
+    steps_until_answered(server, server.add([1] * 8, 100, crops=[Crop(position=0, length=4)]))
+    server.add([2] * 900, priority=1)
+    server.step()
+    assert steps_until_answered(server, server.add([3] * 8, priority=1)) == 1
     finish_and_check(server)
 
 

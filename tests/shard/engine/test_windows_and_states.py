@@ -43,7 +43,7 @@ def random_simulation(rng):
     return simulation, pages * PAGE
 
 
-def add_at_random(simulation, room, rng):
+def add_at_random(simulation, room, rng, priority=0):
     earlier = rng.choice(simulation.sequences).tokens if simulation.sequences else []
     prompt = [*earlier[: rng.choice([0, rng.randrange(room), room])], *rng.choices([0, 1], k=rng.randint(1, 25))]
     prompt = prompt[: room - 1]
@@ -52,7 +52,9 @@ def add_at_random(simulation, room, rng):
         position = rng.randint(0, len(prompt) - LONGEST_CROP)
         crops.append(Crop(position=position, length=rng.randint(2, LONGEST_CROP), is_bidirectional=True))
     max_tokens = rng.randint(1, min(40, room - len(prompt)))
-    simulation.add(prompt, max_tokens, grammar=rng.choice(["", "", "any"]), crops=crops, call=rng.choice([0, 1]))
+    grammar = rng.choice(["", "", "any"])
+    call = rng.choice([0, 1 + 100 * priority])  # the choices of a call have one priority
+    simulation.add(prompt, max_tokens, grammar=grammar, crops=crops, call=call, priority=priority)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_every_page_and_state_that_is_read_holds_the_right_tokens(seeds):
         simulation, room = random_simulation(rng)
         cancelled = set()
         for _ in range(10):
-            add_at_random(simulation, room, rng)
+            add_at_random(simulation, room, rng, priority=rng.randrange(3) if seed % 2 else 0)
             for _ in range(rng.choice([0, 1, 3, 15])):
                 simulation.step()
             if rng.random() < 0.15:
