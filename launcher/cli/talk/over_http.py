@@ -17,15 +17,18 @@ _RECONNECT_PAUSE = 0.25
 
 class HttpModel:
     def __init__(self, server: ServerHttp, asked_for: str) -> None:
-        """Raises Unreachable if no shardkeeper is there."""
+        """Raises Unreachable if no shardkeeper is there, or one whose streams cannot be resumed over HTTP."""
         self._server = server
         self._naming = {"model": asked_for} if asked_for else {}
         with _as_answer_error():
-            models = server.status().get("models", [])
+            models = server.status().get("models")
+            if models is None:  # as after an upgrade, until the server is restarted
+                raise Unreachable(f"{server.url} is an older shardkeeper; give its gRPC address to --address")
             listed = self._find(asked_for, models)
         self.name: str = listed["id"]
         own_name = listed.get("root")  # of the model behind an alias or an adapter
         facts = {each["name"]: each for each in models}.get(own_name, {})  # A routed worker has none.
+        self._is_a_worker = not facts
         self.task: str = facts.get("task") or "generate"
         self.has_chat_template: bool = facts.get("has_chat_template", True)
 
@@ -35,6 +38,8 @@ class HttpModel:
             return self._server.get(f"/v1/models/{quote(asked_for)}")
         other_tasks = [each["name"] for each in models if each["task"] != "generate"]
         listed = self._server.get("/v1/models")["data"]
+        if not listed:
+            raise AnswerError(f"{self._server.url} has no model that this API key may use")
         return min(listed, key=lambda each: each.get("root") in other_tasks)
 
     def stream(self, prompt: Prompt, sampling: Sampling, *, separate_reasoning: bool = False) -> Iterator[Piece]:
@@ -57,26 +62,27 @@ class HttpModel:
         return max(1, int(counted["max_model_len"] - counted["count"]))
 
     def _resuming(self, route: str, body: dict[str, Any]) -> Iterator[Piece]:
-        """A connection with TLS ends with its router, and a proxy may drop any."""
+        """A connection with TLS ends with its router, and a proxy may drop any.
+
+        A routed worker is never asked twice, since it would begin its answer again.
+        """
         received: list[int] = []
-        can_resume = True
         give_up_at = None
         while True:
             try:
                 for choice in self._choices(route, body | ({"resume_token_ids": [received]} if received else {})):
-                    piece = _piece(choice)
                     if choice.get("token_ids"):
                         received += choice["token_ids"]
                         give_up_at = None
-                    elif piece.text or piece.reasoning:  # A routed worker may send no ids.
-                        can_resume = False
-                    yield piece
+                    yield _piece(choice)
                 return
             except Unreachable:
+                if self._is_a_worker:
+                    raise
                 if not give_up_at and not received:  # Later on, a note would stand in the middle of the answer.
                     print_note(f"(the server does not answer; trying again for {_RECONNECT_SECONDS:g} s)")
                 give_up_at = give_up_at or time.monotonic() + _RECONNECT_SECONDS
-                if not can_resume or time.monotonic() > give_up_at:
+                if time.monotonic() > give_up_at:
                     raise
                 time.sleep(_RECONNECT_PAUSE)
 

@@ -37,6 +37,8 @@ class _StripPrefix(BaseHTTPRequestHandler):
         response = upstream.getresponse()
         answer = response.read()
         upstream.close()
+        if proxy.is_older and self.path.endswith("/status"):
+            answer = json.dumps({name: each for name, each in json.loads(answer).items() if name != "models"}).encode()
         self.send_response(response.status)
         self.end_headers()
         self.wfile.write(answer[: proxy.cuts.pop(0)] if "completions" in self.path and proxy.cuts else answer)
@@ -55,6 +57,7 @@ def proxy(plain):
         server.url = f"127.0.0.1:{server.server_port}/llm"
         server.bodies = []
         server.cuts = []
+        server.is_older = False  # whether its status is that of version 0.1
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         yield server
         server.shutdown()
@@ -129,15 +132,18 @@ def test_ctrl_c_ends_a_benchmark_without_waiting_for_its_streams(plain):
             bench.kill()
 
 
-def test_with_no_option_the_default_grpc_address_is_tried_after_the_default_url(plain, capsys):
+@pytest.mark.parametrize("at_the_url", ["nothing", "an older server"])
+def test_with_no_option_the_default_grpc_address_is_tried_after_the_default_url(plain, proxy, capsys, at_the_url):
     """The defaults are moved to the test's own ports."""
+    proxy.is_older = True
     generate = typer.main.get_command(app).commands["generate"]
-    defaults = {"url": f"127.0.0.1:{free_port()}", "address": plain.grpc}
+    defaults = {"url": f"127.0.0.1:{free_port()}" if at_the_url == "nothing" else proxy.url, "address": plain.grpc}
     for parameter in generate.params:
         parameter.default = defaults.get(parameter.name, parameter.default)
     assert generate.main(["Once", *SAMPLED], standalone_mode=False) is None
     assert capsys.readouterr().out == launcher("generate", "Once", "--url", plain.url, *SAMPLED).stdout
     assert generate.main(["Once", "--model", "big"], standalone_mode=False) == 2
+    assert proxy.bodies == []
 
 
 def test_a_wrong_port_path_or_model_is_named(plain):

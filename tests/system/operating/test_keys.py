@@ -8,8 +8,10 @@ import anthropic
 import httpx
 import openai
 import pytest
+from typer.testing import CliRunner
 
 from launcher import Client, ClientError
+from launcher.cli import app
 from tests.support.formats import adapters
 from tests.support.pooling.tiny import embedder
 from tests.support.routed.servers import notes, worker_table
@@ -20,16 +22,16 @@ SECRET = "sk-secret"  # each key's is this and its name
 HELLO = [{"role": "user", "content": "Hello"}]
 CONFIG = """
 [[model]]
+id = "embedder"
+served_name = "embed"
+load = "demand"
+
+[[model]]
 id = "{tiny}"
 served_name = "chat"
 aliases = ["gpt-4o"]
 adapters = {{ sql = "sql" }}
 shards = {{ max_batch_size = 2 }}
-
-[[model]]
-id = "embedder"
-served_name = "embed"
-load = "demand"
 
 [[key]]
 name = "ops"
@@ -47,6 +49,11 @@ max_requests = 2
 name = "search"
 key = "sk-secret-search"
 models = ["embed", "sql", "speech-1"]
+
+[[key]]
+name = "watcher"
+key = "sk-secret-watcher"
+models = []
 """
 NOTE_PRIORITIES = """
 @around("shard.engine.sequence:SequenceState.__init__")
@@ -143,7 +150,7 @@ def test_a_key_is_refused_other_models_on_every_route_and_loads_none(keyed, team
 
 def test_a_key_has_its_own_default_and_may_have_an_adapter_or_a_part_of_a_worker(keyed, team):
     search = team("search")
-    assert [model.id for model in search.openai.models.list()] == ["sql", "embed", "speech-1"]
+    assert [model.id for model in search.openai.models.list()] == ["embed", "sql", "speech-1"]
     assert search.http.get("/info").json()["model_id"] == search.client.info()["model"] == "embed"
     assert len(search.client.embed(["a", "b"])) == 2
     assert search.openai.completions.create(model="sql", prompt="a", max_tokens=2, temperature=0).model == "sql"
@@ -176,6 +183,26 @@ def test_every_protocols_priority_reaches_a_shard_but_never_below_the_keys(keyed
     search.openai.embeddings.create(model="embed", input="a", extra_body={"priority": -1})
     search.client.embed("a", priority=14)
     assert list(map(int, (keyed.folder / "priorities").read_text().split())) == [10, 10, 11, 12, 13, 2**40, 0, 14]
+
+
+def generate(key, *arguments):
+    arguments = ["generate", "--api-key", f"{SECRET}-{key}", "--max-tokens", "8", *arguments]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_generate_finds_the_first_model_that_generates_or_says_that_its_key_has_none(keyed):
+    expected = generate("ops", "Once", "--url", keyed.url, "--model", "chat").stdout
+    assert expected != generate("ops", "Once", "--url", keyed.url, "--raw").stdout
+    for way in (["--url", keyed.url], ["--address", keyed.grpc]):
+        assert generate("ops", "Once", *way).stdout == expected
+        refused = generate("watcher", "Once", *way)
+        assert refused.exit_code == 75
+        assert "may use" in refused.stderr
+
+
+def test_generate_never_asks_a_worker_twice(keyed):
+    result = generate("ops", "no stream", "--url", keyed.url, "--model", "speech-1")
+    assert (result.exit_code, notes(keyed).count("no stream")) == (75, 1)
 
 
 def test_the_operators_paths_never_reach_a_worker(keyed):
