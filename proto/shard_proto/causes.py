@@ -16,7 +16,7 @@ in launcher/supervisor/recovery/, change that.
 from enum import StrEnum
 from typing import Self
 
-_REPORT = "If it recurs, report it with this incident and the output of `launcher check --json`."
+_REPORT = "If it recurs, report it, with the file that `launcher report` writes."
 _SEE_WORKERS_OUTPUT = "The worker's last output usually says why."
 
 

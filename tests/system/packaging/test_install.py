@@ -14,6 +14,7 @@ from tests.support import server as harness
 from tests.support.streams import Stream
 
 ROOT = Path(__file__).parents[3]
+PAGE = ROOT / "launcher/router/api/page/static"
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 
 
@@ -54,6 +55,13 @@ def install(tmp_path, monkeypatch):
     return into_new_environment
 
 
+def assert_serves_the_page(server):
+    assert server.get("/ui").content == (PAGE / "index.html").read_bytes()
+    for file in PAGE.rglob("*.*"):
+        if file.name != "index.html":
+            assert server.get(f"/ui/{file.relative_to(PAGE)}").content == file.read_bytes()
+
+
 @pytest.mark.long
 def test_from_a_wheel_built_from_the_source_distribution(source, install, launch, tmp_path):
     (compiler := tmp_path / "c++").write_text('#!/bin/sh\nexec c++ "$@" -O0')  # optimising takes most of a minute
@@ -66,6 +74,7 @@ def test_from_a_wheel_built_from_the_source_distribution(source, install, launch
         each.path for each in psutil.Process(server.shard()["pid"]).memory_maps() if "shard_kernels" in each.path
     ]
     assert [Path(path).is_relative_to(home) for path in libraries] == [True]
+    assert_serves_the_page(server)
 
 
 def test_from_git_without_a_compiler_it_serves_on_pytorch_and_says_so(source, install, launch, tmp_path, monkeypatch):
@@ -75,4 +84,5 @@ def test_from_git_without_a_compiler_it_serves_on_pytorch_and_says_so(source, in
     server = launch(cwd=tmp_path)
     assert Stream(server, "a").result().usage == (1, 60)
     assert server.shard()["attention"] == "sdpa"
+    assert_serves_the_page(server)
     assert any("install a C++ compiler" in each["event"] for each in server.events() if each["level"] == "warning")
