@@ -39,7 +39,7 @@ def why_unreachable(url: str, error: Exception) -> str:
         case ssl.SSLCertVerificationError():
             why = f"its certificate is refused ({cause.verify_message.rstrip('.')}); --ca-cert names one to trust"
         case ssl.SSLError() if cause.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-            why = "it does not speak TLS; try http://"
+            why = "it does not speak TLS; try http://, without --tls or --ca-cert"
         case ConnectionRefusedError():
             why = "nothing listens there; is the server running, and is --url its HTTP address?"
         case ConnectionError() | http.client.IncompleteRead():

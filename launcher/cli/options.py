@@ -131,6 +131,13 @@ def _unquoted(value: str) -> str:
     return value[1:-1] if is_quoted else value
 
 
+def source_of(context: typer.Context, option: str) -> str:
+    """It is COMMANDLINE, ENVIRONMENT or DEFAULT."""
+    source = context.get_parameter_source(option)
+    assert source
+    return source.name
+
+
 def print_note(text: str) -> None:
     """For a person only, so that a script gets nothing but results and errors."""
     if sys.stderr.isatty():

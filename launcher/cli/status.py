@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import DEFAULT_URL, ApiKey, AsJson, CaCert, Url, fail
+from launcher.cli.options import DEFAULT_URL, ApiKey, AsJson, CaCert, Url, fail, source_of
 from launcher.cli.server_http import Refused, ServerHttp, Unreachable
 
 _WATCH_INTERVAL_SECONDS = 1
 
 
 def status(
+    context: typer.Context,
     url: Url = DEFAULT_URL,
     watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date until Ctrl-C.")] = False,
     as_json: AsJson = False,
@@ -30,7 +31,9 @@ def status(
       launcher status --watch
       launcher status --url https://example.com/llm --json
     """
-    server = ServerHttp.at(url, api_key, ca_cert)
+    # Scripts for version 0.1 may give one certificate for all their servers, and let each URL say whether it has TLS.
+    is_plain = url.startswith("http://") and source_of(context, "url") == "COMMANDLINE"
+    server = ServerHttp.at(url, api_key, None if is_plain else ca_cert)
     if watch:
         _watch(server, as_json=as_json)
         return

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.options import fail
+from launcher.cli.options import fail, source_of
 from launcher.cli.server_http import ServerHttp, Unreachable, clean_key
 from launcher.cli.talk.model import AnswerError, RemoteModel
 from launcher.cli.usage import UsageError
@@ -35,8 +35,8 @@ def connect(
     context: typer.Context, url: str, address: str, model: str, api_key: str | None, ca_cert: Path | None, *, tls: bool
 ) -> RemoteModel:
     """With neither option it tries both defaults, since a server may have moved or hidden one of its two ports."""
-    url_source = _source(context, "url")
-    has_address = _source(context, "address") != "DEFAULT"
+    url_source = source_of(context, "url")
+    has_address = source_of(context, "address") != "DEFAULT"
     if has_address and url_source == "COMMANDLINE":
         raise UsageError("give --url or --address, and not both")
     if has_address and address.startswith(("http://", "https://")):
@@ -67,9 +67,3 @@ def _first_that_answers(ways: Sequence[Callable[[], RemoteModel]]) -> RemoteMode
         except Unreachable as error:
             failures.append(error)
     raise AnswerError(failures[0])
-
-
-def _source(context: typer.Context, option: str) -> str:
-    source = context.get_parameter_source(option)
-    assert source
-    return source.name

@@ -161,6 +161,12 @@ def test_a_wrong_port_path_or_model_is_named(plain):
     assert "it does not speak TLS" in failure("generate", "a", "--url", plain.url, "--tls")[1]
 
 
+def test_status_lets_a_written_scheme_overrule_a_certificate(plain, tmp_path):
+    trust = ["--ca-cert", write_certificate(tmp_path)["server.tls_cert"]]
+    assert launcher("status", "--url", plain.url, *trust).exit_code == 0
+    assert "it does not speak TLS" in launcher("status", "--url", plain.url.removeprefix("http://"), *trust).stderr
+
+
 def test_a_reader_that_leaves_causes_no_complaint(plain):
     reader, writer = os.pipe()
     os.close(reader)
