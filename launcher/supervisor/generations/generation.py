@@ -90,7 +90,7 @@ class Generation:
             return None
         last = max(others, key=lambda replica: replica.state.since)
         advice = f"run `launcher resume {drained[0].id}` or `launcher restart {last.id}`"
-        return f"only drained replicas are left, so {advice}. {last.error}"
+        return f"only drained replicas are left, so {advice}. The last failure: {last.error}"
 
     @property
     def serves(self) -> bool:
