@@ -155,6 +155,17 @@ def test_it_fits_a_phone_and_follows_the_dark_mode(page, pair):
     assert brightness() < 50
 
 
+def test_a_model_that_loads_on_demand_is_not_counted_as_down(page, pair):
+    answer = pair.get("/status/live").json()
+    status = answer["status"]
+    status["models"].append({**status["models"][0], "name": "other", "state": "starting"})
+    status["replicas"].append({**status["replicas"][0], "id": 2, "model": "other", "state": "starting"})
+    page.route("**/status/live?*", lambda route: route.fulfill(json=answer))
+    visit(page, f"{pair.url}/ui")
+    expect(verdict(page)).to_contain_text("Serving tiny on 2 replicas. Loading other.")
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_gpu_host_shows_its_cards_and_remedies(page, pair):
     """The machine has no GPU, so this changes the server's answers on their way."""
     card = {"id": "GPU-0123abcd-ef", "name": "H100", "state": "in_use", "detail": "", "memory_total": 80e9}

@@ -7,6 +7,7 @@ import { server } from "../monitor.js";
 import { mark, toneOf, withCode } from "../widgets.js";
 
 const SUCCESS_SHOWN_MS = 8000;
+const UNSETTLED = ["running", "unknown"];
 const ACTIONS = {
   drain: {
     label: "Drain",
@@ -23,7 +24,9 @@ const ACTIONS = {
   },
   reload: {
     label: "Reload",
-    effect: "The server reads its config again and applies the changes. If that fails, the present config stays.",
+    effect:
+      "The server reads its config again and applies the changes; an unchanged config replaces every replica. " +
+      "No request fails. If the reload does, the present config stays.",
     running: "Reloading",
     done: "Reloaded",
   },
@@ -51,7 +54,7 @@ export function whyNoActions() {
 }
 
 export function drawOutcomes() {
-  for (const outcome of outcomes.filter((each) => each.state === "running" && each.id)) follow(outcome);
+  for (const outcome of outcomes.filter((each) => UNSETTLED.includes(each.state) && each.id)) follow(outcome);
   render(byId("outcomes"), outcomes.map(outcomeView));
 }
 
@@ -87,7 +90,8 @@ async function give(action, replica) {
   try {
     update(outcome, await post(replica === null ? "admin/reload" : `admin/replicas/${replica}/${action}`));
   } catch (error) {
-    update(outcome, { state: error.status ? "refused" : "unknown", detail: error.message });
+    const isRefusal = error.status >= 400 && error.status < 500; // after a proxy's 504, say, it may run all the same
+    update(outcome, { state: isRefusal ? "refused" : "unknown", detail: error.message });
   }
   drawOutcomes();
 }
@@ -96,7 +100,8 @@ function follow(outcome) {
   const command = server.status.commands.find((each) => each.id === outcome.id);
   if (command && command.state !== "running") update(outcome, command);
   else if (server.link === "lost") update(outcome, { state: "unknown", detail: "The server was lost meanwhile." });
-  else if (command) update(outcome, command);
+  else if (command) update(outcome, { ...command, wasListed: true });
+  else if (outcome.wasListed) update(outcome, { state: "unknown", detail: "The server no longer knows of it." });
 }
 
 function update(outcome, command) {

@@ -26,7 +26,7 @@ export function incidentsView(redraw) {
     "Incidents",
     [
       all.length > 0 && h("span", { class: "quiet" }, `${server.incidentCount || "None"} in this run`),
-      all.length > AT_FIRST && h("button", { onclick }, showsAll ? "Show fewer" : `Show all ${all.length}`),
+      all.length > AT_FIRST && h("button", { onclick }, showsAll ? "Show fewer" : "Show more"),
     ],
     all.length
       ? h("ol", { class: "timeline card" }, rows)

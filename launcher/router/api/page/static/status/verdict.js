@@ -7,6 +7,8 @@ const SERVING = ["ready", "degraded"];
 const TROUBLED = ["recovering", "failed"];
 const OUT_OF_SERVICE = ["draining", "drained"];
 const RELOADING = ["checking", "starting", "draining"];
+const NOT_LOADED = ["unloaded", "starting", "draining"]; // for a model, none of these is a fault
+const REQUESTS_WAIT = "Requests wait, and go on when one is back.";
 
 /** Gives a `tone`, a `title`, a `summary` and `problems`, each with `why`, `advice` and perhaps an `incident`. */
 export function verdictOf(server) {
@@ -27,12 +29,7 @@ export function verdictOf(server) {
         problems,
       );
     case "recovering":
-      return verdict(
-        "warn",
-        "Recovering",
-        "No replica serves now. Requests wait, and go on when one is back.",
-        problems,
-      );
+      return nothingServes(status, problems);
     case "draining":
       return verdict("busy", "Stopping", "Running requests may finish, and then the server exits.");
     default:
@@ -56,18 +53,31 @@ function ready(status, problems) {
 }
 
 function degraded(status, problems) {
-  if (problems.length && problems.every((problem) => problem.isPlanned)) {
-    return verdict("idle", "In maintenance", whatServes(status), problems);
+  if (areAllPlanned(problems)) return verdict("idle", "In maintenance", whatServes(status), problems);
+  return verdict("warn", "Degraded", whatServes(status), explained(status, problems));
+}
+
+function nothingServes(status, problems) {
+  if (status.models.length && status.models.every((model) => model.state === "failed")) {
+    return verdict("bad", "Down", "No replica serves, and none comes back by itself. Requests are refused.", problems);
   }
-  const explained = problems.length || !status.detail ? problems : [{ why: status.detail }];
-  return verdict("warn", "Degraded", whatServes(status), explained);
+  const summary = `No replica serves now. ${REQUESTS_WAIT}`;
+  if (areAllPlanned(problems)) return verdict("idle", "In maintenance", summary, problems);
+  return verdict("warn", "Recovering", summary, explained(status, problems));
+}
+
+function areAllPlanned(problems) {
+  return problems.length > 0 && problems.every((problem) => problem.isPlanned);
+}
+
+function explained(status, problems) {
+  return problems.length || !status.detail ? problems : [{ why: status.detail }];
 }
 
 function failed(status) {
   const incident = incidentsOfThisRun().findLast((each) => status.detail.includes(each.summary));
   const problem = incident ? problemFrom(incident) : { why: status.detail };
-  problem.advice = `${problem.advice ?? ""} Once that is mended, start the server again.`.trim();
-  return verdict("bad", "Failed", "The launcher has given up.", [problem]);
+  return verdict("bad", "Failed", "The launcher has given up.", [withNextStep(problem, "start the server again")]);
 }
 
 function lost(status) {
@@ -91,18 +101,24 @@ function unsupervised(status) {
 }
 
 function whatServes({ models, replicas, workers }) {
-  const unloaded = models.filter((model) => model.state === "unloaded");
-  const loaded = models.filter((model) => model.state !== "unloaded");
+  const loaded = models.filter((model) => !NOT_LOADED.includes(model.state));
+  const theirReplicas = replicas.filter((replica) => loaded.some((model) => model.name === replica.model));
   const running = workers.filter((worker) => !["unloaded", "exited"].includes(worker.state));
-  const isAlone = loaded.length === 1 && SERVING.includes(loaded[0].state);
-  const parts = [
-    loaded.length > 0 && (isAlone ? loaded[0].name : howMany(loaded, "model")),
-    running.some((worker) => worker.state === "ready") && howMany(running, "worker"),
+  const serves = (units) => units.some((unit) => SERVING.includes(unit.state));
+  const which = loaded.length === 1 ? loaded[0].name : howMany(loaded, "model");
+  const served = [
+    serves(theirReplicas) && `${which} on ${howMany(theirReplicas, "replica")}`,
+    serves(running) && howMany(running, "worker"),
+  ].filter(Boolean);
+  const loading = models.filter((model) => model.state === "starting").map((model) => model.name);
+  const onDemand = models.length - loaded.length - loading.length;
+  const sentences = [
+    served.length > 0 && `Serving ${served.join(", and ")}.`,
+    !served.length && serves(loaded) && `No replica takes new requests. ${REQUESTS_WAIT}`,
+    loading.length > 0 && `Loading ${loading.join(", ")}.`,
+    onDemand > 0 && `${count(onDemand, "model")} will load on demand.`,
   ];
-  if (loaded.length && replicas.length) parts[0] += ` on ${howMany(replicas, "replica")}`;
-  const served = parts.filter(Boolean).join(", and ");
-  const waiting = unloaded.length > 0 && `${count(unloaded.length, "model")} will load on demand.`;
-  return [served && `Serving ${served}.`, waiting].filter(Boolean).join(" ");
+  return sentences.filter(Boolean).join(" ");
 }
 
 function howMany(units, noun) {
@@ -113,32 +129,42 @@ function howMany(units, noun) {
 function problemsOf(status) {
   const incidents = incidentsOfThisRun();
   const problems = [];
-  const add = (isAbout, otherwise) => {
+  const latest = (isAbout, otherwise) => {
     const incident = incidents.findLast(isAbout);
-    problems.push(incident ? problemFrom(incident) : otherwise);
+    return incident ? problemFrom(incident) : otherwise;
   };
 
   const failedModels = status.models.filter((model) => model.state === "failed");
-  for (const model of failedModels) {
-    const incident = incidents.findLast((each) => each.model === model.name && model.detail.includes(each.summary));
-    const advice = `${incident?.advice ?? ""} Once that is mended, reload the config to try the model again.`.trim();
-    problems.push({
-      why: `Model ${model.name} has failed: ${firstLine(incident?.summary ?? model.detail)}`,
-      advice,
-      incident,
-    });
-  }
+  for (const model of failedModels) problems.push(failedModel(status, model));
   for (const { id, state, model } of status.replicas) {
     if (failedModels.some((each) => each.name === model)) continue;
-    if (TROUBLED.includes(state)) add((each) => each.replica === id, { why: `Replica ${id} is ${state}` });
-    if (OUT_OF_SERVICE.includes(state)) problems.push({ ...outOfService(status, id, state), isPlanned: true });
+    if (!TROUBLED.includes(state)) {
+      problems.push(plannedWork(status, id, state));
+      continue;
+    }
+    const problem = latest((each) => each.replica === id, { why: `Replica ${id} is ${state}` });
+    problems.push(state === "failed" ? withNextStep(problem, `restart replica ${id}`) : problem);
   }
   for (const { name, state } of status.workers) {
-    if (TROUBLED.includes(state)) add((each) => each.worker === name, { why: `Worker ${name} is ${state}` });
+    if (TROUBLED.includes(state)) {
+      problems.push(latest((each) => each.worker === name, { why: `Worker ${name} is ${state}` }));
+    }
   }
-  if (status.preflight && status.state === "starting") add((each) => each.process === "preflight", null);
-  if (status.state === "recovering" && !problems.length && status.detail) problems.push({ why: status.detail });
+  if (status.preflight && status.state === "starting") problems.push(latest((each) => each.process === "preflight"));
   return problems.filter(Boolean);
+}
+
+function failedModel(status, { name, detail }) {
+  const incident = incidentsOfThisRun().findLast((each) => each.model === name && detail.includes(each.summary));
+  const why = `Model ${name} has failed: ${firstLine(incident?.summary ?? detail)}`;
+  const problem = withNextStep({ why, advice: incident?.advice, incident }, "reload the config to try the model again");
+  const drained = status.replicas.find((replica) => replica.model === name && replica.state === "drained");
+  if (drained) problem.advice = `Replica ${drained.id} is drained; resume it to serve again. ${problem.advice}`;
+  return problem;
+}
+
+function withNextStep(problem, step) {
+  return { ...problem, advice: `${problem.advice ?? ""} Once that is mended, ${step}.`.trim() };
 }
 
 /** The whole text is further down the page. */
@@ -155,11 +181,11 @@ function problemFrom(incident) {
   };
 }
 
-function outOfService(status, id, state) {
-  const restarts = status.commands.some(
-    (each) => each.replica === id && each.action === "restart" && each.state === "running",
-  );
-  if (restarts)
-    return { why: `Replica ${id} is being restarted on request`, advice: "Nothing. It comes back by itself." };
-  return { why: `Replica ${id} is ${state} on request`, advice: "Resume it when the work on it is done." };
+function plannedWork(status, id, state) {
+  const command = status.commands.findLast((each) => each.replica === id && each.state === "running");
+  const planned = (what, advice) => ({ why: `Replica ${id} is ${what} on request`, advice, isPlanned: true });
+  if (state !== "ready" && command && command.action !== "drain") {
+    return planned(command.action === "restart" ? "restarting" : "resuming", "Nothing. It comes back by itself.");
+  }
+  return OUT_OF_SERVICE.includes(state) && planned(state, "Resume it when the work on it is done.");
 }
