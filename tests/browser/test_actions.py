@@ -1,6 +1,5 @@
 """The page's commands, by mouse and by keyboard."""
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.reading import act, button, expect_verdict, outcome, replica, verdict, visit, wait_for_updates
@@ -73,7 +72,6 @@ def test_a_restart_on_request_is_maintenance_also_where_no_other_replica_serves(
     expect(verdict(page)).to_contain_text("Replica 1 is resuming on request")
 
 
-@pytest.mark.long
 def test_an_outcome_is_unknown_only_while_the_page_cannot_know_it(page, pair):
     visit(page, f"{pair.url}/ui")
     page.route("**/admin/reload", lambda route: route.fulfill(status=504))
@@ -97,7 +95,6 @@ def test_an_outcome_is_unknown_only_while_the_page_cannot_know_it(page, pair):
     expect(outcome(page)).to_contain_text("Restarted replica 1")
 
 
-@pytest.mark.long
 def test_with_only_a_drained_replica_left_it_says_what_to_press(page, launch):
     server = launch({"shards.replicas": 2, "supervisor.max_restarts": 0}, forked=True)
     visit(page, f"{server.url}/ui")
