@@ -3,6 +3,7 @@ import contextlib
 import functools
 import gc
 import os
+import signal
 import shutil
 import tempfile
 from pathlib import Path
@@ -31,6 +32,9 @@ for name in [name for name in os.environ if name.startswith("LAUNCHER_")]:
 os.environ.pop("STATE_DIRECTORY", None)
 os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="state-of-tests-")
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
+
+# A shell's background job ignores SIGINT. The commands under test would inherit that, and never see a Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
