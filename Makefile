@@ -25,7 +25,7 @@ run: $(VENV)/.installed
 # Hundreds of processes start, and where Python may not write bytecode each would compile the project again.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q launcher shard kernels proto
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(APART) --ignore tests/cluster -m "not long" $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(APART) --ignore tests/cluster -m "not long" $(ARGS)
 
 test-long: $(VENV)/.installed-dev
 	$(BIN)/pytest $(APART) -m long $(ARGS)

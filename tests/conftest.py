@@ -54,16 +54,19 @@ def pytest_collection():
 
 
 def _lane(path):
-    """`make test` runs each lane in a process of its own. Tests of servers mostly wait, so three fill two cores."""
+    """`make test` runs three lanes at a time. Tests of servers mostly wait, so three fill two cores."""
     if path.is_relative_to(_TESTS / "system/supervision"):
         return "timed"  # these have short stall timeouts
     if path.is_relative_to(_TESTS / "system") or path.is_relative_to(_TESTS / "surface"):
         return "servers"
+    if any(path.is_relative_to(_TESTS / "shard" / folder) for folder in ("models", "via_transformers", "vision")):
+        return "last"  # for the process that finishes its own lane first
     return "in-process"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: _lane(item.path) == "last")
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_lane(item.path)))
 
