@@ -3,8 +3,8 @@ import contextlib
 import functools
 import gc
 import os
-import signal
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
