@@ -166,6 +166,17 @@ class Clients:
             thread.join()
 
 
+def wait_for_the_spare(server):
+    """Until it is warm or has been used. On a busy machine, loads on demand take each one before it is warm."""
+    loads = len(server.events("loading on demand"))
+
+    def is_warm_or_used():
+        is_warm = any(spare["phase"] == "waiting" for spare in server.status()["spares"])
+        return is_warm or len(server.events("loading on demand")) > loads + 1
+
+    server.wait(is_warm_or_used, "a spare to be warm, or to be taken for a load")
+
+
 def settle(server):
     """Waits until all is well and quiet, then returns what the launcher and the router use."""
 
@@ -237,7 +248,7 @@ def test_no_request_fails_and_nothing_leaks(launch, tiny, tmp_path, pytestconfig
                 chaos.lasting.close()
                 server.wait_healthy()
                 if rng.random() < 0.3:
-                    server.wait_spares()
+                    wait_for_the_spare(server)
     finally:
         chaos.lasting.close()
         clients.stop()
