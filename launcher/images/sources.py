@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import httpx
 
+from launcher.early_reset import EarlyReset, raising_early_resets
 from launcher.images.decode import ImageError
 
 _FETCH_SECONDS = 20
@@ -35,10 +36,11 @@ async def fetch(url: str, hosts: Collection[str], max_bytes: int) -> bytes:
     """Takes the URL of an image on one of the `hosts`."""
     try:
         async with asyncio.timeout(_FETCH_SECONDS):
-            return await _fetch(httpx.URL(url), hosts, max_bytes)
+            with raising_early_resets():
+                return await _fetch(httpx.URL(url), hosts, max_bytes)
     except TimeoutError:
         raise ImageError(f"was not fetched within {_FETCH_SECONDS} s") from None
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:  # their text may quote a signed URL
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, EarlyReset) as error:  # their text may quote a signed URL
         raise ImageError(f"cannot be fetched: {type(error).__name__}") from None
 
 

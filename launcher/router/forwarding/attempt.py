@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import httpcore2
 
+from launcher.early_reset import EarlyReset, raising_early_resets
 from launcher.router.forwarding.address import Address
 from launcher.router.forwarding.headers import HeaderList
 from launcher.router.requests.errors import ErrorKind, RequestError
@@ -110,8 +111,9 @@ class Attempt:
     async def _from_worker(self, step: Awaitable[_Result]) -> _Result:
         try:
             async with asyncio.timeout(self._patience) as self._waiting:
-                return await step
-        except (httpcore2.ConnectError, httpcore2.ConnectTimeout) as error:
+                with raising_early_resets():
+                    return await step
+        except (httpcore2.ConnectError, httpcore2.ConnectTimeout, EarlyReset) as error:
             raise Unreachable(str(error) or "it does not accept the connection") from None
         except httpcore2.LocalProtocolError:
             raise RequestError(ErrorKind.INVALID, "the request's headers cannot be passed to a worker") from None
